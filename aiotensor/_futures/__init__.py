@@ -1,0 +1,1 @@
+"""Futures, and what makes, completes and consumes them."""

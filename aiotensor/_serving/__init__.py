@@ -1,0 +1,1 @@
+"""Batching, worker pools and metrics."""

@@ -1,0 +1,1 @@
+"""Finding tensors in values."""

@@ -1,0 +1,1 @@
+"""Awaitable collectives on torch.distributed."""

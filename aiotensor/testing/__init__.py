@@ -1,0 +1,1 @@
+"""Tools for testing async tensor code without a GPU."""
