@@ -1,0 +1,40 @@
+"""Every limit that a user can set."""
+
+from dataclasses import dataclass, fields
+
+GiB = 1 << 30
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """Bounds on what a peer can make this process hold or wait for. Times are in seconds."""
+
+    max_message_bytes: int = 16 * GiB
+    """One message with its tensors, sent or received. Past it: `CodecError`."""
+
+    max_depth: int = 128
+    """Nesting of one value. Past it: `CodecError`."""
+
+    max_calls: int = 250_000
+    """Calls in flight on one connection. Past it: `Overloaded`."""
+
+    max_queued_bytes: int = 32 * GiB
+    """Bytes waiting to be sent, or half received, on one connection. Past it: `Overloaded`."""
+
+    max_connections: int = 4096
+    """Connections to one server. Past it: `Overloaded`."""
+
+    handshake_timeout: float = 10.0
+    """How long a server lets a new connection take to prove itself."""
+
+    heartbeat_timeout: float = 20.0
+    """How long a peer's whole process may be silent before it counts as lost."""
+
+    close_timeout: float = 10.0
+    """How long a graceful close may take."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not isinstance(value, int | float) or not value > 0:
+                raise ValueError(f"Limits.{field.name} must be a positive number, not {value!r}")
