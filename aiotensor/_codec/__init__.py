@@ -1,1 +1,7 @@
-"""Values to bytes and tensors, and back."""
+"""Values to bytes and tensors, and back. No I/O."""
+
+from aiotensor._codec.codec import Codec
+from aiotensor._codec.registry import register
+from aiotensor._codec.wire import MAX_BODY, Part
+
+__all__ = ["MAX_BODY", "Codec", "Part", "register"]

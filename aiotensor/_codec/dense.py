@@ -1,0 +1,122 @@
+"""The elements of strided tensors: what every other tensor and array is made of."""
+
+import ctypes
+import math
+from typing import Any
+
+import torch
+
+from aiotensor import _device
+from aiotensor._codec.walk import Reader, Writer, builds
+from aiotensor._codec.wire import MAX_INLINE, REF, TENSOR, Node, Part, Refusal
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DENSE_NAMES = {dtype: name for name, dtype in DTYPES.items() if not name.startswith("q")}
+"""Quantized dtypes are left out: such a tensor is more than its elements."""
+
+_DENSE = {name: (dtype, dtype.itemsize) for dtype, name in DENSE_NAMES.items()}
+
+# Address n is item n - 1. Reading through this costs a tenth of `Tensor.numpy()`, works for
+# every dtype, and does not make the user's storage unresizable for good, as that call does.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1)).cast("B")
+
+
+def pack_dense(writer: Writer, tensor: torch.Tensor) -> Node:
+    """The node of a strided tensor that needs no gradient. An identical view is a reference."""
+    dtype = tensor.dtype
+    shape = tensor.shape
+    address = tensor.data_ptr()
+    nbytes = tensor.nbytes
+    device = _device.backend.device_of(tensor)
+    simple = tensor.is_contiguous() and not (
+        tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+    )
+    key: Any
+    if not nbytes:
+        key = (id(tensor),)
+    elif simple:
+        key = address, dtype, shape, device
+    else:
+        key = address, dtype, shape, device, tensor.stride(), tensor.is_neg(), tensor.is_conj()
+    entry = writer.seen.get(key)
+    if entry is not None:
+        return [entry[0], REF]
+    if device is None and not tensor.is_cpu:
+        raise Refusal(f"a tensor on {tensor.device}", "no backend drives it; send its .cpu()")
+    if nbytes and not address:
+        raise Refusal("a tensor", "its storage holds no memory; send a materialized one")
+
+    inline = device is None and nbytes <= MAX_INLINE and nbytes <= writer.room
+    order = None
+    elements = tensor
+    if not simple:
+        elements, order = _in_memory_order(tensor.resolve_conj().resolve_neg())
+        shape = elements.shape
+        if inline:
+            elements = contiguous(elements)
+            address = elements.data_ptr()
+    source: Node
+    if inline:
+        writer.room -= nbytes
+        source = _MEMORY[address - 1 : address - 1 + nbytes] if nbytes else b""
+    else:
+        source = len(writer.parts)
+        writer.parts.append(Part(elements, nbytes, device))
+    writer.seen[key] = writer.count, (tensor, elements)
+    writer.count += 1
+    return [DENSE_NAMES[dtype], shape, source, order, TENSOR]
+
+
+def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int] | None]:
+    """A contiguous permutation of `tensor` and the one that undoes it, if there is any."""
+    strides = tensor.stride()
+    dims = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    permuted = tensor.permute(dims)
+    if not permuted.is_contiguous():
+        return tensor, None
+    return permuted, sorted(range(len(dims)), key=dims.__getitem__)
+
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits in row-major order, as integers: some dtypes have no copy kernel."""
+    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype)).contiguous()
+
+
+@builds(TENSOR)
+def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
+    name, shape, source, order = node
+    dtype, itemsize = _DENSE[name]
+    memory = bytearray(source) if type(source) is bytes else reader.take(source)
+    nbytes = len(memory)
+    if isinstance(memory, torch.Tensor):
+        tensor = memory.view(dtype) if nbytes else memory.new_empty(0, dtype=dtype)
+    elif nbytes:
+        tensor = torch.frombuffer(memory, dtype=dtype)
+    else:
+        tensor = torch.empty(0, dtype=dtype)
+    if shape != [nbytes // itemsize]:
+        if element_count(shape) * itemsize != nbytes:
+            raise ValueError(f"a {name} tensor of shape {shape!r:.80} came with {nbytes} bytes")
+        # In place, so that the result is no view: autograd restricts what is done to those.
+        tensor.resize_(shape)
+    if order is not None:
+        tensor = tensor.permute(order).detach()
+    reader.made.append(tensor)
+    return tensor
+
+
+def element_count(shape: Node) -> int:
+    """The number of elements in a shape that a message declares."""
+    if len(shape) > 1024:
+        raise ValueError(f"a shape has {len(shape)} dimensions")
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise ValueError(f"a shape has the size {size!r:.40}")
+    return int(math.prod(shape))

@@ -1,0 +1,111 @@
+"""The body format: one MessagePack tree in which each array ends with a tag that says what it is.
+
+Scalars and maps with string keys stand for themselves. docs/values.md lists each tag's fields.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import msgspec
+import torch
+
+Node: TypeAlias = Any
+Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
+
+# The numbers are part of the wire protocol: add at the end.
+(
+    TENSOR,
+    TUPLE,
+    LIST,
+    DICT,
+    SET,
+    FROZENSET,
+    PLAIN,
+    REF,
+    CALL,
+    SPILLED,
+    BYTES,
+    BYTEARRAY,
+    BIG_INT,
+    ROUGH_STR,
+    DRESSED,
+    LAYOUT,
+    ARRAY,
+    OBJECT,
+    MEMBER,
+    REGISTERED,
+    ERROR,
+    PICKLE,
+) = range(22)
+
+MAX_INLINE = 16 << 10
+"""The most bytes of one tensor, array or bytes object that are copied into the body."""
+
+INLINE_BUDGET = 48 << 10
+"""The most such bytes in one body."""
+
+MAX_BODY = 64 << 10
+"""The longest body of a value. A longer tree travels as the last part."""
+
+
+class Part:
+    """A borrowed tensor that travels beside the body, as its elements in row-major order."""
+
+    __slots__ = ("device", "nbytes", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, nbytes: int, device: int | None = None) -> None:
+        self.tensor = tensor
+        self.nbytes = nbytes
+        self.device = device
+
+    def __repr__(self) -> str:
+        return f"Part(nbytes={self.nbytes}, device={self.device})"
+
+
+def part_of(data: bytes | bytearray) -> Part:
+    """A part that borrows `data`, and keeps it from being resized meanwhile."""
+    # torch warns about read-only memory, although nothing writes to a part.
+    view = memoryview(data)
+    if isinstance(data, bytes):
+        address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value
+        alias: Any = (ctypes.c_char * len(data)).from_address(address or 0)
+        alias.owner = data
+        view = memoryview(alias)
+    return Part(torch.frombuffer(view, dtype=torch.uint8), len(data))
+
+
+class Refusal(Exception):
+    """Why one value can't be carried. Each container that it unwinds through adds its step."""
+
+    def __init__(self, what: str, why: str) -> None:
+        self.what = what
+        self.why = why
+        self.steps: list[str] = []
+
+    def explain(self) -> str:
+        steps = self.steps[::-1]
+        if len(steps) > 16:
+            steps[8:-8] = ["..."]
+        return f"{self.what} at value{''.join(steps)}: {self.why}"
+
+
+def printable(text: str) -> str:
+    """A peer's text with everything escaped that a terminal would act on, but for line ends."""
+    return "\n".join(
+        line
+        if line.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+        for line in text.split("\n")
+    )
+
+
+def _no_extensions(code: int, data: memoryview) -> NoReturn:
+    raise ValueError(f"MessagePack extension {code} is not part of the format")
+
+
+dump = msgspec.msgpack.Encoder().encode
+dump_into = msgspec.msgpack.Encoder().encode_into
+skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+"""Checks, allocating nothing, that every declared length is there. It must precede `parse`."""
+parse = msgspec.msgpack.Decoder(ext_hook=_no_extensions).decode
