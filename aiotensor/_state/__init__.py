@@ -1,1 +1,23 @@
-"""Task-local torch state."""
+"""Task-local torch and CuPy state: modes, current device and current streams."""
+
+from aiotensor._state.hooks import start_task
+from aiotensor._state.isolation import (
+    Strand,
+    isolate,
+    isolate_async_generator,
+    isolate_generator,
+    refuse_mode_decorated_async,
+)
+from aiotensor._state.state import State, capture, neutral
+
+__all__ = [
+    "State",
+    "Strand",
+    "capture",
+    "isolate",
+    "isolate_async_generator",
+    "isolate_generator",
+    "neutral",
+    "refuse_mode_decorated_async",
+    "start_task",
+]

@@ -1,0 +1,175 @@
+"""CuPy's per-thread state: its current streams, and the stacks behind `with stream` and `Device`.
+
+CuPy keeps these in lists, held by C-level fields of objects in two `threading.local`s that only
+its C code can name. The locals are found once among the live objects, and pickling support hands
+out the lists themselves. Nothing here imports CuPy, and only a change of device calls CUDA.
+"""
+
+import contextlib
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from aiotensor._errors import AiotensorError
+
+
+class CupyState(NamedTuple):
+    streams: tuple[Any, ...] = ()
+    """The current stream of each device. Empty, like the next two, if all are the defaults."""
+    stream_stacks: tuple[tuple[Any, ...], ...] = ()
+    stream_stack_devices: tuple[int, ...] = ()
+    device_stack: tuple[int, ...] = ()
+    device: int = 0
+    """The current device, until torch uses CUDA: from then on it is part of the placement."""
+
+
+_DEFAULT = CupyState()
+
+
+class _Lists(threading.local):
+    """CuPy's own lists for this thread, once it has made them."""
+
+    streams: list[Any] | None = None
+    stream_stacks: list[list[Any]]
+    stream_stack_devices: list[int]
+    defaults: list[Any]
+    device_stack: list[int] | None = None
+
+
+class _Access:
+    def __init__(self, cuda: Any) -> None:
+        self.cuda = cuda
+        self.lists = _Lists()
+        self.stream_local, self.device_local = _find_locals(cuda)
+
+    def read(self, with_device: bool) -> CupyState | None:
+        lists = self.lists
+        streams, device_stack = lists.streams, lists.device_stack
+        if streams is None and "tls" in self.stream_local.__dict__:
+            streams = self._stream_lists()
+        if device_stack is None and "_device_stack" in self.device_local.__dict__:
+            device_stack = self._device_list()
+        device = 0
+        if with_device and (device_stack is not None or len(streams or ()) > 1):
+            device = self.cuda.runtime.getDevice()
+        if streams and (lists.stream_stack_devices or streams != lists.defaults):
+            stacks = tuple(map(tuple, lists.stream_stacks))
+            devices = tuple(lists.stream_stack_devices)
+            return CupyState(tuple(streams), stacks, devices, tuple(device_stack or ()), device)
+        if device_stack or device:
+            return CupyState(device_stack=tuple(device_stack or ()), device=device)
+        return None
+
+    def write(self, state: CupyState) -> None:
+        lists = self.lists
+        if state.device_stack or lists.device_stack:
+            self._device_list()[:] = state.device_stack
+        if not state.streams and lists.streams is None:
+            return
+        current = self._stream_lists()
+        for index, stream in enumerate(state.streams or lists.defaults):
+            stack = lists.stream_stacks[index]
+            if current[index].ptr != stream.ptr:
+                # Kernels read a third list, of raw pointers. The end of a `with` block sets it
+                # to the stream underneath, and unlike `use()` does so for any device.
+                stack += (SimpleNamespace(ptr=stream.ptr, device_id=index), None)
+                lists.stream_stack_devices.append(index)
+                stream.__exit__()
+            current[index] = stream
+            stack[:] = state.stream_stacks[index] if state.streams else (stream,)
+        lists.stream_stack_devices[:] = state.stream_stack_devices
+
+    def _stream_lists(self) -> list[Any]:
+        lists = self.lists
+        if lists.streams is None:
+            self.cuda.get_current_stream(0)
+            # Fields are pickled in the order of their names.
+            devices, streams, stacks = _fields(self.stream_local.tls)
+            lists.stream_stack_devices, lists.stream_stacks = devices, stacks
+            lists.defaults = [stack[0] for stack in stacks]
+            lists.streams = streams
+        return lists.streams
+
+    def _device_list(self) -> list[int]:
+        if self.lists.device_stack is None:
+            fresh = self.cuda.device._ThreadLocalStack()
+            holder = self.device_local.__dict__.setdefault("_device_stack", fresh)
+            (self.lists.device_stack,) = _fields(holder)
+        return self.lists.device_stack
+
+
+def _fields(holder: Any) -> tuple[list[Any], ...]:
+    return holder.__reduce__()[2]  # type: ignore[no-any-return]
+
+
+def _find_locals(cuda: Any) -> tuple[Any, Any]:
+    """Put a marked stand-in into every `threading.local`, and see which ones CuPy uses."""
+    objects = gc.get_objects()
+    if not any(each is cuda.stream.Event for each in objects):  # CuPy predates a `gc.freeze()`.
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    candidates = [each for each in objects if type(each) is threading.local]
+    try:
+        with _planted(candidates, "tls", cuda.stream._ThreadLocal, fields=3):
+            stream_local = cuda.get_current_stream(0)
+        with _planted(candidates, "_device_stack", cuda.device._ThreadLocalStack, 1) as marks:
+            with contextlib.suppress(TypeError):  # It pops the mark, which is no device number.
+                cuda.Device(0).__exit__()
+            device_local = candidates[marks.index([])]
+        candidates.index(stream_local)
+    except Exception as error:
+        raise AiotensorError(
+            f"CuPy {sys.modules['cupy'].__version__} has changed the internals that task-local "
+            f"state relies on ({error!r}). Install CuPy 13.6 to 14, or a newer aiotensor."
+        ) from error
+    return stream_local, device_local
+
+
+@contextlib.contextmanager
+def _planted(candidates: list[Any], name: str, kind: Any, fields: int) -> Iterator[list[Any]]:
+    """Only this thread sees the stand-ins, and no finalizer runs on it meanwhile."""
+    marks = [[candidate] for candidate in candidates]
+    saved = [dict(candidate.__dict__) for candidate in candidates]
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for candidate, mark in zip(candidates, marks, strict=True):
+            holder = kind.__new__(kind)
+            holder.__setstate__((mark,) * fields)
+            setattr(candidate, name, holder)
+        yield marks
+    finally:
+        for candidate, attributes in zip(candidates, saved, strict=True):
+            candidate.__dict__.pop(name, None)
+            candidate.__dict__.update(attributes)
+        if collecting:
+            gc.enable()
+
+
+_access: _Access | None = None
+_finding = threading.RLock()
+
+
+def read(with_device: bool) -> CupyState | None:
+    """This thread's state; None for the defaults. Call it only if `cupy` is in `sys.modules`."""
+    global _access
+    if _access is None:
+        cuda = getattr(sys.modules["cupy"], "cuda", None)
+        if cuda is None:  # Still being imported.
+            return None
+        with _finding:
+            _access = _access or _Access(cuda)
+    return _access.read(with_device)
+
+
+def write(source: CupyState | None, target: CupyState | None, with_device: bool) -> None:
+    """Take this thread from `source` to `target`. Both came from `read`, on any thread."""
+    assert _access is not None
+    source, target = source or _DEFAULT, target or _DEFAULT
+    _access.write(target)
+    if with_device and (source.device or target.device):
+        _access.cuda.runtime.setDevice(target.device)

@@ -1,0 +1,75 @@
+"""`run` and `runtime`: the two ways to make torch's state task-local."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+from aiotensor._state.check import check_torch
+from aiotensor._state.hooks import turn_off, turn_on
+from aiotensor._state.state import current, switch
+
+T = TypeVar("T")
+
+
+def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
+    """Run `main` on a new uvloop loop, inside a runtime, as `asyncio.run` would.
+
+    The runtime lasts until leftover tasks and generators have ended. The calling thread's state
+    is afterwards what it was before.
+    """
+    if not asyncio.iscoroutine(main):
+        raise TypeError(f"aiotensor.run() takes a coroutine, as in run(main()), not {main!r}")
+    if asyncio._get_running_loop() is not None:
+        main.close()
+        raise RuntimeError(
+            "aiotensor.run() can't be called from a running event loop; "
+            "use `async with aiotensor.runtime():` there"
+        )
+    check_torch()
+    with current().entered(), contextlib.ExitStack() as stack:
+        runner = asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop)
+        loop = runner.get_loop()
+        scheduler = turn_on(loop)
+        stack.callback(turn_off, loop)
+
+        async def lead() -> T:
+            scheduler.leaders.append(_current_task())
+            return await main
+
+        with runner:
+            return runner.run(lead())
+
+
+@contextlib.asynccontextmanager
+async def runtime() -> AsyncIterator[None]:
+    """Make state task-local in a loop that someone else runs, for this task and all others.
+
+    Blocks may nest or overlap, and may end in another task than the one that began them.
+    Entering yields to the loop once. The last exit leaves the loop as it was.
+    """
+    task = _current_task()
+    check_torch()
+    loop, state = task.get_loop(), current()
+    scheduler = turn_on(loop)
+    scheduler.leaders.append(task)
+    try:
+        # This step, and those already scheduled, were scheduled before the loop was hooked.
+        await asyncio.sleep(0)
+        switch(current(), state)
+        yield
+    finally:
+        scheduler.leaders.remove(task)
+        turn_off(loop)
+
+
+def _current_task() -> "asyncio.Task[Any]":
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    if task is None:
+        raise RuntimeError(
+            "aiotensor.runtime() must be entered in an asyncio task. Start one with "
+            "aiotensor.run(main()); trio is not supported, so with anyio use backend='asyncio'"
+        )
+    return task

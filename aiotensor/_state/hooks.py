@@ -1,0 +1,192 @@
+"""Ties a scheduler into a loop and into the interpreter, and unties it.
+
+Every step of every task goes through `loop.call_soon`, but for an eager task's first. Every task,
+however it was made, is added to asyncio's set of tasks: at once, or after that first step.
+"""
+
+import asyncio
+import gc
+import sys
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextvars import Context, ContextVar
+from types import MethodType
+from typing import Any, TypeVar
+
+from aiotensor._state.isolation import Isolated, Strand, isolate
+from aiotensor._state.modes import hide_from_compiler
+from aiotensor._state.scheduler import Scheduler, Task
+from aiotensor._state.state import State, capture, current, switch
+
+T = TypeVar("T")
+
+_HAS_EAGER_TASKS = sys.version_info >= (3, 12)
+_all_tasks: Any = getattr(asyncio.tasks, "_scheduled_tasks" if _HAS_EAGER_TASKS else "_all_tasks")
+_eager_creator: ContextVar[State | None] = ContextVar("aiotensor.eager_creator", default=None)
+
+_hooked: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}
+_hooked_lock = threading.Lock()
+
+
+class LoopHooks:
+    """Shadows some methods of one loop for as long as it has users."""
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
+        self.scheduler = Scheduler(loop)
+        self.users = 0
+        self._finalize = loop._asyncgen_finalizer_hook
+        hooks = self._hooks()
+        self._shadowed = {name: vars(loop).get(name) for name in hooks}
+        vars(loop).update(hooks)
+        self._replace_finalizer(self._finalize, self._finalize_generator)
+
+    def _hooks(self) -> dict[str, Any]:
+        loop, scheduler, run = self.loop, self.scheduler, self.scheduler.run
+        run_forever, is_running, create_task = loop.run_forever, loop.is_running, loop.create_task
+
+        def through_scheduler(method: Callable[..., T]) -> Callable[..., T]:
+            return lambda first, callback, *args, **kw: method(first, run, callback, *args, **kw)
+
+        def resume() -> None:
+            if not is_running():
+                scheduler.move_home()  # Code that ran while the loop stood still set the state.
+            run_forever()
+
+        def before_eager_step() -> Any:
+            _eager_creator.set(current())  # A task asks this just before it starts eagerly.
+            return is_running()
+
+        def create_maybe_eager_task(coro: Any, **options: Any) -> Any:
+            if loop.get_task_factory() is None:
+                return create_task(coro, **options)
+            return capture().call(create_task, coro, **options)
+
+        hooks: dict[str, Any] = {
+            # A bound method puts `run` ahead of the arguments without a Python frame.
+            "call_soon": MethodType(loop.call_soon, run),
+            "call_soon_threadsafe": MethodType(loop.call_soon_threadsafe, run),
+            "run_forever": resume,
+            "_asyncgen_finalizer_hook": self._finalize_generator,
+        }
+        for name in ("call_at", "call_later", "add_reader", "add_writer"):
+            hooks[name] = through_scheduler(getattr(loop, name))
+        if _HAS_EAGER_TASKS:
+            hooks.update(is_running=before_eager_step, create_task=create_maybe_eager_task)
+        return hooks
+
+    def _remove(self) -> None:
+        self.scheduler.stop()
+        for name, shadowed in self._shadowed.items():
+            if shadowed is None:
+                vars(self.loop).pop(name, None)
+            else:
+                setattr(self.loop, name, shadowed)
+        self._replace_finalizer(self._finalize_generator, self._finalize)
+
+    @staticmethod
+    def _replace_finalizer(old: Any, new: Any) -> None:
+        if sys.get_asyncgen_hooks().finalizer == old:
+            sys.set_asyncgen_hooks(finalizer=new)
+
+    def _finalize_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        """A generator's open contexts are part of its consumer's state, so they close there."""
+        loop, scheduler = self.loop, self.scheduler
+        in_step = scheduler.on and not _before_collection and asyncio._get_running_loop() is loop
+        consumer = asyncio.current_task() if in_step else None
+        if consumer is None or scheduler.at_home():
+            self._finalize(generator)
+        else:
+            closing = Isolated(generator.aclose(), _SharedStrand(scheduler, consumer))
+            loop.call_soon(loop.create_task, closing)
+
+
+class _SharedStrand(Strand):
+    """Steps that continue a task's state, for as long as that task lives."""
+
+    def __init__(self, scheduler: Scheduler, task: Task) -> None:
+        super().__init__(current())
+        self._scheduler, self._task = scheduler, task
+
+    def step(self, fn: Callable[..., T], /, *args: Any) -> T:
+        if self._task.done() or not self._scheduler.on:
+            return super().step(fn, *args)
+        self.state = self._scheduler.state_of(self._task)
+        try:
+            return super().step(fn, *args)
+        finally:
+            self._scheduler.assign(self._task, self.state)
+
+
+def _register(task: Task) -> None:
+    type(_all_tasks).add(_all_tasks, task)
+    hooks = _hooked.get(task.get_loop())
+    if hooks is None:
+        return
+    creator = _eager_creator.get()
+    if creator is not None and getattr(task.get_coro(), "cr_suspended", False):
+        _eager_creator.set(None)
+        state = current()
+        switch(state, creator)
+    else:
+        state = capture()
+    hooks.scheduler.assign(task, state)
+
+
+_before_collection: list[State] = []
+
+
+def _around_collection(phase: str, info: object) -> None:
+    """Collecting an abandoned task exits its contexts, in whichever task or thread is running."""
+    if phase == "start":
+        _before_collection[:] = [current()]
+    elif _before_collection:
+        before = _before_collection.pop()
+        if (now := current()) is not before:
+            switch(now, before)
+
+
+hide_from_compiler(_around_collection)
+hide_from_compiler(_register)
+
+
+def turn_on(loop: asyncio.AbstractEventLoop) -> Scheduler:
+    """Start a runtime on `loop`, or count one more user of it. Call it on the loop's thread."""
+    hooks = _hooked.get(loop) or LoopHooks(loop)
+    hooks.users += 1
+    with _hooked_lock:
+        if not _hooked:
+            _all_tasks.add = _register
+            gc.callbacks.append(_around_collection)
+        _hooked[loop] = hooks
+    return hooks.scheduler
+
+
+def turn_off(loop: asyncio.AbstractEventLoop) -> None:
+    """Undo one `turn_on`."""
+    hooks = _hooked[loop]
+    hooks.users -= 1
+    if hooks.users == 0:
+        hooks._remove()
+        with _hooked_lock:
+            del _hooked[loop]
+            if not _hooked:
+                del _all_tasks.add
+                gc.callbacks.remove(_around_collection)
+                _before_collection.clear()
+
+
+def start_task(
+    coro: Coroutine[Any, Any, T],
+    state: State,
+    *,
+    loop: asyncio.AbstractEventLoop,
+    context: Context | None = None,
+) -> "asyncio.Task[T]":
+    """A task that starts from `state` and keeps its own, runtime or not. It is never eager."""
+    hooks = _hooked.get(loop)
+    if hooks is None:
+        return asyncio.Task(isolate(coro, state), loop=loop, context=context)
+    task = asyncio.Task(coro, loop=loop, context=context)
+    hooks.scheduler.assign(task, state)
+    return task
