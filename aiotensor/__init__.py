@@ -15,30 +15,60 @@ from aiotensor._errors import (
 )
 
 if TYPE_CHECKING:
-    from aiotensor._futures.bridges import wrap as wrap
     from aiotensor._futures.context import Context as Context
     from aiotensor._futures.context import current_context as current_context
     from aiotensor._futures.context import stream as stream
     from aiotensor._futures.future import Future as Future
     from aiotensor._futures.future import ready as ready
+    from aiotensor._futures.future import wrap as wrap
     from aiotensor._futures.runtime import run as run
     from aiotensor._futures.runtime import runtime as runtime
     from aiotensor._futures.threads import offload as offload
     from aiotensor._futures.threads import to_thread as to_thread
     from aiotensor._futures.transfer import to as to
+    from aiotensor._rpc.blocking import BlockingPeer as BlockingPeer
+    from aiotensor._rpc.blocking import BlockingStream as BlockingStream
+    from aiotensor._rpc.blocking import connect_sync as connect_sync
+    from aiotensor._rpc.calls import rpc_call as rpc_call
+    from aiotensor._rpc.objects import RemoteObject as RemoteObject
+    from aiotensor._rpc.objects import remote as remote
+    from aiotensor._rpc.peer import Peer as Peer
+    from aiotensor._rpc.peer import connect as connect
+    from aiotensor._rpc.server import Server as Server
+    from aiotensor._rpc.server import serve as serve
+    from aiotensor._rpc.service import Service as Service
+    from aiotensor._rpc.streams import RemoteStream as RemoteStream
+    from aiotensor._rpc.streams import rpc_stream as rpc_stream
+    from aiotensor._rpc.target import Target as Target
+    from aiotensor._transport.limits import Limits as Limits
 
 _HOMES = {
+    "BlockingPeer": "_rpc.blocking",
+    "BlockingStream": "_rpc.blocking",
     "Context": "_futures.context",
     "Future": "_futures.future",
+    "Limits": "_transport.limits",
+    "Peer": "_rpc.peer",
+    "RemoteObject": "_rpc.objects",
+    "RemoteStream": "_rpc.streams",
+    "Server": "_rpc.server",
+    "Service": "_rpc.service",
+    "Target": "_rpc.target",
+    "connect": "_rpc.peer",
+    "connect_sync": "_rpc.blocking",
     "current_context": "_futures.context",
     "offload": "_futures.threads",
     "ready": "_futures.future",
+    "remote": "_rpc.objects",
+    "rpc_call": "_rpc.calls",
+    "rpc_stream": "_rpc.streams",
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
+    "serve": "_rpc.server",
     "stream": "_futures.context",
     "to": "_futures.transfer",
     "to_thread": "_futures.threads",
-    "wrap": "_futures.bridges",
+    "wrap": "_futures.future",
 }
 
 __all__ = [

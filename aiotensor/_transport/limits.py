@@ -18,6 +18,12 @@ class Limits:
     max_calls: int = 250_000
     """Calls in flight on one connection. Past it: `Overloaded`."""
 
+    max_streams: int = 250_000
+    """Open streams on one connection. Past it: `Overloaded`."""
+
+    max_objects: int = 250_000
+    """Remote objects of one connection. Past it: `Overloaded`."""
+
     max_queued_bytes: int = 32 * GiB
     """Bytes waiting to be sent, or half received, on one connection. Past it: `Overloaded`."""
 

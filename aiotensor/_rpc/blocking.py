@@ -1,0 +1,210 @@
+"""A peer for code that has no event loop: scripts, threads and offloaded handlers."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from copy import copy as shallow_copy
+from functools import partial
+from ssl import SSLContext
+from types import EllipsisType
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+import uvloop
+
+from aiotensor._rpc.caller import closed_peer
+from aiotensor._rpc.calls import rpc_call
+from aiotensor._rpc.peer import AddressLike, Device, Peer
+from aiotensor._rpc.streams import RemoteStream, rpc_stream
+from aiotensor._rpc.target import Target, View
+from aiotensor._state import capture, isolate
+from aiotensor._transport import Limits
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Portal:
+    """A peer, and the thread that runs its loop. A forked child makes both anew."""
+
+    def __init__(self, make_peer: Callable[[], Peer]) -> None:
+        self._make_peer = make_peer
+        self._locks: dict[int, threading.RLock] = {}
+        """By process: a fork may copy a lock that is held."""
+        self._pid = 0
+        self._closed = False
+        self._inherited: list[object] = []
+        """The parent's loops. Collecting one would act on descriptors that the parent uses."""
+
+    def _lock(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _start(self) -> None:
+        self.peer = self._make_peer()
+        self._loop = uvloop.new_event_loop()
+        self._inherited.append((self._loop, self.peer))
+        self._stop: asyncio.Future[float | None] = self._loop.create_future()
+        self._thread = threading.Thread(target=self._serve, name="aiotensor-peer", daemon=True)
+        self._thread.start()
+        self._pid = os.getpid()
+
+    def _serve(self) -> None:
+        async def main() -> None:
+            await self.peer.aclose(await self._stop)
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(main())
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work()` on the loop, in this thread's state and context."""
+
+        async def awaited() -> T:
+            return await work()
+
+        with self._lock():
+            if self._closed:
+                raise closed_peer(self.peer._label)
+            if self._pid != os.getpid():
+                self._start()
+            coroutine: Coroutine[Any, Any, T] = isolate(awaited(), capture())
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After a KeyboardInterrupt, the handler is not left running.
+
+    def close(self, timeout: float | None, wait: bool = True) -> None:
+        with self._lock():
+            was_open, self._closed = not self._closed, True
+            if was_open and self._pid == os.getpid():
+                self._loop.call_soon_threadsafe(self._stop.set_result, timeout)
+        if wait and self._pid == os.getpid():
+            self._thread.join()
+
+
+class BlockingStream(Generic[T]):
+    """The items of a generator in another process. Closing or dropping it closes the generator."""
+
+    def __init__(self, peer: "BlockingPeer", items: RemoteStream[T]) -> None:
+        self._peer = peer
+        self._items = items
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            return self._peer._portal.run(self._items.__anext__)
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Close the generator, and wait for its cleanup."""
+        self.__exit__(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._peer._portal._closed:
+            self._peer._portal.run(lambda: self._items.__aexit__(kind))
+
+
+class BlockingPeer:
+    """A peer whose methods block. Any thread may call them, and so may a forked child."""
+
+    def __init__(self, portal: _Portal) -> None:
+        self._portal = portal
+        self._options = portal.peer._options
+        self._origin: BlockingPeer | None = None
+        """A view keeps the peer that it was made from, and so the connection, alive."""
+        weakref.finalize(self, portal.close, 0, wait=False).atexit = False
+
+    def _target(self) -> Target:
+        return View(self._portal.peer, self._options)
+
+    @overload
+    def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def call(self, fn: str, /, *args: Any, **kwargs: Any) -> Any: ...
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `await rpc_call(peer, fn, ...)`."""
+        return self._portal.run(lambda: rpc_call(self._target(), fn, *args, **kwargs))
+
+    def stream(
+        self, fn: str | Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> BlockingStream[Any]:
+        """Like `rpc_stream(peer, fn, ...)`, for `with` and `for`."""
+        target: Any = fn
+        items = self._portal.run(lambda: rpc_stream(self._target(), target, *args, **kwargs))
+        return BlockingStream(self, items)
+
+    def ping(self) -> float:
+        """The seconds that a request takes to reach the callee's event loop and come back."""
+        return self._portal.run(lambda: self._target().ping())
+
+    def describe(self) -> dict[str, Any]:
+        """The callee's exposed signatures under "exposed", and its figures under "stats"."""
+        return self._portal.run(lambda: self._target().describe())
+
+    def with_options(
+        self,
+        *,
+        timeout: float | EllipsisType | None = ...,
+        copy: bool | None = None,
+        window: int | None = None,
+    ) -> Self:
+        """A view that shares this peer's connections; see `Peer.with_options`."""
+        view = shallow_copy(self)
+        view._origin = self
+        view._options = (
+            self._target().with_options(timeout=timeout, copy=copy, window=window)._options
+        )
+        return view
+
+    def close(self, timeout: float | None = None) -> None:
+        """Like `await peer.aclose(timeout)`."""
+        self._portal.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(None if kind is None else 0)
+
+
+def connect_sync(
+    address: AddressLike | Iterable[AddressLike],
+    *,
+    secret: str | bytes | None = None,
+    ssl: SSLContext | bool | None = None,
+    allow: Iterable[type] = (),
+    trusted: bool = False,
+    device: Device = None,
+    timeout: float | None = 300,
+    wait: float = 0,
+    limits: Limits | None = None,
+) -> BlockingPeer:
+    """Like `connect`, for code with no event loop: `with connect_sync(address) as peer`."""
+    make_peer = partial(
+        Peer,
+        list(address) if isinstance(address, Iterator) else address,
+        secret=secret,
+        ssl=ssl,
+        allow=tuple(allow),
+        trusted=trusted,
+        device=device,
+        timeout=timeout,
+        wait=wait,
+        limits=limits,
+    )
+    portal = _Portal(make_peer)
+    try:
+        portal.run(lambda: portal.peer.open())
+    except BaseException:
+        portal.close(0)
+        raise
+    return BlockingPeer(portal)

@@ -1,0 +1,273 @@
+"""The serving end of one connection: which requests start, and how each is answered."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from math import inf
+from time import monotonic
+from typing import Any, ClassVar
+from weakref import WeakSet
+
+from aiotensor._codec import Codec
+from aiotensor._errors import AuthError, CodecError, Overloaded, PeerLost
+from aiotensor._rpc import handling
+from aiotensor._rpc import messages as m
+from aiotensor._rpc.caller import Caller
+from aiotensor._rpc.capture import Captured, keep_for_current_streams
+from aiotensor._rpc.deadlines import CallerClock, Deadlines
+from aiotensor._rpc.directory import Directory
+from aiotensor._rpc.feed import Feed
+from aiotensor._rpc.messages import CALL, DESCRIBE, REPLY, Body, Buffers, decode_request
+from aiotensor._rpc.scope import Scope, current_scope
+from aiotensor._rpc.service import Handler
+from aiotensor._state import State, neutral, start_task
+from aiotensor._transport import Limits, Link
+
+
+class Callee:
+    """Runs the requests that arrive on a link."""
+
+    alive: ClassVar[WeakSet["Callee"]] = WeakSet()
+    served_by_closed: ClassVar[int] = 0
+
+    def __init__(
+        self, link: Link, directory: Directory, codec: Codec, state: State, limits: Limits
+    ) -> None:
+        self.link = link
+        self.loop = asyncio.get_running_loop()
+        self.codec = codec
+        self.state = state
+        self.running: dict[int, Scope] = {}
+        """Requests that outlasted their first step, until their handlers have really ended."""
+        self.feeds: dict[int, Feed] = {}
+        self.objects: dict[int, Directory | None] = {}
+        """By the channel that created each. None while it is being built."""
+        self.served = 0
+        self.closed: asyncio.Future[None] = self.loop.create_future()
+        """Done once the link is gone and nothing runs."""
+        self._directory = directory
+        self._limits = limits
+        self._deadlines = Deadlines(self.loop, self.running, self.expire)
+        self._clock = CallerClock(same_host=link.address.scheme == "unix")
+        self._last = 0
+        self._draining = False
+        self._lost = False
+        self.alive.add(self)
+
+    # What the link tells
+
+    def batch(self, deliver: Callable[[], None]) -> None:
+        with neutral():
+            deliver()
+
+    def message_received(
+        self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
+    ) -> None:
+        if kind > DESCRIBE:
+            self._control(kind, channel, meta)
+            return
+        request = decode_request(meta)
+        now = monotonic()
+        left = self._clock.remaining(request.sent, request.timeout, now)
+        if not left > 0:
+            self.tell(m.EXPIRED, channel)
+            return
+        name = request.name
+        try:
+            if self._draining:
+                raise PeerLost(f"the server at {self.link.address} is closing")
+            if len(self.running) >= self._limits.max_calls:
+                raise self._full("calls in flight", "max_calls")
+            directory = self.objects.get(request.object) if request.object else self._directory
+            if directory is None:
+                raise PeerLost("the remote object is closed")
+            handler = directory.calls.get(name) if kind == CALL else None
+            if handler is None:
+                handler, args, kwargs = self._admit(kind, request, directory, body, buffers)
+            else:
+                args, kwargs = self.codec.decode(body, buffers, name)  # type: ignore[arg-type]
+            if buffers:
+                self.state.call(keep_for_current_streams, buffers)
+        except Exception as error:
+            # Where in aiotensor it was refused is of no use to the caller.
+            self.send_error(channel, error.with_traceback(None), m.NOT_RUN)
+            return
+        if channel > self._last:
+            self._last = channel
+        context = directory.context.copy()
+        if kind == m.STREAM:
+            feed = self.feeds[channel] = Feed(self, channel, now + left, request.window)
+            self._start(feed, feed.run(handler, args, kwargs), context)
+            return
+        scope = Scope(self, channel, now + left)
+        if kind == m.CREATE:
+            self.objects[channel] = None
+            self._start(scope, handling.create(scope, directory, handler, args, kwargs), context)
+        elif handler.kind == "coroutine":
+            self._start(scope, handling.run_coroutine(scope, handler, args, kwargs), context)
+        else:
+            context.run(self.state.call, handling.run_plain, scope, handler, args, kwargs)
+
+    def _admit(
+        self, kind: int, request: m.Request, directory: Directory, body: Body, buffers: Buffers
+    ) -> tuple[Handler, tuple[Any, ...], dict[str, Any]]:
+        """A request's handler and arguments. Nothing is decoded for one that is refused."""
+        if kind == m.PING:
+            return _PING, (), {}
+        if kind == m.DESCRIBE:
+            return _DESCRIBE, (directory,), {}
+        if kind == m.RELEASE:
+            self.objects.pop(request.object, None)
+            return _RELEASE, (directory,), {}
+        if kind == m.STREAM and len(self.feeds) >= self._limits.max_streams:
+            raise self._full("open streams", "max_streams")
+        if kind == m.CREATE and len(self.objects) >= self._limits.max_objects:
+            raise self._full("remote objects", "max_objects")
+        if request.name is not None:
+            handler = directory.find(kind, request.name)
+            args, kwargs = self.codec.decode(body, buffers, request.name)
+            return handler, args, kwargs
+        if not self.codec.trusted:
+            raise AuthError(
+                "this server runs only what it exposes: expose the function and call it by name, "
+                "or serve with trusted=True"
+            )
+        args, kwargs, fn = self.codec.decode(body, buffers, "a call")
+        return directory.find(kind, fn), args, kwargs
+
+    def _full(self, what: str, limit: str) -> Overloaded:
+        most = getattr(self._limits, limit)
+        return Overloaded(f"this connection has {most} {what}, the server's limit ({limit})")
+
+    def _control(self, kind: int, channel: int, meta: bytes) -> None:
+        if kind == m.CREDIT:
+            if feed := self.feeds.get(channel):
+                feed.credit(*m.COUNT.unpack(meta))
+        elif kind in (m.CANCEL, m.STOP):
+            self.link.withdraw(channel)
+            self.objects.pop(channel, None)
+            if scope := self.running.get(channel):
+                scope.cancel()
+            elif kind == m.STOP:
+                self.tell(m.END, channel, m.COUNT.pack(0))
+        elif kind == m.CLOCK:
+            self._clock.reset(*m.TIME.unpack(meta))
+        else:
+            raise CodecError(f"a caller sent a message of kind {kind}")
+
+    def message_refused(self, kind: int, channel: int, error: Exception) -> None:
+        self.send_error(channel, error, m.NOT_RUN)
+
+    def send_failed(self, kind: int, channel: int, error: Exception) -> None:
+        self.link.withdraw(channel)
+        self.send_error(channel, m.undelivered(error))
+        if scope := self.running.get(channel):
+            scope.cancel()
+
+    def link_lost(self, error: PeerLost) -> None:
+        self._lost = self._draining = True
+        self._deadlines.close()
+        self.objects.clear()
+        for scope in list(self.running.values()):
+            scope.cancel()
+        self._close_if_idle()
+
+    # The life of a request
+
+    def _start(self, scope: Scope, coroutine: Coroutine[Any, Any, None], context: Context) -> None:
+        context.run(current_scope.set, scope)
+        self.track(scope, start_task(coroutine, self.state, loop=self.loop, context=context))
+
+    def track(self, scope: Scope, work: "asyncio.Future[Any]") -> None:
+        scope.work = work
+        self.running[scope.channel] = scope
+        self._deadlines.watch(scope.deadline, scope.channel)
+
+    def finish(self, scope: Scope) -> None:
+        """The handler has ended."""
+        scope.deadline = inf
+        self.served += 1
+        if scope.work is not None:
+            scope.work = None
+            self.running.pop(scope.channel, None)
+            if self._draining:
+                self._close_if_idle()
+
+    def expire(self, scope: Scope) -> None:
+        if not scope.cancelled:
+            self.tell(m.EXPIRED, scope.channel)
+            scope.cancel()
+
+    def reply(self, scope: Scope, value: object) -> None:
+        """Send a result. Device tensors are captured on the current streams."""
+        if scope.cancelled:
+            return
+        try:
+            with neutral():
+                if type(value) is Captured:
+                    self.link.send(REPLY, scope.channel, b"", value.body, value.parts, False)
+                else:
+                    body, parts = self.codec.encode(value)
+                    self.link.send(REPLY, scope.channel, b"", body, parts)
+        except Exception as error:
+            self.send_error(scope.channel, m.undelivered(error))
+
+    def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
+        if not self.link.closed:
+            with neutral():
+                self.tell(m.ERROR, channel, meta, self.codec.encode_error(error))
+
+    def tell(self, kind: int, channel: int, meta: bytes = b"", body: bytes = b"") -> None:
+        """Send a small message. If even that fails, only ending the link tells the caller."""
+        try:
+            self.link.send(kind, channel, meta, body)
+        except (PeerLost, Overloaded, CodecError) as error:
+            if not self.link.closed:
+                self.link.abort(str(error))
+
+    # Closing
+
+    def drain(self) -> None:
+        if not self._draining:
+            self._draining = True
+            self.tell(m.DRAINING, self._last)
+            self._close_if_idle()
+
+    def abort(self, reason: str) -> None:
+        self.link.abort(reason)
+
+    def _close_if_idle(self) -> None:
+        if self.running or self.closed.done():
+            return
+        if self._lost:
+            self.alive.discard(self)
+            Callee.served_by_closed += self.served
+            self.closed.set_result(None)
+        else:
+            self.link.close()
+
+
+def stats() -> dict[str, int]:
+    """This process's RPC figures. Nothing is spent on them between readings but one counter."""
+    callees, callers = list(Callee.alive), list(Caller.alive)
+    return {
+        "calls_in_flight": sum(len(caller.pending) for caller in callers),
+        "calls_running": sum(len(callee.running) for callee in callees),
+        "calls_served": Callee.served_by_closed + sum(callee.served for callee in callees),
+        "clients": len(callees),
+        "remote_objects": sum(len(callee.objects) for callee in callees),
+        "streams": sum(len(callee.feeds) for callee in callees),
+    }
+
+
+async def _describe(directory: Directory) -> dict[str, Any]:
+    return {"exposed": await directory.exposed(), "stats": stats()}
+
+
+async def _release(directory: Directory) -> None:
+    await directory.release()
+
+
+_PING = Handler(lambda: None)
+_DESCRIBE = Handler(_describe)
+_RELEASE = Handler(_release)

@@ -1,0 +1,326 @@
+"""The calling end of one connection: its requests in flight, each of which settles once."""
+
+import asyncio
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from weakref import WeakSet
+
+from aiotensor._codec import Codec, Part
+from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
+from aiotensor._futures.future import Future
+from aiotensor._rpc import messages as m
+from aiotensor._rpc.capture import copy_parts, on_device
+from aiotensor._rpc.deadlines import Deadlines
+from aiotensor._rpc.messages import REPLY, Body, Buffers, encode_request
+from aiotensor._rpc.naming import Names
+from aiotensor._rpc.scope import current_scope
+from aiotensor._state import State, capture, neutral
+from aiotensor._transport import Limits, Link
+
+if TYPE_CHECKING:
+    from aiotensor._rpc.target import Target
+
+
+class Call(Future[Any]):
+    """A request's outcome. Cancelling it cancels the handler, which may already have run."""
+
+    _caller: "Caller | None" = None
+    _channel = 0
+    _name = ""
+    _timeout = inf
+    deadline = inf
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._caller is not None:
+            self._caller.abandon(self._channel)
+        return super().cancel(msg)
+
+    def interrupt(self) -> None:
+        """The request on whose behalf this one was made is cancelled."""
+        self.cancel()
+
+    def _expire(self, error: DeadlineExceeded) -> None:
+        assert self._caller is not None
+        self._caller.abandon(self._channel, error)
+
+    def _wind_down(self) -> None:
+        """The peer is being closed. A call is waited for."""
+
+    def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
+        raise RemoteError(f"the callee answered {self._name!r} with a message of kind {kind}")
+
+
+class _Held(NamedTuple):
+    """A request that waits for the link."""
+
+    state: State
+    kind: int
+    meta: bytes
+    body: bytes
+    parts: list[Part]
+    nbytes: int
+
+
+class Caller:
+    """Sends requests and takes their answers. Requests made before it has a link wait for one."""
+
+    alive: ClassVar[WeakSet["Caller"]] = WeakSet()
+
+    def __init__(
+        self, label: str, names: Names, limits: Limits, retired: Callable[["Caller"], None]
+    ) -> None:
+        self.label = label
+        self.loop = asyncio.get_running_loop()
+        self.codec: Codec = names.codec
+        self.limits = limits
+        self.link: Link | None = None
+        self.pending: dict[int, Call] = {}
+        self.deadlines = Deadlines(self.loop, self.pending, self._expire)
+        self.closed: asyncio.Future[None] = self.loop.create_future()
+        self._names = names
+        self._retired = retired
+        self._channel = 0
+        self._held: dict[int, _Held] = {}
+        self._held_bytes = 0
+        self._refusal: PeerLost | None = None
+        """Why no new request is taken."""
+        self._draining = False
+        self.alive.add(self)
+
+    def send(
+        self,
+        call: Call,
+        loop: asyncio.AbstractEventLoop,
+        kind: int,
+        target: "Target",
+        fn: str | Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        """Capture the arguments and send them, or raise."""
+        if loop is not self.loop:
+            raise foreign_loop(self.label)
+        if self._refusal is not None:
+            raise _lost(self._refusal, maybe_ran=False)
+        name = fn if type(fn) is str else self._names.of(fn, target)
+        call._name = name or getattr(fn, "__name__", "a function")
+        options = target._options
+        now = monotonic()
+        timeout = options.timeout
+        scope = current_scope.get()
+        if scope is not None:
+            timeout = min(timeout, scope.adopt(call) - now)
+        if timeout <= 0:
+            raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
+        meta = encode_request((name, now, timeout, target._object, options.window))
+        channel = self._channel = self._channel + 1
+        link = self.link
+        with neutral():
+            body, parts = self.codec.encode((args, kwargs, fn) if name is None else (args, kwargs))
+            if link is None:
+                self._hold(channel, kind, meta, body, parts, options.copy)
+            else:
+                link.send(kind, channel, meta, body, parts, options.copy)
+                link.expect()
+        call._caller = self
+        call._channel = channel
+        call._timeout = timeout
+        call.deadline = deadline = now + timeout
+        self.pending[channel] = call
+        self.deadlines.watch(deadline, channel)
+
+    def _hold(
+        self, channel: int, kind: int, meta: bytes, body: bytes, parts: list[Part], copy: bool
+    ) -> None:
+        nbytes = len(body) + sum(part.nbytes for part in parts)
+        if self._held_bytes + nbytes > self.limits.max_queued_bytes:
+            raise Overloaded(f"too much waits for a connection to {self.label} (max_queued_bytes)")
+        if len(self._held) >= self.limits.max_calls:
+            raise Overloaded(f"too many calls wait for a connection to {self.label} (max_calls)")
+        parts = copy_parts(parts) if copy else parts
+        self._held[channel] = _Held(capture(), kind, meta, body, parts, nbytes)
+        self._held_bytes += nbytes
+
+    def attach(self, link: Link) -> None:
+        self.link = link
+        self.label = str(link.address)
+        self._send_clock()
+        held, self._held = self._held, {}
+        for channel, (state, kind, meta, body, parts, _) in held.items():
+            try:
+                # Device parts are read on the streams on which they were captured.
+                state.call(link.send, kind, channel, meta, body, parts, False)
+            except Exception as error:
+                self._settle(channel, error)
+
+    def tell(self, kind: int, channel: int, meta: bytes = b"") -> None:
+        """Send a message that has no body. It can't be dropped, unless the link goes with it."""
+        if self.link is not None and not self.link.closed:
+            try:
+                self.link.send(kind, channel, meta, b"")
+            except (PeerLost, Overloaded) as error:
+                self.link.abort(str(error))
+
+    def _send_clock(self) -> None:
+        self.tell(m.CLOCK, 0, m.TIME.pack(monotonic()))
+
+    def withdraw(self, channel: int) -> bool:
+        """Take back a request if it has not left yet. Either way, its borrowing ends."""
+        if self.link is not None:
+            return self.link.withdraw(channel)
+        held = self._held.pop(channel, None)
+        if held is not None:
+            self._held_bytes -= held.nbytes
+        return held is not None
+
+    def forget(self, channel: int) -> Call | None:
+        call = self.pending.pop(channel, None)
+        if self._draining and not self.pending:
+            self._close()
+        return call
+
+    def abandon(self, channel: int, error: BaseException | None = None) -> None:
+        """Tell the callee that nobody waits for this request, and fail it if `error` is given."""
+        if channel in self.pending:
+            if not self.withdraw(channel):
+                self.tell(m.CANCEL, channel)
+            call = self.forget(channel)
+            if call is not None and error is not None:
+                call._fail(error)
+
+    def _settle(self, channel: int, error: BaseException) -> None:
+        self.withdraw(channel)
+        call = self.forget(channel)
+        if call is not None:
+            call._fail(error)
+
+    def _expire(self, call: Call) -> None:
+        text = f"{call._name!r} got no answer from {self.label} in {call._timeout:.3g} s"
+        if self.link is None:
+            text += ": there was no connection, and it was not sent"
+        call._expire(DeadlineExceeded(text))
+
+    # What the link tells
+
+    def batch(self, deliver: Callable[[], None]) -> None:
+        with neutral():
+            deliver()
+
+    def message_received(
+        self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
+    ) -> None:
+        call = self.pending.get(channel)
+        if kind == m.DRAINING:
+            self._callee_drains(channel)
+        elif call is None:
+            return
+        elif kind == m.ERROR:
+            self._settle(channel, self._read_error(meta, body))
+        elif kind == m.EXPIRED:
+            if monotonic() < call.deadline:  # A clock has jumped, as when a machine is suspended.
+                self._send_clock()
+            self._expire(call)
+        else:
+            try:
+                if kind != REPLY:
+                    call._streamed(kind, meta, body, buffers)
+                    return
+                value = self.codec.decode(body, buffers, call._name)
+                if buffers and on_device(buffers):
+                    call.set_result(value)
+                else:
+                    call.set_host_result(value)
+            except Exception as error:
+                self.abandon(channel, error)
+            else:
+                self.forget(channel)
+
+    def _read_error(self, meta: bytes, body: Body) -> BaseException:
+        try:
+            error = self.codec.decode_error(body)
+        except Exception as damage:
+            return damage
+        if isinstance(error, PeerLost):
+            error.maybe_ran = meta != m.NOT_RUN
+        return error
+
+    def message_refused(self, kind: int, channel: int, error: Exception) -> None:
+        self.abandon(channel, m.undelivered(error))
+
+    def send_failed(self, kind: int, channel: int, error: Exception) -> None:
+        self._settle(channel, error)
+
+    def link_lost(self, error: PeerLost) -> None:
+        self._retire(error)
+        self.deadlines.close()
+        link, calls = self.link, list(self.pending.values())
+        self.pending.clear()
+        self._held.clear()
+        for call in calls:
+            unsent = link is None or link.unsent(call._channel)
+            call._fail(_lost(error, maybe_ran=not unsent))
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+    # Closing
+
+    def _retire(self, refusal: PeerLost) -> None:
+        if self._refusal is None:
+            self._refusal = refusal
+            self._retired(self)
+
+    def _callee_drains(self, last: int) -> None:
+        refusal = PeerLost(f"the server at {self.label} is closing")
+        self._retire(refusal)
+        for channel in [channel for channel in self.pending if channel > last]:
+            self._settle(channel, _lost(refusal, maybe_ran=False))
+
+    def drain(self) -> None:
+        self._retire(closed_peer(self.label))
+        self._draining = True
+        for call in list(self.pending.values()):
+            call._wind_down()
+        if not self.pending:
+            self._close()
+
+    def _close(self) -> None:
+        if self.link is None:
+            self.link_lost(closed_peer(self.label))
+        else:
+            self.link.close()
+
+    def abort(self, reason: str) -> None:
+        if self.link is None:
+            self.link_lost(PeerLost(reason))
+        else:
+            self.link.abort(reason)
+
+    def fail(self, error: Exception) -> None:
+        """No link could be had."""
+        if not isinstance(error, PeerLost):
+            for channel in list(self.pending):
+                self._settle(channel, error)
+            error = PeerLost(str(error))
+        self.link_lost(error)
+
+
+def _lost(cause: PeerLost, *, maybe_ran: bool) -> PeerLost:
+    error = PeerLost(str(cause), maybe_ran)
+    error.__cause__ = cause.__cause__
+    return error
+
+
+def closed_peer(label: str) -> PeerLost:
+    return PeerLost(
+        f"the peer for {label} is closed: make calls inside its `async with`, or connect again",
+        maybe_ran=False,
+    )
+
+
+def foreign_loop(label: str) -> RuntimeError:
+    return RuntimeError(
+        f"the peer for {label} belongs to another event loop, thread or process: "
+        "connect again here, or use aiotensor.connect_sync(), which any thread may call"
+    )

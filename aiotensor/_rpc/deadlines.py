@@ -1,0 +1,106 @@
+"""The deadlines of all requests on a connection, under one loop timer."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Mapping
+from heapq import heapify, heappop, heappush
+from math import inf
+from time import monotonic
+from typing import Generic, Protocol, TypeVar
+
+_SLACK = 256
+"""Stale heap entries that are tolerated beyond one for each live request."""
+
+
+class Timed(Protocol):
+    deadline: float
+
+
+T = TypeVar("T", bound=Timed)
+
+
+class Deadlines(Generic[T]):
+    """Calls `expire` for each of `requests` whose watched deadline passes.
+
+    Nothing is ever unwatched: an entry is stale once its request has left `requests`, or has
+    another deadline.
+    """
+
+    __slots__ = ("_alarm", "_expire", "_heap", "_loop", "_requests", "_room", "_timer")
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        requests: Mapping[int, T],
+        expire: Callable[[T], None],
+    ) -> None:
+        self._loop = loop
+        self._requests = requests
+        self._expire = expire
+        self._heap: list[tuple[float, int]] = []
+        self._room = _SLACK
+        self._timer: asyncio.TimerHandle | None = None
+        self._alarm = inf
+
+    def watch(self, deadline: float, channel: int) -> None:
+        heap = self._heap
+        heappush(heap, (deadline, channel))
+        if deadline < self._alarm:
+            self._arm(deadline)
+        if len(heap) > self._room:
+            heap[:] = [(request.deadline, key) for key, request in self._requests.items()]
+            heapify(heap)
+            self._room = 2 * len(heap) + _SLACK
+
+    def close(self) -> None:
+        self._heap.clear()
+        self._arm(inf)
+
+    def _arm(self, deadline: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._alarm = deadline
+        if deadline < inf:
+            # uvloop rounds a delay to whole milliseconds, and would spin on a shorter one.
+            delay = max(deadline - monotonic(), 0.001)
+            self._timer = self._loop.call_later(delay, self._ring, context=contextvars.Context())
+
+    def _ring(self) -> None:
+        heap, now = self._heap, monotonic()
+        while heap:
+            deadline, channel = heap[0]
+            request = self._requests.get(channel)
+            if request is None or request.deadline != deadline:
+                heappop(heap)
+            elif deadline <= now:
+                heappop(heap)
+                self._expire(request)
+            else:
+                break
+        self._arm(heap[0][0] if heap else inf)
+
+
+class CallerClock:
+    """Places a caller's deadlines on this machine's clock, however long the request was in transit.
+
+    The least lag ever seen between a request's sending and its arrival bounds the difference of
+    the two clocks from above, so a deadline is never placed too early. Between two machines the
+    bound is relaxed as fast as NTP may slew a clock.
+    """
+
+    __slots__ = ("_least", "_rate")
+
+    def __init__(self, *, same_host: bool) -> None:
+        self._rate = 1.0 if same_host else 1 - 500e-6
+        self._least = inf
+
+    def reset(self, sent: float) -> None:
+        self._least = monotonic() * self._rate - sent
+
+    def remaining(self, sent: float, timeout: float, now: float) -> float:
+        """The seconds left to a request that arrives `now`."""
+        lag = now * self._rate - sent
+        if lag < self._least:
+            self._least = lag
+        return timeout - (lag - self._least)

@@ -1,0 +1,122 @@
+"""Finding the handler for a request, in a service or in a remote object."""
+
+import difflib
+from collections.abc import Callable, Collection
+from contextvars import Context
+from typing import Any
+
+from aiotensor._codec import Codec
+from aiotensor._errors import AuthError
+from aiotensor._futures.threads import is_offloaded, lane_owner
+from aiotensor._rpc.messages import CALL, CREATE, STREAM
+from aiotensor._rpc.service import Handler, Service
+
+_USES = {
+    "function": ((CALL, STREAM), "a function: use rpc_call"),
+    "coroutine": ((CALL, STREAM), "a function: use rpc_call"),
+    "generator": ((STREAM,), "a generator: use rpc_stream"),
+    "class": ((CREATE,), "a class: use remote"),
+}
+
+
+class Directory:
+    """The handlers at one address, or of one remote object."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        """Each handler runs in a copy of this."""
+        self.calls: dict[str | None, Handler] = {}
+        """What `find` gave for plain calls, where it may be used again."""
+
+    def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
+        """The handler for a request of this kind. Only a trusted caller's `fn` is not a name."""
+        handler = self._named(fn) if isinstance(fn, str) else Handler(fn)
+        kinds, advice = _USES[handler.kind]
+        if kind not in kinds:
+            raise TypeError(f"{getattr(fn, '__name__', fn)!r} is {advice}")
+        if kind == CALL and isinstance(fn, str):
+            self.calls[fn] = handler
+        return handler
+
+    def _named(self, name: str) -> Handler:
+        raise NotImplementedError
+
+    async def create(
+        self, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "Directory":
+        """Build a remote object."""
+        context = _with_lane(self.context, _Lane())
+        cls: Any = handler.fn
+        if is_offloaded(cls.__init__):
+            instance = cls.__new__(cls)
+            await instance.__init__(*args, **kwargs)
+        else:
+            instance = cls(*args, **kwargs)
+        return ObjectDirectory(context, instance, handler.methods.keys())
+
+    async def exposed(self) -> dict[str, Any]:
+        """What `Service.describe` gives."""
+        raise NotImplementedError
+
+    async def release(self) -> None:
+        """Called when a remote object's handle is closed."""
+
+
+class ServiceDirectory(Directory):
+    def __init__(self, context: Context, service: Service, codec: Codec) -> None:
+        super().__init__(_with_lane(context, service))
+        self._service = service
+        self._codec = codec
+        self._allowed = 0
+        self._allow_new()
+
+    def _allow_new(self) -> None:
+        """A service may grow while it is served."""
+        if self._allowed != len(self._service.handlers):
+            self._service.allow_in(self._codec)
+            self._allowed = len(self._service.handlers)
+
+    def _named(self, name: str) -> Handler:
+        handlers = self._service.handlers
+        if name not in handlers:
+            raise _unknown(name, handlers, "exposed", "put @service.expose on it")
+        self._allow_new()
+        return handlers[name]
+
+    async def exposed(self) -> dict[str, Any]:
+        return self._service.describe()
+
+
+class ObjectDirectory(Directory):
+    """Holds a remote object. No cycle runs through it, so dropping it frees the object at once."""
+
+    def __init__(self, context: Context, instance: object, methods: Collection[str]) -> None:
+        super().__init__(context)
+        self._instance = instance
+        self._methods = methods
+
+    def _named(self, name: str) -> Handler:
+        if name not in self._methods:
+            what = f"a public method of {type(self._instance).__name__}"
+            raise _unknown(name, self._methods, what, "nothing else of it can be reached")
+        return Handler(getattr(self._instance, name))
+
+    async def exposed(self) -> dict[str, Any]:
+        return {name: self._named(name).describe() for name in self._methods}
+
+
+class _Lane:
+    """Stands for a remote object as a lane's owner, so that no copied context keeps it alive."""
+
+
+def _with_lane(context: Context, owner: object) -> Context:
+    context = context.copy()
+    context.run(lane_owner.set, owner)
+    return context
+
+
+def _unknown(name: str, names: Collection[str], what: str, remedy: str) -> AuthError:
+    name = name[:100]
+    close = difflib.get_close_matches(name, names, n=1)
+    advice = f"did you mean {close[0]!r}?" if close else f"{remedy}; there are {sorted(names)}"
+    return AuthError(f"{name!r} is not {what}: {advice:.1000}")

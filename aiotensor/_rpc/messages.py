@@ -1,0 +1,73 @@
+"""What callers and callees say to each other. Each request opens a channel of its own."""
+
+import struct
+from collections.abc import Sequence
+from typing import Final, TypeAlias
+
+import msgspec
+import torch
+
+from aiotensor._errors import AiotensorError, Overloaded
+
+Body: TypeAlias = bytes | memoryview
+Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
+
+# Requests. The meta is a Request; the body is (args, kwargs), then the function if it has no name.
+CALL: Final = 0
+STREAM: Final = 1
+CREATE: Final = 2
+RELEASE: Final = 3
+PING: Final = 4
+DESCRIBE: Final = 5
+
+# From the caller, about a request that it has made.
+CANCEL: Final = 6  # Not answered. Also frees the object that the channel created.
+STOP: Final = 7  # Like CANCEL, but answered by END or ERROR once the generator has cleaned up.
+CREDIT: Final = 8  # The meta is a COUNT: so much of the stream's window is free again.
+CLOCK: Final = 9  # The meta is a TIME: the caller's clock, replacing what was known of it.
+
+# From the callee.
+REPLY: Final = 10
+ERROR: Final = 11  # The meta is RAN or NOT_RUN.
+EXPIRED: Final = 12
+ITEM: Final = 13  # The meta is a PLACE: the item's index, and how much of the window it takes.
+END: Final = 14  # The meta is a COUNT of the items sent.
+DRAINING: Final = 15  # No request on a channel above this message's will ever start.
+
+RAN: Final = b""
+NOT_RUN: Final = b"\0"
+
+COUNT: Final = struct.Struct("<Q")
+TIME: Final = struct.Struct("<d")
+PLACE: Final = struct.Struct("<QQ")
+
+WINDOW_UNIT: Final = 256 << 10
+"""An item takes one place in its stream's window, and one more for each so many bytes."""
+
+
+class Request(msgspec.Struct, array_like=True, gc=False):
+    """The head of a request. Trailing fields may be left out."""
+
+    name: str | None
+    sent: float
+    """The caller's monotonic clock when it made the request."""
+    timeout: float
+    object: int = 0
+    """The channel that created the remote object to call; 0 for the service."""
+    window: int = 0
+    trace: dict[str, str] | None = None
+
+
+encode_request: Final = msgspec.msgpack.Encoder().encode
+"""Takes a tuple of `Request`'s fields, which is quicker to build."""
+
+decode_request: Final = msgspec.msgpack.Decoder(Request).decode
+
+
+def undelivered(error: Exception) -> Exception:
+    """The error for an answer that was dropped. `Overloaded` would say that nothing had run."""
+    if not isinstance(error, Overloaded):
+        return error
+    dropped = AiotensorError(f"the handler ran, but its answer was dropped: {error}")
+    dropped.__cause__ = error
+    return dropped

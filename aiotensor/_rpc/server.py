@@ -1,0 +1,177 @@
+"""Accepting callers for a service, and closing down."""
+
+import asyncio
+import contextvars
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from ssl import SSLContext
+from typing import Any, Self
+
+from aiotensor._futures.threads import around
+from aiotensor._rpc.callee import Callee
+from aiotensor._rpc.directory import Directory, ServiceDirectory
+from aiotensor._rpc.opening import Opening, close_all
+from aiotensor._rpc.peer import AddressLike, Device, make_codec
+from aiotensor._rpc.relay import RelayDirectory
+from aiotensor._rpc.scope import current_scope
+from aiotensor._rpc.service import Service
+from aiotensor._rpc.target import Target
+from aiotensor._state import capture
+from aiotensor._transport import Limits, Link, Listener, listen
+
+
+class _Sigterm:
+    """A process has one handler for a signal, however many servers wait for it."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[], None]] = []
+        self._previous: Any = None
+
+    @contextmanager
+    def calling(self, callback: Callable[[], None]) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        loop = asyncio.get_running_loop()
+        if not self._callbacks:
+            self._previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+            loop.add_signal_handler(signal.SIGTERM, self._received)
+        self._callbacks.append(callback)
+        try:
+            yield
+        finally:
+            self._callbacks.remove(callback)
+            if not self._callbacks:
+                loop.remove_signal_handler(signal.SIGTERM)
+                signal.signal(signal.SIGTERM, self._previous)
+
+    def _received(self) -> None:
+        for callback in self._callbacks:
+            callback()
+
+
+_sigterm = _Sigterm()
+
+
+class Server:
+    """A service that is being served. `serve` makes one."""
+
+    _listener: Listener
+
+    def __init__(
+        self, served: Service | Target, allow: Iterable[type], trusted: bool, limits: Limits
+    ) -> None:
+        self._limits = limits
+        self._codec = make_codec(allow, trusted, limits)
+        self._state = capture()
+        context = contextvars.copy_context()
+        context.run(current_scope.set, None)
+        context.run(around.set, None)
+        self._directory: Directory
+        if isinstance(served, Service):
+            self._directory = ServiceDirectory(context, served, self._codec)
+        elif isinstance(served, Target):
+            self._directory = RelayDirectory(context, served)
+            if served._service is not None:
+                served._service.allow_in(self._codec)
+        elif isinstance(served, Opening):
+            raise TypeError(served.advice)
+        else:
+            raise TypeError(
+                f"serve takes a Service or a pool, not a {type(served).__name__}: "
+                "make an aiotensor.Service(), and put @service.expose on each function"
+            )
+        self._callees: set[Callee] = set()
+        self._stopping = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def address(self) -> str:
+        """What to give to `connect`."""
+        return str(self._listener.address)
+
+    def _accept(self, link: Link) -> Callee:
+        callee = Callee(link, self._directory, self._codec, self._state, self._limits)
+        self._callees.add(callee)
+        callee.closed.add_done_callback(lambda _: self._callees.discard(callee))
+        return callee
+
+    async def serve_forever(self) -> None:
+        """Serve until SIGTERM, `aclose` or cancellation, then drain and close.
+
+        Only the main thread can hear SIGTERM. A second one cuts the draining short.
+        """
+        with _sigterm.calling(self._terminate):
+            try:
+                await self._stopping.wait()
+            finally:
+                await self.aclose()
+
+    def _terminate(self) -> None:
+        if self._stopping.is_set():
+            for callee in list(self._callees):
+                callee.abort("the server was told to stop twice")
+        self._stopping.set()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Take no new calls, and give those that run `timeout` seconds before cancelling them.
+
+        The default is `limits.close_timeout`; 0 closes abruptly, as does cancelling this. In one
+        of the server's own handlers, it starts the closing and returns.
+        """
+        self._stopping.set()
+        self._listener.close()
+        timeout = self._limits.close_timeout if timeout is None else timeout
+        closing = close_all(self._callees, timeout, f"the server at {self.address} was closed")
+        scope = current_scope.get()
+        if scope is not None and scope.work is not None and scope.callee in self._callees:
+            self._closing = asyncio.create_task(closing, context=contextvars.Context())
+        else:
+            await closing
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.address}{' (closed)' if self._stopping.is_set() else ''}>"
+
+
+def serve(
+    service: Service | Target,
+    address: AddressLike | None = None,
+    *,
+    secret: str | bytes | None = None,
+    ssl: SSLContext | bool | None = None,
+    allow: Iterable[type] = (),
+    trusted: bool = False,
+    device: Device = None,
+    limits: Limits | None = None,
+) -> Opening[Server]:
+    """Serve a service, or pass calls on to a pool. Await it, or use `async with`.
+
+    Every handler starts from the torch state and the context variables that are current here.
+
+    Args:
+        address: `unix://PATH` or `tcp://HOST:PORT`, where port 0 picks one. By default a private
+            Unix socket.
+        secret: What callers must know, which TCP needs. By default `AIOTENSOR_SECRET`.
+        ssl: Needed off loopback: a context, or False to say that the network is trusted.
+        allow: Types that arguments may hold, beyond plain data and the exposed signatures.
+        trusted: Take any function and any pickled object: callers can run any code here.
+        device: Where device tensors in arguments land. By default the current device.
+        limits: Bounds on sizes, counts and times.
+    """
+    server = Server(service, allow, trusted, limits or Limits())
+
+    async def start() -> Server:
+        server._listener = await listen(
+            address, server._accept, secret=secret, ssl=ssl, limits=server._limits, device=device
+        )
+        return server
+
+    return Opening("serve", start())

@@ -1,0 +1,141 @@
+"""The functions and classes that a process lets others call."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias, TypeVar, overload
+from weakref import WeakKeyDictionary
+
+from aiotensor._codec import Codec
+from aiotensor._futures.threads import is_offloaded
+from aiotensor._state import refuse_mode_decorated_async
+
+F = TypeVar("F", bound=Callable[..., Any])
+Kind: TypeAlias = Literal["function", "coroutine", "generator", "class"]
+
+_exposed_names: WeakKeyDictionary[Callable[..., Any], str] = WeakKeyDictionary()
+
+
+def exposed_name(fn: Callable[..., Any]) -> str | None:
+    """The name under which some service of this process last exposed `fn`."""
+    try:
+        return _exposed_names.get(fn)
+    except TypeError:  # It can't be hashed, or weakly referenced.
+        return None
+
+
+def _kind_of(fn: Callable[..., Any]) -> Kind:
+    if inspect.isclass(fn):
+        return "class"
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        return "generator"
+    return "coroutine" if inspect.iscoroutinefunction(fn) else "function"
+
+
+class Handler:
+    """Something callable, and how to run it."""
+
+    relays = False
+    """It only passes requests on, so what its errors say of them is true of the original."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        refuse_mode_decorated_async(fn)
+        self.fn = fn
+        self.kind = _kind_of(fn)
+        self.offloaded = is_offloaded(fn)
+
+    @cached_property
+    def methods(self) -> dict[str, Callable[..., Any]]:
+        """A class's public methods. Properties, nested classes and attributes are not."""
+        found = {}
+        for name, member in inspect.getmembers_static(self.fn) if self.kind == "class" else ():
+            if not name.startswith("_") and inspect.isroutine(member):
+                method = getattr(self.fn, name)
+                if callable(method) and not inspect.isclass(method):
+                    refuse_mode_decorated_async(method)
+                    found[name] = method
+        return found
+
+    def allow_in(self, codec: Codec) -> None:
+        """Let `codec` build the types that are named in the signatures."""
+        if self.kind != "class":
+            codec.allow_signature(self.fn)
+            return
+        for method in (inspect.getattr_static(self.fn, "__init__"), *self.methods.values()):
+            # What a class inherits from torch was not annotated with strangers in mind.
+            if not str(getattr(method, "__module__", "")).startswith("torch."):
+                codec.allow_signature(method)
+
+    def describe(self) -> dict[str, Any]:
+        try:
+            signature = str(inspect.signature(self.fn))
+        except ValueError:  # Some built-ins have none.
+            signature = "(...)"
+        return {
+            "kind": self.kind,
+            "signature": signature,
+            "doc": inspect.getdoc(self.fn) or "",
+            "methods": {name: Handler(fn).describe() for name, fn in self.methods.items()},
+        }
+
+
+class Service:
+    """A set of functions, coroutines, generators and classes that can be called by name."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[str, Handler] = {}
+
+    @overload
+    def expose(self, fn: F, /, *, name: str | None = None) -> F: ...
+    @overload
+    def expose(self, /, *, name: str | None = None) -> Callable[[F], F]: ...
+    def expose(self, fn: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+        """Let peers call `fn` as `name`, by default its own. Returns `fn` unchanged.
+
+        A plain function runs on the event loop unless it is offloaded. A future that it returns
+        is awaited. Generators are for `rpc_stream`, and classes for `remote`.
+        """
+        if fn is None:
+            return partial(self.expose, name=name)
+        if not callable(fn):
+            raise TypeError(
+                f"expose takes a function or a class, not a {type(fn).__name__}; "
+                "to choose the name, write expose(name=...)"
+            )
+        if name is None:
+            name = getattr(fn, "__name__", "")
+        if not isinstance(name, str) or name in ("", "<lambda>"):
+            raise TypeError(f"{fn!r} has no name: write service.expose(fn, name='...')")
+        if name in self._handlers and self._handlers[name].fn != fn:
+            raise ValueError(f"{name!r} is already exposed: give one of the two another name=")
+        handler = Handler(fn)
+        handler.methods  # noqa: B018 - refuses a bad method now, not at its first call
+        self._handlers[name] = handler
+        with suppress(TypeError):
+            _exposed_names[fn] = name
+        return fn
+
+    @property
+    def handlers(self) -> Mapping[str, Handler]:
+        return MappingProxyType(self._handlers)
+
+    def allow_in(self, codec: Codec) -> None:
+        for handler in self._handlers.values():
+            handler.allow_in(codec)
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """Each exposed name's kind, signature, docstring and methods."""
+        return {name: handler.describe() for name, handler in self._handlers.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The functions are state, not arguments, as they may refer to the service in turn.
+        return Service, (), {name: handler.fn for name, handler in self._handlers.items()}
+
+    def __setstate__(self, functions: dict[str, Callable[..., Any]]) -> None:
+        for name, fn in functions.items():
+            self.expose(fn, name=name)
+
+    def __repr__(self) -> str:
+        return f"<Service of {list(self._handlers)}>"

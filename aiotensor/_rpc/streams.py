@@ -1,0 +1,243 @@
+"""Reading a generator that runs in another process."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable
+from math import inf
+from time import monotonic
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from aiotensor._errors import AiotensorError, DeadlineExceeded, PeerLost
+from aiotensor._futures.future import Future
+from aiotensor._rpc import messages as m
+from aiotensor._rpc.caller import Call, closed_peer
+from aiotensor._rpc.capture import on_device
+from aiotensor._rpc.messages import Body, Buffers
+from aiotensor._rpc.objects import RemoteObject, on_collection
+from aiotensor._rpc.opening import CLEANUP_GRACE
+from aiotensor._rpc.scope import current_scope
+from aiotensor._rpc.target import Target, request, resolve
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+class Inbox(Call):
+    """A stream's unread items. As a future, it is done when the generator is, or is given up on."""
+
+    def __init__(self, *, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop=loop)
+        self.items: deque[tuple[Any, int]] = deque()
+        """Each with its places in the window. A device item waits inside a Future."""
+        self.error: BaseException | None = None
+        """What the reader gets after the items."""
+        self.stopped = False
+        self.readers: list[asyncio.Future[None]] = []
+        self._received = 0
+
+    def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
+        assert self._caller is not None
+        if kind == m.END:
+            if not self.stopped:
+                self._check_place(*m.COUNT.unpack(meta))
+            self._end()
+        elif not self.stopped:
+            index, places = m.PLACE.unpack(meta)
+            self._check_place(index)
+            self._received += 1
+            item = self._caller.codec.decode(body, buffers, self._name)
+            if buffers and on_device(buffers):
+                item = _DeviceItem(item)
+            self.items.append((item, places))
+            if self.readers:
+                self._wake()
+
+    def _check_place(self, index: int) -> None:
+        if index != self._received:
+            raise AiotensorError(
+                f"the callee could not send item {self._received} of {self._name!r}"
+            )
+
+    def _wake(self) -> None:
+        self.deadline = inf
+        for reader in self.readers:
+            if not reader.done():
+                reader.set_result(None)
+        self.readers.clear()
+
+    def _end(self) -> None:
+        if self._caller is not None:
+            self._caller.forget(self._channel)
+        if not self.done():
+            self.set_host_result(None)
+        self._wake()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._received and isinstance(error, PeerLost):
+            error.maybe_ran = True
+        self.error = self.error or error
+        self._end()
+
+    def _expire(self, error: DeadlineExceeded) -> None:
+        self.stop(error)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Have the generator closed. The reader gets `error` in place of any unread items."""
+        if self.stopped:
+            return
+        self.stopped = True
+        self.items.clear()
+        self.error = error
+        self._wake()
+        if self._caller is not None and not self.done():
+            if self._caller.withdraw(self._channel):
+                self._end()
+            else:
+                self._caller.tell(m.STOP, self._channel)
+
+    def interrupt(self) -> None:
+        self.stop(asyncio.CancelledError())
+
+    def _wind_down(self) -> None:
+        assert self._caller is not None
+        error = closed_peer(self._caller.label)
+        error.maybe_ran = True
+        self.stop(error)
+
+
+class _DeviceItem(Future[Any]):
+    """Awaiting it makes the item safe to use and to free on the reader's streams."""
+
+    def __init__(self, item: object) -> None:
+        super().__init__()
+        self.set_result(item)
+
+
+class RemoteStream(Generic[T]):
+    """The items of a generator in another process. Closing or dropping it closes the generator."""
+
+    def __init__(self, inbox: Inbox, to: Target | int) -> None:
+        self._inbox = inbox
+        self._read = 0
+        """Places in the window that are free, but not yet given back."""
+        if inbox._caller is not None:
+            options = resolve(to)._options
+            self._timeout = options.timeout
+            self._batch = (options.window + 1) // 2
+            inbox.deadline = inf  # Time counts only while somebody waits for an item.
+        self._finalizer = on_collection(self, inbox.get_loop(), inbox.stop)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        """The next item. Cancelling this loses nothing, and leaves the generator running."""
+        inbox = self._inbox
+        while not inbox.items:
+            if inbox.error is not None:
+                error, inbox.error = inbox.error, None
+                raise error
+            if inbox.stopped or inbox.done():
+                raise StopAsyncIteration
+            await self._arrival()
+        item, places = entry = inbox.items.popleft()
+        if type(item) is _DeviceItem:
+            try:
+                item = await asyncio.shield(item)
+            except asyncio.CancelledError:
+                if not inbox.stopped:
+                    inbox.items.appendleft(entry)
+                raise
+        self._read += places
+        if self._read >= self._batch and inbox._caller is not None and not inbox.done():
+            inbox._caller.tell(m.CREDIT, inbox._channel, m.COUNT.pack(self._read))
+            self._read = 0
+        return item  # type: ignore[no-any-return]
+
+    async def _arrival(self) -> None:
+        inbox, now = self._inbox, monotonic()
+        caller, scope = inbox._caller, current_scope.get()
+        assert caller is not None
+        inbox._timeout = min(self._timeout, inf if scope is None else scope.deadline - now)
+        inbox.deadline = now + inbox._timeout
+        caller.deadlines.watch(inbox.deadline, inbox._channel)
+        reader = caller.loop.create_future()
+        inbox.readers.append(reader)
+        try:
+            await reader
+        except asyncio.CancelledError:
+            if reader in inbox.readers:
+                inbox.readers.remove(reader)
+            if not inbox.readers:
+                inbox.deadline = inf
+            raise
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Close the generator, wait for its cleanup, and raise what that raised.
+
+        The wait lasts at most `timeout` seconds, by default as long as for an item.
+        """
+        inbox = self._inbox
+        inbox.stop()
+        inbox.error = None
+        if inbox._caller is None or inbox.done():
+            return
+        try:
+            await asyncio.wait(
+                [inbox], timeout=min(self._timeout if timeout is None else timeout, 1e9)
+            )
+        finally:
+            inbox._end()
+        error, inbox.error = inbox.error, None
+        # With the connection or the time gone, there is nothing more to learn of the cleanup.
+        if error is not None and not isinstance(error, PeerLost | DeadlineExceeded):
+            raise error
+
+    async def __aenter__(self) -> Self:
+        """Raises if the request could not be sent."""
+        inbox = self._inbox
+        if inbox._caller is None and inbox.error is not None:
+            error, inbox.error = inbox.error, None
+            raise error
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Whoever was cancelled or ran out of time may be dealing with a stuck callee.
+        hurried = kind is not None and issubclass(kind, asyncio.CancelledError | TimeoutError)
+        await self.aclose(CLEANUP_GRACE if hurried else None)
+
+    def __repr__(self) -> str:
+        return f"<stream of {self._inbox._name!r}>"
+
+
+@overload
+def rpc_stream(
+    to: RemoteObject[S],
+    fn: Callable[Concatenate[S, P], AsyncIterable[T] | Iterable[T]],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> RemoteStream[T]: ...
+@overload
+def rpc_stream(
+    to: Target | int,
+    fn: Callable[P, AsyncIterable[T] | Iterable[T] | Awaitable[AsyncIterable[T]]],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> RemoteStream[T]: ...
+@overload
+def rpc_stream(to: Target | int, fn: str, /, *args: Any, **kwargs: Any) -> RemoteStream[Any]: ...
+def rpc_stream(
+    to: Target | int, fn: str | Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> RemoteStream[Any]:
+    """Run a generator in another process: `async with rpc_stream(...) as items`, then `async for`.
+
+    The arguments are captured and sent now. The generator runs at most a window ahead of its
+    reader, and the target's timeout applies to each wait for an item.
+    """
+    return RemoteStream(request(Inbox, m.STREAM, to, fn, args, kwargs), to)

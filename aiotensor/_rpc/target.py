@@ -1,0 +1,157 @@
+"""What a call can be sent to. Peers, remote objects, pools and ranks are all targets."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import inf
+from time import monotonic
+from types import EllipsisType
+from typing import Any, TypeVar
+
+from aiotensor._rpc.caller import Call, Caller
+from aiotensor._rpc.messages import DESCRIBE, PING
+from aiotensor._rpc.opening import Opening
+from aiotensor._rpc.service import Service
+
+C = TypeVar("C", bound=Call)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    timeout: float = 300.0
+    copy: bool = True
+    window: int = 64
+
+    def __post_init__(self) -> None:
+        if not self.timeout >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, or None, not {self.timeout!r}")
+        if not isinstance(self.window, int) or not 0 < self.window < 2**32:
+            raise ValueError(f"window must be a positive number of items, not {self.window!r}")
+
+
+def seconds(timeout: float | None) -> float:
+    return inf if timeout is None else timeout
+
+
+class Target:
+    """Somewhere to send calls. A subclass says which connection takes the next one."""
+
+    _options = Options()
+    _service: Service | None = None
+    """What the callee exposes, where that is known here."""
+    _object = 0
+
+    def _route(self) -> Caller:
+        """The connection for a request made now, which may still be dialling.
+
+        Called on the loop. It never waits; what it raises becomes the request's error.
+        """
+        raise NotImplementedError
+
+    def with_options(
+        self,
+        *,
+        timeout: float | EllipsisType | None = ...,
+        copy: bool | None = None,
+        window: int | None = None,
+    ) -> "Target":
+        """A view that shares this target's connections.
+
+        Args:
+            timeout: Seconds for a call, or for each item of a stream. None is no limit.
+            copy: False borrows the arguments' tensors until the call settles.
+            window: How many items a stream's generator may run ahead of its reader.
+        """
+        options = self._options
+        if timeout is not ...:
+            options = replace(options, timeout=seconds(timeout))
+        if copy is not None:
+            options = replace(options, copy=copy)
+        if window is not None:
+            options = replace(options, window=window)
+        return View(self, options)
+
+    async def ping(self) -> float:
+        """The seconds that a request takes to reach the callee's event loop and come back."""
+        began = monotonic()
+        await request(Call, PING, self, "ping", (), {})
+        return monotonic() - began
+
+    async def describe(self) -> dict[str, Any]:
+        """The callee's exposed signatures under "exposed", and its figures under "stats"."""
+        description: dict[str, Any] = await request(Call, DESCRIBE, self, "describe", (), {})
+        return description
+
+
+class View(Target):
+    """Another target, with other options."""
+
+    def __init__(self, base: Target, options: Options) -> None:
+        self._route = base._route  # type: ignore[method-assign]
+        self._base = base
+        self._options = options
+        self._service = base._service
+        self._object = base._object
+
+    def __repr__(self) -> str:
+        return f"<view of {self._base!r}>"
+
+
+_ranks: dict[asyncio.AbstractEventLoop, Callable[[int], Target]] = {}
+
+
+@contextmanager
+def ranks_from(resolver: Callable[[int], Target]) -> Iterator[None]:
+    """While this is open, an int `to` means `resolver(to)` to every task of the running loop."""
+    loop = asyncio.get_running_loop()
+    if loop in _ranks:
+        raise RuntimeError("this event loop has already joined a job")
+    _ranks[loop] = resolver
+    try:
+        yield
+    finally:
+        del _ranks[loop]
+
+
+def resolve(to: object) -> Target:
+    """The target that a user means by `to`."""
+    if isinstance(to, Target):
+        return to
+    if isinstance(to, int) and not isinstance(to, bool):
+        resolver = _ranks.get(asyncio.get_running_loop())
+        if resolver is None:
+            raise RuntimeError(f"rank {to} means nothing outside `async with aiotensor.join():`")
+        return resolver(to)
+    if isinstance(to, Opening):
+        raise TypeError(to.advice)
+    raise TypeError(
+        f"calls go to a peer, a pool, a remote object or a rank, not to a {type(to).__name__}; "
+        "`await aiotensor.connect(address)` gives a peer"
+    )
+
+
+def request(
+    make: Callable[..., C],
+    kind: int,
+    to: Target | int,
+    fn: str | Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> C:
+    """Send a request now. Whatever goes wrong becomes the error of the future that is returned."""
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        raise RuntimeError(
+            "no asyncio event loop is running in this thread: make the call in an `async def` "
+            "under aiotensor.run() (trio is not supported), or use aiotensor.connect_sync()"
+        )
+    call = make(loop=loop)
+    try:
+        target = to if isinstance(to, Target) else resolve(to)
+        target._route().send(call, loop, kind, target, fn, args, kwargs)
+    except Exception as error:
+        call._fail(error)
+    except asyncio.CancelledError:
+        call.interrupt()
+    return call
