@@ -1,1 +1,29 @@
-"""Messages between processes."""
+"""Authenticated links between processes, which carry messages and their tensors' bytes."""
+
+from aiotensor._transport import memory
+from aiotensor._transport.address import Address
+from aiotensor._transport.endpoints import Listener, dial, listen
+from aiotensor._transport.heartbeat import heart
+from aiotensor._transport.limits import Limits
+from aiotensor._transport.link import Link, Receiver
+
+__all__ = ["Address", "Limits", "Link", "Listener", "Receiver", "dial", "listen", "stats"]
+
+_FIGURES = (
+    "links",
+    "inline_bytes",
+    "socket_bytes",
+    "shared_memory_bytes",
+    "device_ipc_bytes",
+    "shared_memory_pool_bytes",
+    "device_ipc_pool_bytes",
+)
+
+
+def stats() -> dict[str, int]:
+    """For the whole process: open links, bytes sent by each path, and the pools' sizes."""
+    figures = {name: memory.counters[name] for name in _FIGURES}
+    framed = memory.counters["framed_bytes"] + sum(link.framed for link in heart.links())
+    figures["inline_bytes"] = framed - figures["socket_bytes"]
+    figures["buffer_cache_bytes"] = memory.cache.nbytes
+    return figures

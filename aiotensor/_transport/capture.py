@@ -1,0 +1,247 @@
+"""Blocks on their way out: how each is captured, and which path it takes."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from aiotensor import _device
+from aiotensor._codec import Part
+from aiotensor._futures.future import ready
+from aiotensor._state import neutral
+from aiotensor._transport import memory
+from aiotensor._transport.framing import CHUNK, DATA, HEADER, INLINE, Block
+from aiotensor._transport.slots import DEVICE_SIZES, Slot, Slots
+from aiotensor._transport.wire import Wire
+
+Steps: TypeAlias = Generator[asyncio.Future[Any] | None, None, None]
+"""Yields a future to wait for, or None to wait for a turn at the socket."""
+
+STAGED_AHEAD = 3
+"""Chunks that are copied off the device while the socket takes an earlier one."""
+
+# Copies as integers keep every bit, and exist for every dtype.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Put the elements of `source` into the bytes `target`, in row-major order."""
+    dtype = _INTEGERS.get(source.element_size(), source.dtype)
+    target.view(dtype).view(source.shape).copy_(source.view(dtype), non_blocking=True)
+
+
+class Outbound(ABC):
+    """One block of a message."""
+
+    def __init__(
+        self, block: Block, parts: Sequence[Part], copy: bool, wire: Wire, slots: Slots
+    ) -> None:
+        self.size = block.size
+        self._spans = block.spans
+        self._parts = parts
+        self._lazy = not copy
+        self._wire = wire
+        self._slots = slots
+        self._slot: Slot | None = None
+        self._busy: asyncio.Future[Any] | None = None
+        """The last copy that was started. Until it is done, its source and target are held."""
+
+    @abstractmethod
+    def capture(self) -> None:
+        """The first thing that `send` does."""
+
+    def stop_borrowing(self) -> None:  # noqa: B027
+        """The last thing that `send` does, if it promised a copy."""
+
+    @abstractmethod
+    def steps(self, channel: int) -> Steps:
+        """Put the block on the wire."""
+
+    def discard(self, _: object = None) -> None:
+        """The block won't be sent. Its slot is free once no copy is writing to it."""
+        if self._busy is not None and not self._busy.done():
+            self._busy.add_done_callback(self.discard)
+        elif self._slot is not None:
+            self._slots.put(self._slot)
+            self._slot = None
+
+    def _is_flat(self) -> bool:
+        part = self._parts[0]
+        return len(self._parts) == 1 and part.nbytes > 0 and part.tensor.is_contiguous()
+
+    def _watch(self, copying: asyncio.Future[Any]) -> asyncio.Future[Any]:
+        self._busy = copying
+        copying.add_done_callback(_see_error)
+        return copying
+
+    def _lend(self, channel: int, nbytes: int) -> None:
+        assert self._slot is not None
+        self._slots.lend(self._slot, channel, nbytes)
+        self._slot = None
+
+    def _write(self, channel: int, view: memoryview) -> None:
+        memory.counters["socket_bytes"] += len(view)
+        header = HEADER.pack(len(view), DATA, 0, 0, channel)
+        if len(view) <= INLINE:
+            self._wire.gather(header + view)
+        else:
+            self._wire.write_view(header, view)
+
+
+def _see_error(copying: asyncio.Future[Any]) -> None:
+    """A discarded block's error has nobody to reach, and need not be logged."""
+    if not copying.cancelled():
+        copying.exception()
+
+
+class HostOutbound(Outbound):
+    """Into a shared segment if one is free. Else to the socket, uncopied for as long as it may."""
+
+    _rest: memoryview | None = None
+    """What the socket has yet to take."""
+    _owned = False
+
+    def capture(self) -> None:
+        if not self._lazy and self.size > INLINE:
+            self._slot = self._slots.take(self.size, False)
+        if self._slot is not None:
+            self._pack(self._target())
+
+    def _target(self) -> memoryview:
+        self._owned = True
+        if self._slot is not None:
+            return memoryview(self._slot.memory)[: self.size]
+        self._rest = memory.cache.take(self.size)
+        return self._rest
+
+    def _pack(self, target: memoryview) -> None:
+        at = 0
+        for part, (start, end) in zip(self._parts, self._spans, strict=True):
+            if at < start:
+                target[at:start] = bytes(start - at)  # It may hold another peer's data.
+            tensor, at = part.tensor, end
+            if start == end:
+                continue
+            if tensor.is_contiguous():
+                memory.copy(target[start:end], memory.bytes_of(tensor))
+            else:
+                with neutral():
+                    _copy_elements(torch.frombuffer(target[start:end], dtype=torch.uint8), tensor)
+        self._parts = ()
+
+    def stop_borrowing(self) -> None:
+        if self._owned:
+            return
+        if self._rest is None:
+            self._pack(self._target())
+        elif borrowed := self._rest:
+            self._rest = memory.cache.take(len(borrowed))
+            memory.copy(self._rest, borrowed)
+            self._owned, self._parts = True, ()
+
+    def steps(self, channel: int) -> Steps:
+        large = self.size > INLINE
+        if large and self._slot is None:
+            yield None
+        if not self._owned:
+            if large and self._lazy:
+                self._slot = self._slots.take(self.size, False)
+            if self._slot is None and self._is_flat():
+                self._rest = memory.bytes_of(self._parts[0].tensor)
+            elif self._lazy and self.size > CHUNK:
+                yield self._watch(memory.off_loop(self._pack, self._target()))
+            else:
+                self._pack(self._target())
+        if self._slot is not None:
+            self._lend(channel, self.size)
+        while self._rest:
+            chunk, self._rest = self._rest[:CHUNK], self._rest[CHUNK:]
+            self._write(channel, chunk)
+            if self._rest:
+                yield None
+            elif not self._owned:
+                self._wire.detach()
+        self._owned, self._parts, self._rest = True, (), None
+
+
+class DeviceOutbound(Outbound):
+    """Captured in stream order, with one copy when a slot is free or the block is small.
+
+    Otherwise it waits in device memory, and leaves in pieces: through slots if the peer grants
+    them, else through pinned memory and the socket.
+    """
+
+    _staged: tuple[torch.Tensor, memoryview] | None = None
+    _source: torch.Tensor | None = None
+
+    def capture(self) -> None:
+        backend, device = _device.backend, self._parts[0].device
+        assert device is not None
+        self._index = device
+        stream = backend.current_stream(device)
+        if self.size > INLINE:
+            self._slot = self._slots.take(self.size, True)
+        with neutral(), _device.placed(stream), backend.polling():
+            if self._slot is not None:
+                self._pack(self._slot.memory, clear=False)
+            elif self.size <= CHUNK:
+                self._staged = memory.pinned(self.size)
+                self._pack(self._staged[0], clear=True)
+            elif self._lazy and self._is_flat():
+                self._source = self._parts[0].tensor.view(-1).view(torch.uint8)
+            else:
+                self._source = backend.empty(self.size, device)
+                self._pack(self._source, clear=True)
+            for other in {part.device for part in self._parts} - {device}:
+                assert other is not None
+                backend.order(stream, backend.current_stream(other))
+            self._watch(ready())
+
+    def _pack(self, target: torch.Tensor, clear: bool) -> None:
+        if clear and sum(part.nbytes for part in self._parts) < self.size:
+            target.zero_()
+        for part, (start, end) in zip(self._parts, self._spans, strict=True):
+            if start < end:
+                _copy_elements(target[start:end], part.tensor)
+
+    def steps(self, channel: int) -> Steps:
+        yield self._busy
+        self._parts = ()
+        if self._slot is not None:
+            self._lend(channel, self.size)
+        elif self._staged is not None:
+            if self.size > INLINE:
+                yield None
+            self._write(channel, self._staged[1])
+        else:
+            self._stream = _device.backend.copy_stream(self._index)
+            for start in range(0, self.size, DEVICE_SIZES[-1]):
+                yield from self._piece(channel, start, min(start + DEVICE_SIZES[-1], self.size))
+        self._source = self._staged = None
+
+    def _piece(self, channel: int, start: int, end: int) -> Steps:
+        self._slot = yield from self._slots.acquire(end - start)
+        if self._slot is not None:
+            yield self._fetch(self._slot.memory, start, end)
+            self._lend(channel, end - start)
+            return
+        ahead: deque[tuple[asyncio.Future[Any], memoryview]] = deque()
+        while start < end or ahead:
+            while start < end and len(ahead) < STAGED_AHEAD:
+                stop = min(start + CHUNK, end)
+                tensor, view = memory.pinned(stop - start)
+                ahead.append((self._fetch(tensor, start, stop), view))
+                start = stop
+            copying, view = ahead.popleft()
+            yield copying
+            yield None
+            self._write(channel, view)
+
+    def _fetch(self, target: torch.Tensor, start: int, end: int) -> asyncio.Future[Any]:
+        assert self._source is not None
+        with neutral(), _device.placed(self._stream):
+            target[: end - start].copy_(self._source[start:end], non_blocking=True)
+            return self._watch(ready())

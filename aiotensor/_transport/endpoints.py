@@ -1,0 +1,280 @@
+"""Listening and dialling: sockets, TLS and authentication, up to a started link."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import os
+import socket
+import ssl as tls
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+
+from aiotensor._errors import AiotensorError, AuthError, PeerLost
+from aiotensor._transport import handshake, unix
+from aiotensor._transport.address import Address
+from aiotensor._transport.handshake import Verdict
+from aiotensor._transport.landing import Landing
+from aiotensor._transport.limits import Limits
+from aiotensor._transport.link import Link, Receiver
+from aiotensor._transport.sockets import TlsSocket, attempt, shake_hands, track
+
+Accept: TypeAlias = Callable[[Link], Receiver]
+Device: TypeAlias = torch.device | str | int | None
+
+_log = logging.getLogger("aiotensor")
+_TLS_FIRST_BYTE = b"\x16"
+_UNIX_BUFFER = 2 << 20
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
+
+@dataclass(frozen=True)
+class _End:
+    """What one end brings to each of its links."""
+
+    address: Address
+    accept: Accept
+    secret: bytes
+    context: tls.SSLContext | None
+    limits: Limits
+    landing: Landing
+
+    def link(self, sock: socket.socket, peer_timeout: float) -> Link:
+        pid = 0
+        if self.address.scheme == "unix":
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
+            pid = (unix.credentials(sock) or (0, 0))[0]
+        stream = TlsSocket(sock) if isinstance(sock, tls.SSLSocket) else sock
+        link = Link(stream, self.address, self.limits, self.landing, pid)
+        link.start(self.accept, peer_timeout)
+        return link
+
+
+def _secret_for(address: Address, secret: str | bytes | None) -> bytes:
+    if address.scheme == "unix":
+        return b""
+    given = os.environ.get("AIOTENSOR_SECRET", "") if secret is None else secret
+    if not isinstance(given, str | bytes):
+        raise TypeError(f"secret= must be str or bytes, not {type(given).__name__}")
+    key = (given.encode(errors="surrogateescape") if isinstance(given, str) else given).strip()
+    if not key:
+        raise AuthError(
+            f"{address} needs a secret, on loopback too: pass secret= or set AIOTENSOR_SECRET"
+        )
+    return key
+
+
+def _context_for(address: Address, ssl: object) -> tls.SSLContext | None:
+    if not isinstance(ssl, tls.SSLContext) and ssl is not None and ssl is not False:
+        raise TypeError(f"ssl= must be an ssl.SSLContext, False or None, not {ssl!r}")
+    return ssl if isinstance(ssl, tls.SSLContext) and address.scheme == "tcp" else None
+
+
+async def _resolve(address: Address, ssl: object) -> list[tuple[int, Any]]:
+    """Families and socket addresses, IPv4 first. Refuses to leave loopback unless `ssl` is set."""
+    if address.scheme == "unix":
+        return [(socket.AF_UNIX, address.socket_name)]
+    found = await asyncio.get_running_loop().getaddrinfo(
+        address.host, address.port, type=socket.SOCK_STREAM
+    )
+    if ssl is None and not all(_is_loopback(str(entry[4][0])) for entry in found):
+        raise AuthError(
+            f"{address} is not a loopback address: pass an ssl.SSLContext as ssl=, "
+            "or ssl=False if the network is trusted"
+        )
+    return sorted(((entry[0], entry[4]) for entry in found), key=lambda e: e[0] != socket.AF_INET)
+
+
+def _is_loopback(host: str) -> bool:
+    ip = ipaddress.ip_address(host)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def _no_delay(sock: socket.socket) -> None:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+async def _secure(
+    sock: socket.socket, context: tls.SSLContext, cleanup: ExitStack, **role: Any
+) -> socket.socket:
+    secured = context.wrap_socket(sock, do_handshake_on_connect=False, **role)
+    cleanup.enter_context(track(secured))
+    await attempt(secured, secured.do_handshake)
+    return secured
+
+
+async def dial(
+    address: str | Address,
+    accept: Accept,
+    *,
+    secret: str | bytes | None = None,
+    ssl: tls.SSLContext | bool | None = None,
+    limits: Limits | None = None,
+    device: Device = None,
+) -> Link:
+    """One attempt to connect, with no deadline: a server whose loop is held answers late.
+
+    Raises `PeerLost` if a retry may help, `AuthError` if not, and `Overloaded` for a full server.
+    """
+    address = Address.parse(address)
+    key, context = _secret_for(address, secret), _context_for(address, ssl)
+    end = _End(address, accept, key, context, limits or Limits(), Landing(device))
+    with ExitStack() as cleanup:
+        try:
+            sock = cleanup.enter_context(await _connect(await _resolve(address, ssl)))
+            if address.scheme == "unix":
+                unix.check_server(sock, address)
+            if context is not None:
+                sock = await _secure(sock, context, cleanup, server_hostname=address.host)
+            timeout = await shake_hands(
+                sock, handshake.as_client(key, end.limits.heartbeat_timeout)
+            )
+        except (tls.SSLEOFError, tls.SSLSyscallError, tls.SSLZeroReturnError) as error:
+            raise PeerLost(f"can't reach {address}: {error}", maybe_ran=False) from error
+        except tls.SSLError as error:
+            raise AuthError(
+                f"TLS with {address} failed; check ssl= at both ends: {error}"
+            ) from error
+        except OSError as error:
+            if isinstance(error, PermissionError) and address.scheme == "unix":
+                raise AuthError(f"{address} belongs to another user") from error
+            raise PeerLost(f"can't reach {address}: {error}", maybe_ran=False) from error
+        link = end.link(sock, timeout)
+        cleanup.pop_all()
+        return link
+
+
+async def _connect(targets: list[tuple[int, Any]]) -> socket.socket:
+    errors = []
+    for family, name in targets:
+        with ExitStack() as cleanup:
+            try:
+                sock = cleanup.enter_context(track(socket.socket(family)))
+                _no_delay(sock)
+                await asyncio.get_running_loop().sock_connect(sock, name)
+            except OSError as error:
+                errors.append(error)
+            else:
+                cleanup.pop_all()
+                return sock
+    raise errors[0]
+
+
+async def listen(
+    address: str | Address | None,
+    accept: Accept,
+    *,
+    secret: str | bytes | None = None,
+    ssl: tls.SSLContext | bool | None = None,
+    limits: Limits | None = None,
+    device: Device = None,
+) -> "Listener":
+    """Call `accept` with each authenticated link. No address means a private Unix socket."""
+    landing = Landing(device)
+    with ExitStack() as cleanup:
+        address = unix.private_address(cleanup) if address is None else Address.parse(address)
+        key, context = _secret_for(address, secret), _context_for(address, ssl)
+        family, name = (await _resolve(address, ssl))[0]
+        sock = cleanup.enter_context(track(socket.socket(family)))
+        if address.scheme == "unix":
+            unix.bind(sock, address, cleanup)
+        else:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(name)
+            address = replace(address, port=sock.getsockname()[1])
+        sock.listen(4096)
+        end = _End(address, accept, key, context, limits or Limits(), landing)
+        return Listener(sock, end, cleanup.pop_all())
+
+
+class Listener:
+    """A listening socket. The links that it has made are their receivers' to close."""
+
+    def __init__(self, sock: socket.socket, end: _End, cleanup: ExitStack) -> None:
+        self.address = end.address
+        self._sock = sock
+        self._end = end
+        self._cleanup = cleanup
+        self._loop = asyncio.get_running_loop()
+        self._greeting: dict[asyncio.Task[None], socket.socket] = {}
+        self._links: list[Link] = []
+        self._watch()
+
+    def _watch(self) -> None:
+        if self._sock.fileno() >= 0:
+            self._loop.add_reader(self._sock.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock = track(self._sock.accept()[0])
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                _log.warning("%s can't take a connection: %s", self.address, error)
+                self._evict()
+                self._loop.remove_reader(self._sock.fileno())
+                self._loop.call_later(0.1, self._watch)
+            return
+        if len(self._greeting) >= max(self._end.limits.max_connections, 128):
+            self._evict()
+        task = self._loop.create_task(self._greet(sock), name="aiotensor-handshake")
+        self._greeting[task] = sock
+        task.add_done_callback(self._greeted)
+        self._time(task, 4)
+
+    def _evict(self) -> None:
+        """Strangers who say nothing must not keep others out, so the oldest goes."""
+        next((task for task in self._greeting if task.cancel() and task.cancelling() == 1), None)
+
+    def _time(self, task: asyncio.Task[None], quarters: int) -> None:
+        """Count in quarters: however long our own loop is held, the client loses only one."""
+        if not quarters:
+            task.cancel()
+        elif not task.done():
+            quarter = self._end.limits.handshake_timeout / 4
+            self._loop.call_later(quarter, self._time, task, quarters - 1)
+
+    def _greeted(self, task: asyncio.Task[None]) -> None:
+        sock = self._greeting.pop(task)
+        if task.cancelled():
+            sock.close()
+        elif isinstance(error := task.exception(), OSError | AiotensorError):
+            _log.info("%s refused a connection: %s", self.address, error)
+        elif error is not None:
+            _log.error("%s failed to accept a connection", self.address, exc_info=error)
+
+    async def _greet(self, sock: socket.socket) -> None:
+        end, verdict = self._end, Verdict.WELCOME
+        with ExitStack() as cleanup:
+            cleanup.enter_context(sock)
+            _no_delay(sock)
+            if not unix.is_same_user(sock):
+                verdict = Verdict.OTHER_USER
+            elif end.context is not None:
+                if await attempt(sock, lambda: sock.recv(1, socket.MSG_PEEK)) == _TLS_FIRST_BYTE:
+                    sock = await _secure(sock, end.context, cleanup, server_side=True)
+                else:
+                    verdict = Verdict.NEEDS_TLS
+            steps = handshake.as_server(
+                end.secret, end.limits.heartbeat_timeout, verdict, self._is_full
+            )
+            self._links.append(end.link(sock, await shake_hands(sock, steps)))
+            cleanup.pop_all()
+
+    def _is_full(self) -> bool:
+        if len(self._links) >= self._end.limits.max_connections or not len(self._links) % 64:
+            self._links = [link for link in self._links if not link.closed]
+        return len(self._links) >= self._end.limits.max_connections
+
+    def close(self) -> None:
+        """Stop accepting, drop handshakes in progress, and remove the socket's file."""
+        if self._sock.fileno() >= 0 and not self._loop.is_closed():
+            self._loop.remove_reader(self._sock.fileno())
+            for task in self._greeting:
+                task.cancel()
+        self._links = []
+        self._cleanup.close()

@@ -1,0 +1,159 @@
+"""Frames, and the layout of a message's parts. No I/O. docs/wire.md describes the format."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from aiotensor._errors import CodecError
+
+HEADER = struct.Struct("<IBBHQ")
+"""Payload length, frame type, the message's kind, length of its meta, channel."""
+
+MESSAGE, BEGIN, DATA, SLOT, DROP, WANT, GRANT, DENY, RELEASE, RETURN, BEAT = range(11)
+
+INLINE = 1 << 16
+"""The largest body, and the largest block that never takes a slot."""
+CHUNK = 1 << 20
+"""The largest DATA payload: what a small message may have to wait behind."""
+PACK = 1 << 19
+"""Neighbouring parts share a block up to this size: what keeping one of them can pin."""
+ALIGN = 64
+MAX_PARTS = 1 << 20
+OVERHEAD = 512
+"""Roughly what keeping track of one part costs, in bytes."""
+ON_DEVICE = 1 << 63
+"""Set in a part's size if it was a device tensor."""
+
+PIECE = struct.Struct("<QQ")
+"""A SLOT payload: the slot, and how many bytes it holds."""
+_COUNT = struct.Struct("<I")
+_LONGEST = {MESSAGE: 2 * INLINE, BEGIN: 3 * INLINE + 8 * MAX_PARTS, DATA: CHUNK, GRANT: 1024}
+_LONGEST |= {SLOT: PIECE.size, DROP: 0, WANT: 0, DENY: 1, RELEASE: 0, RETURN: 0, BEAT: 0}
+
+
+def damaged(what: str) -> CodecError:
+    return CodecError(f"the peer sent a damaged frame: {what}")
+
+
+def frame(type_: int, channel: int = 0, payload: bytes = b"", kind: int = 0) -> bytes:
+    return HEADER.pack(len(payload), type_, kind, 0, channel) + payload
+
+
+def begin(kind: int, channel: int, meta: bytes, body: bytes, sizes: list[int]) -> bytes:
+    """The frame that opens a message with parts."""
+    payload = meta + struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes) + body
+    return HEADER.pack(len(payload), BEGIN, kind, len(meta), channel) + payload
+
+
+def read_table(payload: bytes) -> tuple[bytes, Sequence[int]]:
+    """The body and the sizes in what follows a BEGIN frame's meta."""
+    try:
+        (count,) = _COUNT.unpack_from(payload)
+        if not 0 < count <= MAX_PARTS:
+            raise damaged(f"a message of {count} parts")
+        sizes = struct.unpack_from(f"<{count}Q", payload, _COUNT.size)
+    except struct.error:
+        raise damaged("a table of parts is cut short") from None
+    return payload[_COUNT.size + 8 * count :], sizes
+
+
+class Block(NamedTuple):
+    """A run of parts that travel in one piece of memory, with zeros in the gaps."""
+
+    size: int
+    on_device: bool
+    spans: list[tuple[int, int]]
+
+
+def plan(sizes: Sequence[int]) -> list[Block]:
+    """Lay parts out in blocks, none of them empty. Both ends compute the same."""
+    blocks = []
+    spans: list[tuple[int, int]] = []
+    end = place = 0
+    for size in sizes:
+        here = size & ON_DEVICE
+        size -= here
+        start = end + -end % ALIGN
+        if spans and (here != place or start + size > PACK):
+            blocks.append(Block(end or 1, place != 0, spans))
+            spans, start = [], 0
+        end, place = start + size, here
+        spans.append((start, end))
+    blocks.append(Block(end or 1, place != 0, spans))
+    return blocks
+
+
+class Sink(Protocol):
+    """Takes what a `Parser` finds."""
+
+    def message(self, kind: int, channel: int, meta: bytes, body: bytes) -> None: ...
+
+    def frame(self, type_: int, kind: int, channel: int, meta: bytes, payload: bytes) -> None: ...
+
+    def data_begins(self, channel: int, nbytes: int) -> memoryview:
+        """Where the payload of a DATA frame goes."""
+
+    def data_ends(self, channel: int, nbytes: int) -> None: ...
+
+
+class Parser:
+    """Cuts a byte stream into frames. Holds no more than it was fed. Raises `CodecError`."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.window: memoryview | None = None
+        """Where the next bytes belong. A reader may put them there, and call `filled`."""
+        self._sink = sink
+        self._data = (0, 0)
+        self._rest = bytearray()
+        self._need = 0
+
+    @property
+    def mid_frame(self) -> bool:
+        return self.window is not None or bool(self._rest)
+
+    def filled(self, nbytes: int) -> None:
+        assert self.window is not None
+        self.window = self.window[nbytes:] or None
+        if self.window is None:
+            self._sink.data_ends(*self._data)
+
+    def feed(self, data: bytes) -> None:
+        at = 0
+        if self._rest:
+            self._rest += data
+            if len(self._rest) < self._need:
+                return
+            data, self._rest = bytes(self._rest), bytearray()
+        elif self.window is not None:
+            at = self._fill(self.window, data, 0)
+        size = len(data)
+        while at < size:
+            start = end = at + 16
+            if start <= size:
+                length, type_, kind, meta_length, channel = HEADER.unpack_from(data, at)
+                if not meta_length <= length <= _LONGEST.get(type_, -1):
+                    raise damaged(f"type {type_} with {length} bytes, {meta_length} of them meta")
+                if type_ == DATA:
+                    if not length:
+                        raise damaged("no data")
+                    self._data = channel, length
+                    self.window = self._sink.data_begins(channel, length)
+                    at = self._fill(self.window, data, start)
+                    continue
+                end += length
+            if end > size:
+                self._rest += data[at:]
+                self._need = end - at
+                return
+            split = start + meta_length
+            if type_ == MESSAGE:
+                self._sink.message(kind, channel, data[start:split], data[split:end])
+            else:
+                self._sink.frame(type_, kind, channel, data[start:split], data[split:end])
+            at = end
+
+    def _fill(self, window: memoryview, data: bytes, at: int) -> int:
+        nbytes = min(len(window), len(data) - at)
+        window[:nbytes] = memoryview(data)[at : at + nbytes]
+        self.filled(nbytes)
+        return at + nbytes

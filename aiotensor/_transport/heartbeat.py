@@ -1,0 +1,118 @@
+"""One thread that beats for every link of the process, so a held loop is not taken for dead."""
+
+import os
+import threading
+from contextlib import suppress
+from time import clock_gettime_ns, monotonic
+from typing import Protocol
+
+from aiotensor._transport import memory
+
+BEATS = 4
+"""Beats in one timeout."""
+_SHORTEST = 0.01
+
+
+class Beating(Protocol):
+    @property
+    def framed(self) -> int:
+        """Bytes handed to the socket so far."""
+
+    def beat(self, elapsed: float) -> None:
+        """On the heartbeat thread: show life, and look for the peer's."""
+
+    def disown(self) -> None:
+        """In a forked child: stop, touching nothing that the parent shares."""
+
+
+class Heart:
+    """The thread runs only while there are links."""
+
+    def __init__(self) -> None:
+        self._links: dict[Beating, float] = {}
+        self._changed = threading.Condition()
+        self._running = False
+        self._period = memory.IDLE
+
+    def add(self, link: Beating, timeout: float) -> None:
+        with self._changed:
+            if not self._running:
+                threading.Thread(target=self._run, name="aiotensor-heartbeat", daemon=True).start()
+                self._running = True
+            self._links[link] = period = max(timeout / BEATS, _SHORTEST)
+            memory.counters["links"] = len(self._links)
+            if period < self._period:
+                self._changed.notify()
+
+    def remove(self, link: Beating) -> None:
+        with self._changed:
+            if self._links.pop(link, None):
+                memory.counters["framed_bytes"] += link.framed
+            memory.counters["links"] = len(self._links)
+            if not self._links:
+                self._changed.notify()
+
+    def links(self) -> list[Beating]:
+        return list(self._links)
+
+    def _run(self) -> None:
+        while self._tick():
+            memory.cache.trim(memory.IDLE)
+        memory.cache.trim(0)
+
+    def _tick(self) -> bool:
+        with self._changed:
+            if not self._links:
+                self._running = False
+                return False
+            self._period = period = min(memory.IDLE, *self._links.values())
+            start = monotonic()
+            self._changed.wait(period)
+            links = list(self._links)
+        # Time in which this process was itself stopped is not the peer's silence.
+        elapsed = min(monotonic() - start, period)
+        for link in links:
+            link.beat(elapsed)
+        return True
+
+    def _forked(self) -> None:
+        for link in self._links:
+            link.disown()
+        # Collecting an inherited link would free device memory that is the parent's.
+        _inherited.extend(self._links)
+        Heart.__init__(self)
+
+
+_inherited: list[Beating] = []
+heart = Heart()
+os.register_at_fork(after_in_child=heart._forked)
+
+
+class Pulse:
+    """Whether one peer shows life. The loop sets `heard`; the heartbeat thread counts silence."""
+
+    def __init__(self, timeout: float, pid: int) -> None:
+        self.heard = False
+        self._timeout = timeout
+        self._pid = pid
+        self._silence = 0.0
+        self._cpu_time = 0
+
+    @property
+    def overdue(self) -> bool:
+        return self._silence >= self._timeout and not self.heard
+
+    def is_missing(self, elapsed: float) -> bool:
+        if self.heard:
+            self._silence, self._cpu_time, self.heard = 0.0, 0, False
+        else:
+            self._silence = 0.0 if self._computes() else self._silence + elapsed
+        return self.overdue
+
+    def _computes(self) -> bool:
+        """A call that keeps the GIL silences the peer's heartbeat thread, but burns CPU time."""
+        before = self._cpu_time
+        if self._pid:
+            with suppress(OSError):
+                self._cpu_time = clock_gettime_ns(~self._pid << 3 | 2)  # Linux's clock of a pid
+        return 0 < before < self._cpu_time

@@ -1,0 +1,251 @@
+"""Putting messages together from frames, and keeping each channel's in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from aiotensor._errors import CodecError, DeviceError, Overloaded
+from aiotensor._transport import framing, memory
+from aiotensor._transport.framing import BEGIN, DENY, DROP, GRANT, RELEASE, RETURN, SLOT, WANT
+from aiotensor._transport.grants import Grants
+from aiotensor._transport.landing import Landing
+from aiotensor._transport.limits import Limits
+from aiotensor._transport.slots import Slot, Slots
+
+Buffer: TypeAlias = memoryview | torch.Tensor
+Arrival: TypeAlias = tuple[int, int, bytes, bytes, Sequence[Buffer] | Exception]
+"""Kind, channel, meta, body, and the buffers or why there are none."""
+
+
+@dataclass(slots=True, eq=False)
+class _Incoming:
+    kind: int
+    channel: int
+    meta: bytes
+    body: bytes
+    nbytes: int = 0
+    blocks: deque[framing.Block] = field(default_factory=deque)
+    """Those not yet wholly here."""
+    device: int | None = None
+    buffers: list[Buffer] = field(default_factory=list)
+    filled: int = 0
+    """Of the first block, which is gathered in `view` on the host or `targets` on a device."""
+    view: memoryview | None = None
+    targets: list[torch.Tensor] = field(default_factory=list)
+    copies: int = 0
+    """Device copies that are still running."""
+    error: Exception | None = None
+
+
+class Inbox:
+    """The parser's sink. Whole messages collect in `arrivals`."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        slots: Slots,
+        grants: Grants,
+        landing: Landing,
+        landed: Callable[[], None],
+    ) -> None:
+        self.arrivals: deque[Arrival] = deque()
+        self.held: dict[int, deque[_Incoming]] = {}
+        """By channel: a message whose device copies are running, and those that came after it."""
+        self._limits = limits
+        self._slots = slots
+        self._grants = grants
+        self._landing = landing
+        self._landed = landed
+        self._arriving: dict[int, _Incoming] = {}
+        self._arriving_bytes = 0
+        self._staged: torch.Tensor | None = None
+
+    def message(self, kind: int, channel: int, meta: bytes, body: bytes) -> None:
+        if self.held or len(body) > self._limits.max_message_bytes:
+            self._finish(_Incoming(kind, channel, meta, body, error=self._too_large(len(body))))
+        else:
+            self.arrivals.append((kind, channel, meta, body, ()))
+
+    def frame(self, type_: int, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
+        if type_ == BEGIN:
+            self._begin(kind, channel, meta, payload)
+        elif type_ == SLOT:
+            if len(payload) != framing.PIECE.size:
+                raise framing.damaged("a slot's number is cut short")
+            self._slot(channel, *framing.PIECE.unpack(payload))
+        elif type_ == RELEASE:
+            self._slots.released(channel)
+        elif type_ == DROP:
+            self._forget(channel)
+        elif type_ == WANT:
+            self._grants.wanted((bool(kind), channel))
+        elif type_ == GRANT:
+            number = int.from_bytes(payload[:8], "little")
+            self._slots.granted(number, (bool(kind), channel), payload[8:])
+        elif type_ == DENY:
+            self._slots.denied((bool(kind), channel), any(payload))
+        elif type_ == RETURN:
+            self._grants.returned(channel)
+
+    def _too_large(self, nbytes: int) -> CodecError | None:
+        if nbytes <= (limit := self._limits.max_message_bytes):
+            return None
+        return CodecError(
+            f"a message of {nbytes:,} bytes is over the receiver's "
+            f"Limits.max_message_bytes of {limit:,}"
+        )
+
+    def _begin(self, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
+        if channel in self._arriving:
+            raise framing.damaged("a message began inside another of its channel")
+        body, sizes = framing.read_table(payload)
+        blocks = deque(framing.plan(sizes))
+        message = _Incoming(kind, channel, meta, body, blocks=blocks)
+        nbytes = len(body) + sum(sizes) % framing.ON_DEVICE
+        laid_out = sum(block.size for block in blocks)
+        message.error = self._too_large(laid_out if laid_out >= framing.ON_DEVICE else nbytes)
+        # A message costs memory from its first frame, whatever it declares.
+        message.nbytes = laid_out + framing.OVERHEAD * len(sizes) + len(meta) + len(body)
+        total, limit = self._arriving_bytes + message.nbytes, self._limits.max_queued_bytes
+        if not message.error and self._arriving and total > limit:
+            message.error = Overloaded(
+                f"{total:,} bytes on their way are over the receiver's "
+                f"Limits.max_queued_bytes of {limit:,}"
+            )
+        if message.error:
+            self._finish(message)
+            return
+        if any(block.on_device for block in blocks):
+            message.device = self._landing.device()
+        self._arriving[channel] = message
+        self._arriving_bytes = total
+
+    # Pieces. Those of a refused or dropped message are passed over.
+
+    def _expecting(self, channel: int, nbytes: int) -> _Incoming | None:
+        message = self._arriving.get(channel)
+        if message is not None and message.filled + nbytes > message.blocks[0].size:
+            raise framing.damaged("more bytes than were declared")
+        return message
+
+    def data_begins(self, channel: int, nbytes: int) -> memoryview:
+        if message := self._expecting(channel, nbytes):
+            block = message.blocks[0]
+            try:
+                if block.on_device and message.device is not None:
+                    self._staged, view = memory.pinned(nbytes)
+                    return view
+                if message.view is None:
+                    message.view = memory.cache.take(block.size)
+                return message.view[message.filled : message.filled + nbytes]
+            except (MemoryError, RuntimeError, DeviceError) as error:
+                self._refuse(message, error)
+        return memory.cache.take(nbytes)
+
+    def data_ends(self, channel: int, nbytes: int) -> None:
+        staged, self._staged = self._staged, None
+        if message := self._arriving.get(channel):
+            if staged is None:
+                self._advance(message, nbytes)
+            else:
+                self._land(message, staged, nbytes, None)
+
+    def _slot(self, channel: int, number: int, nbytes: int) -> None:
+        slot = self._grants.claim(number, nbytes)
+        message = self._expecting(channel, nbytes)
+        if message is None:
+            self._grants.release(slot)
+            return
+        block = message.blocks[0]
+        if slot.shape[0] and block.on_device and message.device is not None:
+            self._land(message, slot.memory, nbytes, slot)
+        elif not slot.shape[0] and not block.on_device and nbytes == block.size:
+            message.view = self._grants.lease(slot, nbytes)
+            self._advance(message, nbytes)
+        else:
+            raise framing.damaged("a slot that does not suit its block")
+
+    def _land(
+        self, message: _Incoming, source: torch.Tensor, nbytes: int, slot: Slot | None
+    ) -> None:
+        assert message.device is not None
+        try:
+            copying = self._landing.copy_out(
+                message.device, message.blocks[0], message.targets, source, message.filled, nbytes
+            )
+        except (MemoryError, RuntimeError, DeviceError) as error:
+            if slot:
+                self._grants.release(slot)
+            self._refuse(message, error)
+            return
+        message.copies += 1
+        copying.add_done_callback(partial(self._copied, message, source, slot))
+        self._advance(message, nbytes)
+
+    def _copied(
+        self, message: _Incoming, _: torch.Tensor, slot: Slot | None, copying: asyncio.Future[Any]
+    ) -> None:
+        message.copies -= 1
+        error = (
+            DeviceError("the copy was abandoned") if copying.cancelled() else copying.exception()
+        )
+        if isinstance(error, Exception):
+            message.error = error
+        if slot:
+            self._grants.release(slot)
+        if message.channel in self.held:
+            self._pass_on(message.channel)
+            self._landed()
+
+    def _advance(self, message: _Incoming, nbytes: int) -> None:
+        message.filled += nbytes
+        if message.filled < message.blocks[0].size:
+            return
+        block, view = message.blocks.popleft(), message.view
+        if view is None:
+            message.buffers += message.targets
+        else:
+            message.buffers += [view[start:end] for start, end in block.spans]
+        message.filled, message.view, message.targets = 0, None, []
+        if not message.blocks:
+            self._forget(message.channel)
+            self._finish(message)
+
+    def _forget(self, channel: int) -> None:
+        if message := self._arriving.pop(channel, None):
+            self._arriving_bytes -= message.nbytes
+
+    def _refuse(self, message: _Incoming, error: Exception) -> None:
+        message.error = memory.explain(error, "receiver")
+        self._forget(message.channel)
+        self._finish(message)
+
+    # Order
+
+    def _finish(self, message: _Incoming) -> None:
+        if message.copies or message.channel in self.held:
+            self.held.setdefault(message.channel, deque()).append(message)
+        else:
+            self._arrive(message)
+
+    def _pass_on(self, channel: int) -> None:
+        queue = self.held[channel]
+        while queue and not queue[0].copies:
+            self._arrive(queue.popleft())
+        if not queue:
+            del self.held[channel]
+
+    def _arrive(self, message: _Incoming) -> None:
+        outcome = message.error or message.buffers
+        self.arrivals.append((message.kind, message.channel, message.meta, message.body, outcome))
+
+    def close(self) -> None:
+        self._arriving.clear()
+        self.held.clear()
+        self.arrivals.clear()
+        self._staged = None

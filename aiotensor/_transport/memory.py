@@ -1,0 +1,187 @@
+"""Host memory: leases, a cache of warm private buffers, and copies on several threads."""
+
+import asyncio
+import ctypes
+import os
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from aiotensor import _device
+from aiotensor._errors import AiotensorError, DeviceError, Overloaded
+from aiotensor._state import neutral
+from aiotensor._transport.framing import ALIGN, INLINE
+
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+
+T = TypeVar("T")
+
+MiB = 1 << 20
+IDLE = 5.0
+"""Pooled memory goes back between one and two of these periods after its last use."""
+CACHE_BYTES = 256 * MiB
+THREADED = 4 * MiB
+"""Copies from this size up use several threads."""
+
+counters: Counter[str] = Counter()
+"""Process-wide figures for `stats`."""
+
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(_CORES, 4)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A contiguous host tensor's memory. The caller keeps the tensor alive.
+
+    `Tensor.numpy` is slower, and would leave the user's storage unresizable.
+    """
+    start = tensor.data_ptr() - 1
+    return _ADDRESS_SPACE[start : start + tensor.nbytes]
+
+
+def pinned(nbytes: int) -> tuple[torch.Tensor, memoryview]:
+    """Staging memory from torch's cache, as a tensor and as a view that keeps it alive."""
+    with neutral(), _device.backend.polling():
+        tensor = _device.backend.pinned(nbytes)
+        return tensor, tensor.numpy().data
+
+
+def explain(error: BaseException, side: str) -> AiotensorError:
+    """The error for a message whose tensors could not be allocated or copied."""
+    if isinstance(error, AiotensorError):
+        return error
+    explained: AiotensorError
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        explained = Overloaded(f"the {side} has no memory for a message's tensors: {error}")
+    else:
+        explained = DeviceError(f"the {side} could not copy a message's tensors: {error!r}")
+    explained.__cause__ = error
+    return explained
+
+
+def size_class(nbytes: int) -> int:
+    """Round up to a power of two, or above 4 MiB to a quarter step between two."""
+    bits = (nbytes - 1).bit_length()
+    step = 1 << (bits if bits <= 22 else bits - 3)
+    return nbytes + -nbytes % step
+
+
+class _Lease(np.ndarray[Any, np.dtype[np.uint8]]):
+    """Exports the buffer, so it outlives every view, storage and array made from that."""
+
+    end: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        if self.end is not None:
+            self.end()
+
+
+def lease(memory: Bytes, nbytes: int, end: Callable[[], None]) -> memoryview:
+    """The start of `memory`. `end` runs after its last use: on any thread, so it takes no lock."""
+    owner = memory[:nbytes].view(_Lease)
+    owner.end = end
+    return owner.data
+
+
+class _Cache:
+    """Private buffers whose pages are already there: page faults cost more than the copy."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._free: dict[int, deque[tuple[float, Bytes]]] = {}
+
+    def take(self, nbytes: int) -> memoryview:
+        """Private, aligned memory with unknown content."""
+        if nbytes <= INLINE:
+            return memoryview(bytearray(nbytes))
+        size = size_class(nbytes)
+        try:
+            _, memory = self._free.setdefault(size, deque()).pop()
+            self.nbytes -= size
+        except IndexError:
+            memory = np.empty(size + ALIGN, np.uint8)
+            memory = memory[-memory.ctypes.data % ALIGN :][:size]
+        return lease(memory, nbytes, partial(self._put, memory))
+
+    def _put(self, memory: Bytes) -> None:
+        if self.nbytes + len(memory) <= CACHE_BYTES and counters["links"]:
+            self.nbytes += len(memory)
+            self._free[len(memory)].append((monotonic(), memory))
+
+    def trim(self, idle: float) -> None:
+        """Free the buffers that have been unused for `idle` seconds."""
+        for size, free in list(self._free.items()):
+            try:
+                while monotonic() - free[0][0] >= idle:
+                    free.popleft()
+                    self.nbytes -= size
+            except IndexError:
+                pass
+
+
+cache = _Cache()
+
+
+def _start_afresh() -> None:
+    global _helpers
+    _helpers = ThreadPoolExecutor(_THREADS + 2, "aiotensor-copy")
+    counters.clear()
+
+
+_helpers: ThreadPoolExecutor
+_start_afresh()
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """Copy between buffers of one size."""
+    nbytes = len(source)
+    if nbytes < THREADED:
+        target[:] = source
+        return
+    to, of = np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8)
+    step = -(-nbytes // _THREADS)
+    pieces = deque((to[at : at + step], of[at : at + step]) for at in range(0, nbytes, step))
+    helping = [_helpers.submit(_copy_pieces, pieces) for _ in range(_helper_count())]
+    try:
+        _copy_pieces(pieces)
+    finally:
+        for helper in helping:
+            if not helper.cancel():
+                helper.result()
+
+
+def _copy_pieces(pieces: deque[tuple[Bytes, Bytes]]) -> None:
+    """NumPy copies without the GIL. The caller works too, so a busy helper delays nothing."""
+    with suppress(IndexError):
+        while True:
+            np.copyto(*pieces.popleft())
+
+
+def _helper_count() -> int:
+    return _THREADS - 1 if _can_start_threads() else 0
+
+
+def _can_start_threads() -> bool:
+    return threading.main_thread().is_alive()
+
+
+def off_loop(fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    """Run a call that may block. Unlike a user's work, it is ordered after no stream."""
+    return asyncio.get_running_loop().run_in_executor(_helpers, fn, *args)
+
+
+def dispose(garbage: list[Any]) -> None:
+    """Empty `garbage` off the loop, since unmapping is slow."""
+    if garbage and _can_start_threads():
+        _helpers.submit(garbage.clear)

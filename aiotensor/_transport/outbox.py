@@ -1,0 +1,210 @@
+"""Messages with parts on their way out: in order within a channel, in turns between channels."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from aiotensor._codec import Part
+from aiotensor._errors import CodecError, DeviceError, Overloaded
+from aiotensor._transport import framing, memory
+from aiotensor._transport.capture import DeviceOutbound, HostOutbound, Outbound, Steps
+from aiotensor._transport.limits import Limits
+from aiotensor._transport.slots import Slots
+from aiotensor._transport.wire import Wire
+
+SLICE = 500e-6
+"""Seconds of sending or receiving after which the loop gets a turn."""
+
+
+@dataclass(slots=True, eq=False)
+class _Outgoing:
+    kind: int
+    channel: int
+    opening: bytes
+    blocks: list[Outbound]
+    nbytes: int
+    steps: Steps | None = None
+    """Set while this is the message that its channel is sending."""
+
+
+class Outbox:
+    """A turn is one chunk, given once the socket has taken the last: little can queue ahead."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        wire: Wire,
+        slots: Slots,
+        progress: Callable[[], None],
+        failed: Callable[[int, int, Exception], None],
+    ) -> None:
+        self.channels: dict[int, deque[_Outgoing]] = {}
+        self.nbytes = 0
+        self._limits = limits
+        self._wire = wire
+        self._slots = slots
+        self._progress = progress
+        self._failed = failed
+        self._loop = asyncio.get_running_loop()
+        self._turns: deque[_Outgoing] = deque()
+        self._next_turn_at = 0
+        self._due = False
+
+    def send(
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], copy: bool
+    ) -> None:
+        self._check(body, parts)
+        blocks: list[Outbound] = []
+        if parts:
+            sizes = [p.nbytes if p.device is None else p.nbytes | framing.ON_DEVICE for p in parts]
+            opening = framing.begin(kind, channel, meta, body, sizes)
+            at = 0
+            for block in framing.plan(sizes):
+                run = parts[at : (at := at + len(block.spans))]
+                outbound = DeviceOutbound if block.on_device else HostOutbound
+                blocks.append(outbound(block, run, copy, self._wire, self._slots))
+        else:
+            opening = framing.HEADER.pack(
+                len(meta) + len(body), framing.MESSAGE, kind, len(meta), channel
+            )
+            opening += meta + body
+        nbytes = len(opening) + sum(block.size for block in blocks)
+        queued = self.nbytes + self._wire.queued - self._wire.written
+        if (self.nbytes or self._wire.blocked) and queued + nbytes > self._limits.max_queued_bytes:
+            raise overloaded(queued, self._limits)
+        message = _Outgoing(kind, channel, opening, blocks, nbytes)
+        queue = self.channels.setdefault(channel, deque())
+        queue.append(message)
+        self.nbytes += nbytes
+        try:
+            for outgoing in blocks:
+                outgoing.capture()
+            if len(queue) == 1:
+                self._advance(message)
+                self.pump()
+            if copy and queue and queue[-1] is message:
+                self._wire.detach()
+                for outgoing in blocks:
+                    outgoing.stop_borrowing()
+        except BaseException as error:
+            if queue and queue[-1] is message:
+                self._drop(queue.pop())
+                if not queue:
+                    del self.channels[channel]
+            if isinstance(error, MemoryError | RuntimeError):
+                raise memory.explain(error, "sender") from error
+            raise
+
+    def _check(self, body: bytes, parts: Sequence[Part]) -> None:
+        if len(body) > framing.INLINE:
+            raise CodecError(f"a body of {len(body):,} bytes is over {framing.INLINE:,}")
+        if len(parts) > framing.MAX_PARTS:
+            raise CodecError(f"one message can hold {framing.MAX_PARTS:,} tensors: split it")
+        nbytes = len(body) + sum(part.nbytes for part in parts)
+        if nbytes > self._limits.max_message_bytes:
+            raise CodecError(
+                f"a message of {nbytes:,} bytes is over the sender's "
+                f"Limits.max_message_bytes of {self._limits.max_message_bytes:,}"
+            )
+
+    def pump(self) -> None:
+        """Give turns while the socket takes them."""
+        wire, until = self._wire, monotonic() + SLICE
+        while self._turns and wire.written >= self._next_turn_at and not wire.error:
+            if monotonic() > until:
+                if not self._due:
+                    self._due = True
+                    self._loop.call_soon(self._continue)
+                return
+            if (message := self._turns.popleft()).steps is not None:
+                self._advance(message)
+                if wire.blocked:
+                    self._next_turn_at = wire.queued
+
+    def _continue(self) -> None:
+        self._due = False
+        self._progress()
+
+    def _steps(self, message: _Outgoing) -> Steps:
+        self._wire.gather(message.opening)
+        for block in message.blocks:
+            yield from block.steps(message.channel)
+
+    def _advance(self, message: _Outgoing, awaited: asyncio.Future[Any] | None = None) -> None:
+        """Run the channel until it has to wait."""
+        queue = self.channels[message.channel]
+        while True:
+            message.steps = message.steps or self._steps(message)
+            try:
+                if awaited is not None:
+                    awaited.result()
+                awaited = next(message.steps)
+            except StopIteration:
+                self._wire.write(b"")
+                if self._wire.error:
+                    message.steps = None
+                    return  # It stays listed as unsent.
+                self.nbytes -= message.nbytes
+            except (MemoryError, RuntimeError, DeviceError, asyncio.CancelledError) as error:
+                self._drop(message)
+                cause = memory.explain(error, "sender")
+                self._loop.call_soon(self._failed, message.kind, message.channel, cause)
+            else:
+                if awaited is None:
+                    self._turns.append(message)
+                    return
+                if not awaited.done():
+                    awaited.add_done_callback(partial(self._resume, message))
+                    return
+                continue
+            message.steps = awaited = None
+            queue.popleft()
+            if not queue:
+                del self.channels[message.channel]
+                return
+            message = queue[0]
+
+    def _resume(self, message: _Outgoing, awaited: asyncio.Future[Any]) -> None:
+        if message.steps is not None:
+            self._advance(message, awaited)
+            self._progress()
+
+    def _drop(self, message: _Outgoing) -> None:
+        self.nbytes -= message.nbytes
+        if message.steps is not None:
+            message.steps = None
+            self._wire.detach()
+            self._wire.signal(framing.frame(framing.DROP, message.channel))
+        for block in message.blocks:
+            block.discard()
+        message.blocks = []
+
+    def withdraw(self, channel: int) -> bool:
+        """Drop a channel's messages with parts. Those without count as sent, so they go now."""
+        for message in (queue := self.channels.pop(channel, deque())):
+            if message.blocks:
+                self._drop(message)
+            else:
+                self.nbytes -= message.nbytes
+                self._wire.write(message.opening)
+        return bool(queue)
+
+    def close(self) -> None:
+        """Let go of everything, but for the knowledge of which channels were cut short."""
+        self._turns.clear()
+        for queue in self.channels.values():
+            while queue:
+                message = queue.pop()
+                message.steps = None
+                self._drop(message)
+
+
+def overloaded(queued: int, limits: Limits) -> Overloaded:
+    return Overloaded(
+        f"{queued:,} bytes are waiting for the peer to read them, and "
+        f"Limits.max_queued_bytes is {limits.max_queued_bytes:,}"
+    )

@@ -1,0 +1,218 @@
+"""The writing half of a socket: whole frames, in order, in few system calls."""
+
+import asyncio
+import errno
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice, takewhile
+from time import monotonic
+
+from aiotensor._transport.framing import BEAT, frame
+from aiotensor._transport.sockets import Socket
+
+BURST = 200e-6
+"""Frames that follow a write within this many seconds, with no read between, share the next."""
+
+
+class _WithDescriptor(bytes):
+    """A frame whose first byte carries a descriptor, which the wire closes."""
+
+    descriptor: int
+
+
+class Wire:
+    """Frames gather on the loop, then pass through the backlog, which the heartbeat thread shares.
+
+    A failed write raises nothing: it sets `error` and calls `progress`.
+    """
+
+    def __init__(self, sock: Socket, progress: Callable[[], None]) -> None:
+        self.error: OSError | None = None
+        self.queued = 0
+        """Bytes ever handed over."""
+        self.written = 0
+        """Bytes ever taken by the socket."""
+        self.descriptors = 0
+        self.burst_ends = 0.0
+        self._sock = sock
+        self._fd = sock.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._progress = progress
+        self._gathered: list[bytes] = []
+        self._backlog: deque[bytes | memoryview] = deque()
+        self._lock = threading.Lock()
+        self._open = True
+        self._due = False
+        self.blocked = False
+        """Whether the socket is full."""
+
+    def write(self, data: bytes) -> None:
+        """Send a message's last frame: now if it is alone, else by the loop's next turn."""
+        self.queued += len(data)
+        if monotonic() < self.burst_ends:
+            self._gathered.append(data)
+            if not self._due:
+                self.soon()
+            return
+        sent = 0
+        if data and not self._gathered:
+            with self._lock:
+                if self._open and not self._backlog:
+                    try:
+                        sent = self._sock.send(data)
+                    except OSError as error:
+                        if not isinstance(error, BlockingIOError):
+                            self.error = error
+                    self.written += sent
+                    if sent == len(data):
+                        self.burst_ends = monotonic() + BURST
+                        return
+                self._backlog.append(data[sent:])
+        else:
+            self._gathered.append(data)
+        self.flush()
+        self.burst_ends = monotonic() + BURST
+
+    def soon(self) -> None:
+        """Have what is gathered leave by the loop's next turn."""
+        if self._gathered and not self._due:
+            self._due = True
+            self._loop.call_soon(self._end_burst)
+
+    def signal(self, data: bytes) -> None:
+        """Send a frame now, without making the next message wait for company."""
+        self.gather(data)
+        self.flush()
+
+    def gather(self, data: bytes) -> None:
+        """Queue a frame that a later `write` or `flush` will send."""
+        self.queued += len(data)
+        self._gathered.append(data)
+
+    def write_view(self, header: bytes, view: memoryview) -> None:
+        """Send a frame whose payload stays borrowed until it is written, or `detach` is called."""
+        self.gather(header)
+        self.queued += len(view)
+        self.flush(view)
+
+    def write_descriptor(self, data: bytes, descriptor: int) -> None:
+        """Send a frame with a descriptor. The frame arrives even if the descriptor can't."""
+        carrier = _WithDescriptor(data)
+        carrier.descriptor = descriptor
+        self.queued += len(data)
+        self.descriptors += 1
+        self.flush(carrier)
+
+    def detach(self) -> None:
+        """Copy what is left of borrowed payloads."""
+        if self._backlog:
+            with self._lock:
+                self._backlog = deque(
+                    bytes(item) if isinstance(item, memoryview) else item for item in self._backlog
+                )
+
+    def flush(self, last: bytes | memoryview | None = None) -> None:
+        with self._lock:
+            if gathered := b"".join(self._gathered):
+                self._backlog.append(gathered)
+            self._gathered.clear()
+            if last is not None:
+                self._backlog.append(last)
+            self._drain()
+        self.burst_ends = 0.0
+        if self._open and self.blocked != bool(self._backlog):
+            self.blocked = not self.blocked
+            if self.blocked:
+                self._loop.add_writer(self._fd, self._resume)
+            else:
+                self._loop.remove_writer(self._fd)
+                self._loop.call_soon(self._progress)
+        if self.error and self._open:
+            self.close()
+            self._loop.call_soon(self._progress)
+
+    def _end_burst(self) -> None:
+        self._due = False
+        if self._gathered:
+            self._resume()
+
+    def _resume(self) -> None:
+        self.flush()
+        self._progress()
+
+    def beat(self) -> None:
+        """From the heartbeat thread: put some bytes on the wire, whatever the loop is doing."""
+        with self._lock:
+            if not self._open:
+                return
+            if not self._backlog:
+                # Only the loop may change `queued`, so a beat is left out of both counts.
+                self._backlog.append(beat := frame(BEAT))
+                self.written -= len(beat)
+            self._drain()
+            if not (self._backlog or self.error):
+                return
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._resume)
+
+    def _drain(self) -> None:
+        backlog = self._backlog
+        try:
+            while backlog and self._open and not self.error:
+                head = backlog[0]
+                if isinstance(head, _WithDescriptor):
+                    offered, sent = len(head), self._send_descriptor(head)
+                else:
+                    run = list(takewhile(_is_plain, islice(backlog, 256)))
+                    offered, sent = sum(map(len, run)), self._sock.sendmsg(run)
+                self.written += sent
+                full = sent < offered
+                while sent:
+                    head = backlog.popleft()
+                    if sent < len(head):
+                        backlog.appendleft(memoryview(head)[sent:])
+                        break
+                    sent -= len(head)
+                if full:
+                    return
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self.error = error
+        if self.error or not self._open:
+            self._discard()
+
+    def _send_descriptor(self, head: _WithDescriptor) -> int:
+        assert isinstance(self._sock, socket.socket)
+        try:
+            sent = socket.send_fds(self._sock, [head], [head.descriptor])
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:
+                raise
+            sent = self._sock.send(head)
+        os.close(head.descriptor)
+        self.descriptors -= 1
+        return sent
+
+    def _discard(self) -> None:
+        while self._backlog:
+            if isinstance(item := self._backlog.pop(), _WithDescriptor):
+                os.close(item.descriptor)
+
+    def close(self) -> None:
+        """Drop what is unsent. Once this returns, no thread writes to the socket."""
+        with self._lock:
+            self._open = False
+            self._gathered.clear()
+            self._discard()
+        if self.blocked and not self._loop.is_closed():
+            self.blocked = False
+            self._loop.remove_writer(self._fd)
+
+
+def _is_plain(item: bytes | memoryview) -> bool:
+    return type(item) is not _WithDescriptor
