@@ -1,1 +1,121 @@
-"""Finding tensors in values."""
+"""Finding the tensors in a value, and rebuilding the value around new ones."""
+
+import asyncio
+import copy
+import gc
+import logging
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import Context
+from typing import Any
+
+import torch
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
+
+# Each of these leads to most of the process, and none is a way of holding data.
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    types.BuiltinFunctionType,
+    types.CodeType,
+    types.FrameType,
+    types.TracebackType,
+    types.GeneratorType,
+    types.CoroutineType,
+    types.AsyncGeneratorType,
+    asyncio.AbstractEventLoop,
+    asyncio.Future,
+    Context,
+    logging.Logger,
+    threading.Thread,
+)
+
+_SPARSE_PIECES: dict[torch.layout, tuple[Callable[[torch.Tensor], torch.Tensor], ...]] = {
+    torch.sparse_coo: (torch.Tensor._indices, torch.Tensor._values),
+    torch.sparse_csr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
+    torch.sparse_bsr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
+    torch.sparse_csc: (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values),
+    torch.sparse_bsc: (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values),
+}
+
+
+def _contents(item: Any) -> Iterable[Any]:
+    """What `item` holds, as the collector sees it: this runs none of the user's code."""
+    kind = type(item)
+    if kind is types.FunctionType:
+        return item.__closure__ or ()
+    if issubclass(kind, _OPAQUE):
+        return ()
+    held = gc.get_referents(item)
+    if len(held) > 16 and _ATOMS.issuperset(map(type, held)):
+        return ()
+    return held
+
+
+def find_arrays(value: object) -> list[Any]:
+    """The dense tensors and CuPy arrays whose memory `value` holds, each once."""
+    if type(value) is torch.Tensor and value.layout is torch.strided:
+        return [value]
+    if type(value) in _ATOMS:
+        return []
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
+    found: list[Any] = []
+    seen: dict[int, object] = {}
+    stack: list[Any] = [value]
+    while stack:
+        item = stack.pop()
+        kind = type(item)
+        if kind in _ATOMS or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if issubclass(kind, torch.Tensor):
+            if kind is not torch.Tensor:
+                stack += vars(item).values()
+            if hasattr(kind, "__tensor_flatten__"):
+                continue  # A wrapper has no memory of its own.
+            if item.layout is torch.strided:
+                found.append(item)
+            else:
+                found += (piece(item) for piece in _SPARSE_PIECES.get(item.layout, ()))
+        elif issubclass(kind, cupy_array):
+            found.append(item)
+        else:
+            stack += _contents(item)
+    return found
+
+
+class Tree:
+    """A value's tensors, and the way to a copy of the value with others in their places."""
+
+    def __init__(self, value: object) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._value = value
+        self._items: dict[int, object] = {id(value): value}
+        self._holders: dict[int, list[int]] = {}
+        stack = [value]
+        while stack:
+            item: Any = stack.pop()
+            if issubclass(type(item), torch.Tensor):
+                self.tensors.append(item)
+            elif type(item) is not types.FunctionType:
+                for held in _contents(item):
+                    if type(held) not in _ATOMS:
+                        self._holders.setdefault(id(held), []).append(id(item))
+                        if id(held) not in self._items:
+                            self._items[id(held)] = held
+                            stack.append(held)
+
+    def rebuild(self, replacements: Mapping[int, torch.Tensor]) -> Any:
+        """Copy only what leads to a tensor whose `id` is in `replacements`; share the rest."""
+        if id(self._value) in replacements:
+            return replacements[id(self._value)]
+        memo: dict[int, Any] = {**self._items, **replacements}
+        stack = list(replacements)
+        while stack:
+            for holder in self._holders.get(stack.pop(), ()):
+                if memo.pop(holder, None) is not None:
+                    stack.append(holder)
+        return copy.deepcopy(self._value, memo)

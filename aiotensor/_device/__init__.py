@@ -1,13 +1,51 @@
 """One small interface over devices, and the choice of its implementation."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
+import torch
+
+from aiotensor._device.accelerator import AcceleratorBackend
 from aiotensor._device.base import Backend, Event, HostBackend, Placement, Stream
+from aiotensor._device.cuda import CudaBackend
 
-__all__ = ["Backend", "Event", "HostBackend", "Placement", "Stream", "backend", "use_backend"]
+__all__ = [
+    "Backend",
+    "Event",
+    "HostBackend",
+    "Placement",
+    "Stream",
+    "backend",
+    "placed",
+    "use_backend",
+    "with_streams",
+]
 
-backend: Backend = HostBackend()
+
+def _choose() -> Backend:
+    """The best backend for this build of torch. Starts no driver, so `fork` stays safe."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return HostBackend()
+    if accelerator.type != "cuda":
+        # Without `is_initialized` there is no telling when to start; MPS has one stream anyway.
+        usable = hasattr(torch.get_device_module(accelerator), "is_initialized")
+        return AcceleratorBackend(accelerator.type) if usable else HostBackend()
+    if torch.version.hip is not None:
+        return AcceleratorBackend("cuda")
+    if find_spec("cupy") is None:
+        return CudaBackend()
+    try:
+        from aiotensor._device.cupy_backend import CupyBackend
+    except ImportError as error:
+        logging.getLogger("aiotensor").warning("CuPy can't be imported, so is not used: %s", error)
+        return CudaBackend()
+    return CupyBackend()
+
+
+backend: Backend = _choose()
 """The backend in force. Read it as `_device.backend` at each use: tests replace it."""
 
 
@@ -20,3 +58,26 @@ def use_backend(replacement: Backend) -> Iterator[None]:
         yield
     finally:
         backend = previous
+
+
+def with_streams(placement: Placement, device: int, streams: Iterable[Stream]) -> Placement:
+    """`placement` with `device` and each of `streams` current."""
+    if placement is None:
+        backend.current_device()
+        placement = backend.placement()
+        assert placement is not None
+    current = list(placement[1])
+    for stream in streams:
+        current[stream[1]] = stream
+    return device, tuple(current)
+
+
+@contextmanager
+def placed(stream: Stream) -> Iterator[None]:
+    """Make `stream` and its device current. Nothing is ordered."""
+    outer = backend.placement()
+    backend.place(with_streams(outer, stream[1], (stream,)))
+    try:
+        yield
+    finally:
+        backend.place(outer)

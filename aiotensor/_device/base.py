@@ -1,10 +1,15 @@
 """The interface that every device backend implements, and the backend for no device."""
 
+import builtins
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import cycle
 from typing import Any, NoReturn, TypeAlias
 
 import torch
+
+from aiotensor._errors import DeviceError
 
 Stream: TypeAlias = tuple[int, int, int]
 """A stream as torch names it inside: its id, its device's index, its device's type."""
@@ -13,7 +18,7 @@ Placement: TypeAlias = tuple[int, tuple[Stream, ...]] | None
 """The current device and each device's current stream. None: no device is in use yet."""
 
 Event: TypeAlias = Any
-"""A recorded event. Only the backend that made it can look inside."""
+"""A recorded event, leased until its last reference goes. Only its backend can look inside."""
 
 
 class Backend(ABC):
@@ -22,12 +27,44 @@ class Backend(ABC):
     name: str
     type: str
     """The `torch.device` type of this backend's devices."""
+    tensor_type: builtins.type[torch.Tensor] = torch.Tensor
+    """The class of an ordinary tensor on these devices."""
+
+    def __init__(self) -> None:
+        self._side_streams: dict[int, Iterator[Stream]] = {}
+        self._copy_streams: dict[int, Iterator[Stream]] = {}
+        self._branches: dict[Stream, dict[Stream, int]] = {}
+        self._trunks: dict[Stream, Stream] = {}
+
+    def device(self, index: int) -> torch.device:
+        """The `torch.device` with this index."""
+        return torch.device(self.type, index)
+
+    def index(self, device: torch.device | str | int) -> int | None:
+        """The index that a user's spelling of a device means now; None for the CPU."""
+        if isinstance(device, int):
+            named, index = f"device {device}", device
+        else:
+            device = torch.device(device.strip().lower() if isinstance(device, str) else device)
+            if device.type == "cpu":
+                return None
+            if device.type != self.type or not self.device_count():
+                raise ValueError(f"can't use {device}: this process has no such device")
+            named = str(device)
+            index = self.current_device() if device.index is None else device.index
+        if not 0 <= index < self.device_count():
+            raise ValueError(f"can't use {named}: this process has {self.device_count()} devices")
+        return index
 
     # Where work goes
 
     @abstractmethod
     def device_count(self) -> int:
         """How many devices there are. Creates no device context."""
+
+    def active_devices(self) -> Sequence[int]:
+        """The devices on which this process may have work."""
+        return range(self.device_count())
 
     @abstractmethod
     def placement(self) -> Placement:
@@ -46,14 +83,52 @@ class Backend(ABC):
         """This thread's stream on `device`. Puts the backend in use."""
 
     @abstractmethod
+    def new_stream(self, device: int) -> Stream:
+        """A stream that lives as long as the process."""
+
     def side_stream(self, device: int) -> Stream:
-        """A stream from a round-robin pool: other work may be on it."""
+        """A pooled stream for callbacks' kernels: other work may be on it."""
+        return next(self._side_streams.get(device) or self._fill(self._side_streams, device, 8))
+
+    def copy_stream(self, device: int) -> Stream:
+        """A pooled stream for short copies. Never make it wait for a kernel: it is shared."""
+        return next(self._copy_streams.get(device) or self._fill(self._copy_streams, device, 4))
+
+    @contextmanager
+    def branch(self, trunk: Stream) -> Iterator[Stream]:
+        """A pooled stream that forks from `trunk` and joins it again at the end.
+
+        Tensors made on a branch go on to be used on the trunk, and the allocator hands their
+        memory back to the branch the moment they are freed. So a branch serves one trunk only, and
+        once it has been joined it waits for the trunk whenever it becomes current.
+        """
+        users = self._branches.setdefault(trunk, {})
+        branch = min(users, key=users.__getitem__, default=None)
+        if branch is None or (users[branch] and len(users) < 8):
+            branch = self.new_stream(trunk[1])
+        self.order(branch, trunk)
+        users[branch] = users.get(branch, 0) + 1
+        try:
+            yield branch
+        finally:
+            users[branch] -= 1
+            self._trunks[branch] = trunk
+            self.order(trunk, branch)
+
+    def _became_current(self, stream: Stream) -> None:
+        if (trunk := self._trunks.get(stream)) is not None:
+            with suppress(DeviceError):  # The stream's next future reports it.
+                self.order(stream, trunk)
+
+    def _fill(self, pools: dict[int, Iterator[Stream]], device: int, size: int) -> Iterator[Stream]:
+        # The allocator caches memory by stream, so a larger pool would multiply what it holds.
+        return pools.setdefault(device, cycle([self.new_stream(device) for _ in range(size)]))
 
     @abstractmethod
     def public_stream(self, stream: Stream) -> Any:
         """The stream object that users know."""
 
-    def working_streams(self, device: int, arrays: list[Any]) -> list[Stream]:
+    def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
         """The streams on which this thread's work on `arrays` is enqueued."""
         return [self.current_stream(device)]
 
@@ -75,9 +150,6 @@ class Backend(ABC):
     def wait(self, stream: Stream, event: Event) -> None:
         """Order later work on `stream` after `event`."""
 
-    def recycle(self, event: Event) -> None:  # noqa: B027
-        """End the lease of `event`. Waits that are already enqueued still hold."""
-
     def polling(self) -> AbstractContextManager[object]:
         """Inside this, queries and allocations leave other threads' graph captures intact."""
         return nullcontext()
@@ -85,13 +157,14 @@ class Backend(ABC):
     def order(self, later: Stream, earlier: Stream) -> None:
         """Order later work on `later` after what is now enqueued on `earlier`."""
         if later != earlier:
-            event = self.record(earlier)
-            self.wait(later, event)
-            self.recycle(event)
+            self.wait(later, self.record(earlier))
 
-    def adopt(self, source: object) -> tuple[int, Event] | None:
-        """The device and an event for a user's event or stream; None if `source` is neither."""
-        return None
+    signal_types: tuple[builtins.type, ...] = ()
+    """The classes of users' events and streams."""
+
+    def adopt(self, signal: Any) -> tuple[int, Event]:
+        """The device and an event for one of `signal_types`."""
+        raise NotImplementedError
 
     # Memory
 
@@ -105,7 +178,11 @@ class Backend(ABC):
 
     def empty(self, nbytes: int, device: int) -> torch.Tensor:
         """Flat uint8 device memory that belongs to the current stream."""
-        return torch.empty(nbytes, dtype=torch.uint8, device=torch.device(self.type, device))
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device(device))
+
+    def empty_like(self, tensor: torch.Tensor, device: int) -> torch.Tensor:
+        """Device memory with the shape, dtype and memory format of `tensor`."""
+        return torch.empty_like(tensor, device=self.device(device))
 
     def pinned(self, nbytes: int) -> torch.Tensor:
         """Flat uint8 page-locked host memory. A size not seen before may block for a while."""
@@ -148,5 +225,5 @@ class HostBackend(Backend):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("this process has no accelerator")
 
-    current_device = current_stream = side_stream = public_stream = _refuse
+    current_device = current_stream = new_stream = public_stream = _refuse
     record = query = synchronize = wait = keep = _refuse

@@ -1,0 +1,302 @@
+"""Simulated devices, whose work stays pending until a test advances it."""
+
+import itertools
+import secrets
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from aiotensor import _device
+from aiotensor._device.base import Backend, Event, Placement, Stream
+from aiotensor._device.simulated_ledger import Access, Block, Clock, Queue, merge, user_line
+from aiotensor._device.simulated_tensor import SimulatedTensor, home, plain
+from aiotensor._errors import DeviceError
+
+_KIND = 20  # torch's number for the "privateuseone" device type
+
+
+@dataclass(frozen=True)
+class SimulatedEvent:
+    """A point in a simulated stream."""
+
+    device: int
+    clock: Clock
+
+
+@dataclass(frozen=True)
+class SimulatedStream:
+    """A simulated stream."""
+
+    sim: "SimulatedDevices"
+    key: Stream
+
+    @property
+    def device(self) -> torch.device:
+        return self.sim.device(self.key[1])
+
+    def record_event(self) -> SimulatedEvent:
+        event: SimulatedEvent = self.sim.record(self.key)
+        return event
+
+    def wait_event(self, event: SimulatedEvent) -> None:
+        self.sim.wait(self.key, event)
+
+    def wait_stream(self, other: "SimulatedStream") -> None:
+        self.sim.order(self.key, other.key)
+
+    def synchronize(self) -> None:
+        self.sim.synchronize(self.record_event())
+
+
+class SimulatedDevices(Backend):
+    """Several devices for tests. Inside `with SimulatedDevices() as sim:` aiotensor uses them.
+
+    The block's end raises `AssertionError` if `races` is not empty.
+    """
+
+    name = "simulated"
+    type = "privateuseone"
+    tensor_type = SimulatedTensor
+    signal_types = (SimulatedEvent, SimulatedStream)
+
+    def __init__(self, count: int = 2, *, auto: bool = False) -> None:
+        super().__init__()
+        self.auto = auto
+        """If true, work finishes as soon as someone asks whether it has."""
+        self.races: list[str] = []
+        """Each read, write or reuse of memory that lacked a wait, with both places."""
+        self._default = (0, tuple((0, index, _KIND) for index in range(count)))
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        self._ids = itertools.count(1)
+        self._queues: defaultdict[Stream, Queue] = defaultdict(Queue)
+        self._seen_by_host: Clock = {}
+        self._faulted: set[int] = set()
+        self._shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+        self._exit = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._exit.enter_context(_device.use_backend(self))
+        return self
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        self._exit.close()
+        if self.races and error_type is None:
+            raise AssertionError("a wait is missing:\n  " + "\n  ".join(dict.fromkeys(self.races)))
+
+    # For tests
+
+    def tensor(self, data: Any, device: int = 0, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A tensor on `device`, written by pending work on its current stream."""
+        source = torch.as_tensor(data, dtype=dtype, device="cpu")
+        return self.empty_like(source, device).copy_(source, non_blocking=True)
+
+    def stream(self, device: int = 0) -> SimulatedStream:
+        """A new stream."""
+        return SimulatedStream(self, self.new_stream(device))
+
+    def use(self, stream: SimulatedStream) -> AbstractContextManager[None]:
+        """Like `torch.cuda.stream`: a context in which `stream` and its device are current."""
+        return _device.placed(stream.key)
+
+    def advance(self, stream: SimulatedStream | None = None) -> None:
+        """Finish all work enqueued so far, or that of `stream` and what it waits for."""
+        with self._lock:
+            for key in list(self._queues) if stream is None else [stream.key]:
+                self._finish(self._queues[key].clock)
+
+    def fault(self, device: int = 0) -> None:
+        """Break `device` for good, as a device-side assert does."""
+        self._faulted.add(device)
+
+    # The backend
+
+    def device_count(self) -> int:
+        return len(self._default[1])
+
+    def placement(self) -> tuple[int, tuple[Stream, ...]]:
+        return getattr(self._thread, "placement", self._default)
+
+    def place(self, placement: Placement) -> None:
+        before = self.placement()
+        self._thread.placement = placement = placement or self._default
+        for stream in set(placement[1]).difference(before[1]):
+            self._became_current(stream)
+
+    def current_device(self) -> int:
+        return self.placement()[0]
+
+    def current_stream(self, device: int) -> Stream:
+        return self.placement()[1][device]
+
+    def new_stream(self, device: int) -> Stream:
+        return (next(self._ids), device, _KIND)
+
+    def public_stream(self, stream: Stream) -> SimulatedStream:
+        return SimulatedStream(self, stream)
+
+    def record(self, stream: Stream) -> Event:
+        with self._lock:
+            return SimulatedEvent(stream[1], dict(self._step(stream).clock))
+
+    def query(self, event: Event) -> bool:
+        with self._lock:
+            if self.auto:
+                self._finish(event.clock)
+            late = [key for key, step in event.clock.items() if self._queues[key].finished < step]
+            self._check(event.device, *(key[1] for key in late))
+            if not late:
+                merge(self._seen_by_host, event.clock)
+            return not late
+
+    def synchronize(self, event: Event) -> None:
+        with self._lock:
+            self._finish(event.clock)
+            self.query(event)
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        with self._lock:
+            merge(self._step(stream).clock, event.clock)
+
+    def adopt(self, signal: Any) -> tuple[int, Event]:
+        event = signal.record_event() if isinstance(signal, SimulatedStream) else signal
+        return event.device, event
+
+    def device_of(self, array: Any) -> int | None:
+        return array.device.index if isinstance(array, SimulatedTensor) else None
+
+    def keep(self, array: Any, stream: Stream) -> None:
+        self._block(array).kept_for.add(stream)
+
+    def empty(self, nbytes: int, device: int) -> torch.Tensor:
+        return self.empty_like(torch.empty(nbytes, dtype=torch.uint8, device="meta"), device)
+
+    def empty_like(self, tensor: torch.Tensor, device: int) -> torch.Tensor:
+        memory = torch.empty_like(plain(tensor), device="cpu")
+        self.allocated(memory, device)
+        return SimulatedTensor.around(memory)
+
+    def pinned(self, nbytes: int) -> torch.Tensor:
+        memory = torch.full((nbytes,), 0xA5, dtype=torch.uint8, device="cpu")
+        memory.untyped_storage().pinned_in_simulation = True  # type: ignore[attr-defined]
+        return memory
+
+    def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
+        memory, handle = self.empty(nbytes, device), secrets.token_bytes(16)
+        self._block(memory).stream = None
+        self._shared[handle] = memory.untyped_storage()
+        return memory, handle
+
+    def attach(self, handle: bytes) -> torch.Tensor:
+        storage = self._shared.get(handle)
+        if storage is None:
+            raise OSError("simulated memory can be shared only within one process")
+        return SimulatedTensor.around(torch.empty(0, dtype=torch.uint8).set_(storage))
+
+    # For simulated tensors
+
+    def allocated(self, tensor: torch.Tensor, device: int) -> None:
+        """Take the memory of `tensor` as a new block of `device`."""
+        storage, block = tensor.untyped_storage(), Block(device, self.current_stream(device))
+        storage.simulated = (self, block)  # type: ignore[attr-defined]
+        weakref.finalize(storage, self._freed, block).atexit = False
+
+    def launch(
+        self,
+        device: int,
+        reads: Iterable[torch.Tensor],
+        writes: Iterable[torch.Tensor],
+        blocking: bool = False,
+        effect: Callable[[], None] | None = None,
+    ) -> None:
+        """Enqueue a kernel on the current stream; `effect` happens when it finishes."""
+        stream, place = self.current_stream(device), user_line()
+        with self._lock:
+            queue = self._step(stream)
+            step = queue.clock[stream]
+            for verb, tensors in (("read", reads), ("write", writes)):
+                for tensor in tensors:
+                    access = Access(verb, stream, step, place, *_extent(tensor))
+                    self.races += self._block(tensor).access(access, queue.clock)
+            if effect is not None:
+                queue.effects.append((step, effect))
+        if blocking:
+            self.synchronize(self.record(stream))
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+        """`target.copy_(source)`, where at least one of them is on a device."""
+        to, origin, place = self.device_of(target), self.device_of(source), user_line()
+        data, into = plain(source).clone(), plain(target)
+        if to is None:
+            assert origin is not None
+            self.launch(origin, [source], [], not non_blocking, lambda: _overwrite(into, data))
+            return
+        into.copy_(data)
+        if origin is not None:
+            # As in torch, a copy between devices is ordered both ways with both current streams.
+            self.order(self.current_stream(origin), self.current_stream(to))
+            self.launch(origin, [source], [target])
+            self.order(self.current_stream(to), self.current_stream(origin))
+            return
+
+        def read_late() -> None:
+            if not torch.equal(_bits(source), _bits(data)):
+                self.races.append(f"pinned memory was overwritten during the copy at {place}")
+
+        pinned = hasattr(source.untyped_storage(), "pinned_in_simulation")
+        self.launch(to, [], [target], not non_blocking, read_late if pinned else None)
+
+    def _block(self, tensor: torch.Tensor) -> Block:
+        found = home(tensor)
+        assert found is not None
+        return found[1]
+
+    def _check(self, *devices: int) -> None:
+        for device in self._faulted.intersection(devices):
+            raise DeviceError(f"{self.device(device)} faulted (a simulated fault)")
+
+    def _step(self, stream: Stream) -> Queue:
+        self._check(stream[1])
+        queue = self._queues[stream]
+        merge(queue.clock, self._seen_by_host)
+        queue.clock[stream] = queue.clock.get(stream, 0) + 1
+        return queue
+
+    def _finish(self, clock: Clock) -> None:
+        for stream, step in list(clock.items()):
+            if stream[1] not in self._faulted:
+                queue = self._queues[stream]
+                queue.finished = max(queue.finished, step)
+                while queue.effects and queue.effects[0][0] <= step:
+                    queue.effects.popleft()[1]()
+
+    def _freed(self, block: Block) -> None:
+        if block.stream is not None and not self._faulted:
+            with self._lock:
+                clock = dict(self._seen_by_host)
+                for stream in (block.stream, *block.kept_for):
+                    merge(clock, self._queues[stream].clock)
+                self.races += block.free(clock, user_line())
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The range of its storage's bytes that a tensor spans."""
+    start = int(tensor.storage_offset())
+    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    stop = start + span + 1 if tensor.numel() else start
+    return start * tensor.element_size(), stop * tensor.element_size()
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+
+
+def _overwrite(target: torch.Tensor, data: torch.Tensor) -> None:
+    with torch.inference_mode():
+        target.copy_(data)
