@@ -1,0 +1,56 @@
+"""The ways into a loop: from other threads, and from callbacks without nesting them."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+
+def running_loop(what: str) -> asyncio.AbstractEventLoop:
+    """The running loop, or an error that tells the caller of `what` how to get one."""
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        raise RuntimeError(
+            f"{what} needs a running asyncio loop on this thread: call it inside an `async def` "
+            "that `aiotensor.run(...)` or `asyncio.run(...)` runs. Trio is not supported."
+        )
+    return loop
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, fn: Callable[..., object], *args: Any) -> None:
+    """Call `fn` on `loop`'s thread: at once if this is it. A closed loop has nobody to tell."""
+    if asyncio._get_running_loop() is loop:
+        fn(*args)
+    else:
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(fn, *args)
+
+
+class _Trampoline(threading.local):
+    queue: deque[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
+
+
+_trampoline = _Trampoline()
+
+
+def in_turn(fn: Callable[..., object], *args: Any) -> None:
+    """Call `fn` now or, from inside another such call, right after that one.
+
+    A chain of any length then settles in a flat loop.
+    """
+    queue = _trampoline.queue
+    if queue is not None:
+        queue.append((fn, args))
+        return
+    queue = _trampoline.queue = deque()
+    try:
+        fn(*args)
+        while queue:
+            fn, args = queue.popleft()
+            fn(*args)
+    finally:
+        _trampoline.queue = None
+        for fn, args in queue:  # Left behind by KeyboardInterrupt or SystemExit.
+            asyncio.get_running_loop().call_soon(in_turn, fn, *args)

@@ -1,0 +1,119 @@
+"""A value together with the device work behind it, and the safe way to hand it to a stream."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from aiotensor import _device
+from aiotensor._device import Event, HostBackend, Placement, Stream
+from aiotensor._tree import find_arrays
+
+
+class Outcome:
+    """What a future holds from *set* on. It never changes, so futures can share it."""
+
+    __slots__ = ("arrays", "events", "placement", "value")
+
+    def __init__(
+        self,
+        value: Any,
+        placement: Placement,
+        arrays: dict[int, list[Any]],
+        events: dict[Stream, Event],
+    ) -> None:
+        self.value = value
+        self.placement = placement
+        self.arrays = arrays
+        """The value's tensors and arrays, by device."""
+        self.events = events
+
+    def keep_for(self, streams: Iterable[Stream]) -> None:
+        """Stop the allocator from reusing the value's memory while `streams` may still use it."""
+        keep = _device.backend.keep
+        for stream in streams:
+            for array in self.arrays.get(stream[1], ()):
+                keep(array, stream)
+
+    def hand_over(self, wait: bool) -> None:
+        """Make the value safe to free on the current streams and, with `wait`, to use on them."""
+        backend = _device.backend
+        devices: Collection[int] = self.arrays
+        if wait and self.events:
+            devices = {backend.current_device(), *devices, *[key[1] for key in self.events]}
+        for device in devices:
+            arrays = self.arrays.get(device, ())
+            for stream in backend.working_streams(device, arrays):
+                if wait:
+                    for source, event in self.events.items():
+                        if source != stream:
+                            backend.wait(stream, event)
+                for array in arrays:
+                    backend.keep(array, stream)
+
+    def side_placement(self, around: Placement) -> Placement:
+        """Where a callback runs: on the device of *set*, and pooled streams where there is work.
+
+        Other devices keep the streams of `around`.
+        """
+        origin = self.placement or around
+        if origin is None and not self.events:
+            return None
+        backend = _device.backend
+        device = origin[0] if origin is not None else next(iter(self.events))[1]
+        devices = {device, *self.arrays, *[stream[1] for stream in self.events]}
+        if device not in backend.active_devices():
+            devices.remove(device)
+        return _device.with_streams(around or origin, device, map(backend.side_stream, devices))
+
+    def extended(self, streams: Iterable[Stream]) -> "Outcome":
+        """This outcome, and what is now enqueued on `streams`."""
+        later = {stream: _device.backend.record(stream) for stream in streams}
+        return Outcome(self.value, self.placement, self.arrays, self.events | later)
+
+
+NOTHING: dict[Any, Any] = {}
+
+
+def capture_outcome(value: Any, covers_stream: bool, allowed: Sequence[int] | None) -> Outcome:
+    """Record an event on the current stream of each device that `value` uses.
+
+    With `covers_stream`, work that the value doesn't show is covered as well: a non-blocking copy
+    to the host names no device.
+    """
+    backend = _device.backend
+    if type(backend) is HostBackend:
+        return Outcome(value, None, NOTHING, NOTHING)
+    arrays: dict[int, list[Any]] = {}
+    on_host = False
+    for array in find_arrays(value):
+        device = backend.device_of(array)
+        if device is None:
+            on_host = True
+        elif device in arrays:
+            arrays[device].append(array)
+        elif allowed is None or device in allowed:
+            arrays[device] = [array]
+        else:
+            declared = ", ".join(str(backend.device(index)) for index in allowed) or "no device"
+            raise ValueError(
+                f"the value has a tensor on {backend.device(device)}, "
+                f"but the future was declared for {declared}"
+            )
+    placement = backend.placement()
+    devices: Collection[int] = arrays
+    if covers_stream and placement is not None:
+        if on_host or not arrays:
+            devices = backend.active_devices()
+        elif placement[0] not in arrays and placement[0] in backend.active_devices():
+            devices = (placement[0], *arrays)
+    events = {}
+    for device in devices:
+        for stream in backend.working_streams(device, arrays.get(device, ())):
+            events[stream] = backend.record(stream)
+    return Outcome(value, placement, arrays, events)
+
+
+def capture_signal(signal: object) -> Outcome:
+    """The outcome that waits for a user's event or stream."""
+    backend = _device.backend
+    device, event = backend.adopt(signal)
+    return Outcome(None, backend.placement(), NOTHING, {(id(event), device, -1): event})

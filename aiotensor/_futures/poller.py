@@ -1,0 +1,126 @@
+"""One poller for each loop, which tells futures that their events have fired."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from time import perf_counter, thread_time
+from typing import Protocol
+
+from aiotensor import _device
+from aiotensor._device import Backend, Event, Stream
+from aiotensor._errors import DeviceError
+from aiotensor._futures.pace import Pace
+from aiotensor._futures.timer import FineTimer
+
+_BUSY = 45e-6
+"""A loop that spends this much CPU between two polls is awake anyway, so polling it is cheap."""
+
+
+class Watcher(Protocol):
+    """What waits for an event. The poller keeps it, and so its memory, until the event fires."""
+
+    def _event_fired(self, fault: DeviceError | None) -> None: ...
+
+
+class _Queue:
+    """A stream's events fire in order, so only the head is queried."""
+
+    __slots__ = ("entries", "head_since", "pace")
+
+    def __init__(self, pace: Pace, now: float) -> None:
+        self.entries: deque[tuple[Event, Watcher, float]] = deque()
+        self.head_since = now
+        self.pace = pace
+
+
+class Poller:
+    """Spins briefly, then sleeps in ticks, and does nothing while no event is pending."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, backend: Backend) -> None:
+        self.loop = loop
+        self.backend = backend
+        self._queues: dict[Stream, _Queue] = {}
+        self._paces: dict[int | Stream, Pace] = {}
+        self._context = contextvars.Context()
+        self._timer: FineTimer | None = None
+        self._due = False
+        self._cpu_after_poll = 0.0
+
+    def watch(self, stream: Stream, event: Event, watcher: Watcher) -> None:
+        """Tell `watcher` when `event`, the latest so far on `stream`, fires."""
+        now = perf_counter()
+        queue = self._queues.get(stream)
+        if queue is None:
+            # A user's event has a stream of its own, with a negative type: those share a pace.
+            key = stream if stream[2] >= 0 else stream[1]
+            pace = self._paces.get(key) or self._paces.setdefault(key, Pace())
+            queue = self._queues[stream] = _Queue(pace, now)
+            self._poll_soon()
+        queue.entries.append((event, watcher, now))
+
+    def pending(self) -> tuple[int, float]:
+        """How many events are pending, and the age of the oldest in seconds."""
+        queues, now = [queue.entries for queue in self._queues.values()], perf_counter()
+        return sum(map(len, queues)), max((now - queue[0][2] for queue in queues), default=0.0)
+
+    def _poll_soon(self) -> None:
+        if not self._due:
+            self._due = True
+            self.loop.call_soon(self._poll, context=self._context)
+
+    def _tick(self) -> None:
+        if not self._due:
+            self._poll()
+
+    def _poll(self) -> None:
+        self._due = False
+        query, now, delay = self.backend.query, perf_counter(), 1.0
+        finished: list[tuple[Watcher, DeviceError | None]] = []
+        with self.backend.polling():
+            for stream, queue in list(self._queues.items()):
+                entries = queue.entries
+                try:
+                    if query(entries[0][0]):
+                        queue.pace.observe(now - queue.head_since)
+                        queue.head_since = now
+                        finished.append((entries.popleft()[1], None))
+                        while entries and query(entries[0][0]):
+                            finished.append((entries.popleft()[1], None))
+                except DeviceError as fault:
+                    finished += ((entry[1], DeviceError(*fault.args)) for entry in entries)
+                    entries.clear()
+                if not entries:
+                    del self._queues[stream]
+                elif delay:
+                    delay = min(delay, queue.pace.delay(now - queue.head_since))
+        for watcher, error in finished:
+            watcher._event_fired(error)
+        if not self._queues:
+            if self._timer is not None:
+                self._timer.stop()
+        elif not delay or self._loop_is_busy():
+            self._poll_soon()
+        else:
+            self._timer = self._timer or self._context.copy().run(FineTimer, self.loop, self._tick)
+            self._timer.start(delay)
+            self._cpu_after_poll = thread_time()
+
+    def _loop_is_busy(self) -> bool:
+        previous, self._cpu_after_poll = self._cpu_after_poll, thread_time()
+        return self._cpu_after_poll - previous > _BUSY
+
+
+class _PerThread(threading.local):
+    poller: Poller | None = None
+
+
+_this_thread = _PerThread()
+
+
+def poller_of(loop: asyncio.AbstractEventLoop) -> Poller:
+    """The poller of `loop`, which is running on this thread."""
+    poller = _this_thread.poller
+    if poller is None or poller.loop is not loop or poller.backend is not _device.backend:
+        poller = _this_thread.poller = Poller(loop, _device.backend)
+    return poller

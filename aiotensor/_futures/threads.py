@@ -1,0 +1,189 @@
+"""Blocking code on worker threads, in the caller's state."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import os
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from types import MethodType
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+
+from aiotensor._futures.entry import running_loop
+from aiotensor._futures.future import Future
+from aiotensor._futures.lanes import Lane, lane_of
+from aiotensor._state import State, Strand, capture, neutral
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Around: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+lane_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner", default=None)
+"""The service or object whose lane an offloaded function joins when it is called."""
+
+around: contextvars.ContextVar[Around | None] = contextvars.ContextVar("around", default=None)
+"""If set, an offloaded function's turn runs `around(fn, args, kwargs)` in place of the call."""
+
+_THREADS = max(32, 2 * (os.cpu_count() or 1))
+_users = Lane(_THREADS, "thread")
+_ours = Lane(_THREADS, "background")
+_END = object()
+
+
+def _submit(lane: Lane, call: Callable[[], T], state: State, covers_stream: bool) -> Future[T]:
+    future: Future[T] = Future(loop=running_loop("a call on a worker thread"))
+    run = contextvars.copy_context().run
+    lane.submit(run, _start, future, state.call, _take_turn, future, lane, call, covers_stream)
+    return future
+
+
+def _start(future: Future[Any], fn: Callable[..., None], *args: Any) -> None:
+    if not future.cancelled():
+        try:
+            fn(*args)
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _take_turn(future: Future[T], lane: Lane, call: Callable[[], T], covers_stream: bool) -> None:
+    lane.begin_turn()
+    try:
+        value = call()
+    finally:
+        lane.end_turn()
+    future.set_result(value, covers_stream=covers_stream)
+
+
+def _require_blocking(fn: object, what: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{what} takes a function, not {type(fn).__name__}")
+    inner = inspect.unwrap(fn)
+    if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
+        raise TypeError(
+            f"{what} is for blocking code, but {inner.__name__} is async: just await it"
+        )
+
+
+def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    """Run `fn` on a worker thread, in the caller's modes, device, streams and context variables.
+
+    The future covers the kernels that `fn` enqueues. A cancelled call that has started runs on.
+    """
+    _require_blocking(fn, "to_thread")
+    return _submit(_users, functools.partial(fn, *args, **kwargs), capture(), True)
+
+
+def background(fn: Callable[..., T], *args: Any) -> Future[T]:
+    """aiotensor's own blocking work, in default modes and the caller's streams.
+
+    The future covers only the devices that hold its value.
+    """
+    with neutral():
+        state = capture()
+    return _submit(_ours, functools.partial(fn, *args), state, False)
+
+
+class _Offloaded:
+    """A function whose calls take turns on a lane."""
+
+    def __init__(self, fn: Callable[..., Any], concurrency: int | None, method: bool) -> None:
+        _require_blocking(fn, "offload")
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._concurrency, self._is_method = fn, concurrency, method
+        self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
+        self._lane = Lane(concurrency or 1, getattr(fn, "__name__", type(fn).__name__))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        self._is_method = True
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        module: Any = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
+        if (
+            functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module)
+            is self
+        ):
+            return name
+        return _Offloaded, (self._fn, self._concurrency, self._is_method)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        lane = self._choose_lane(args)
+        if self._generates:
+            return _iterate(lane, self._fn(*args, **kwargs), Strand(capture()))
+        if (hook := around.get()) is None:
+            return _submit(lane, functools.partial(self._fn, *args, **kwargs), capture(), True)
+        return _submit(lane, functools.partial(hook, self._fn, args, kwargs), capture(), True)
+
+    def _choose_lane(self, args: tuple[Any, ...]) -> Lane:
+        if self._concurrency is not None:
+            return self._lane
+        if self._is_method and args:
+            return lane_of(args[0])
+        owner = lane_owner.get()
+        if owner is not None and (lane := lane_of(owner)) is not self._lane:
+            # Local calls follow it there, so the function never overlaps with itself.
+            lane.after(self._lane)
+            self._lane = lane
+        return self._lane
+
+
+async def _iterate(
+    lane: Lane, generator: Generator[T, None, Any], strand: Strand
+) -> AsyncGenerator[T, None]:
+    """Each step takes a turn of its own, and none runs ahead of the consumer."""
+    variables = contextvars.copy_context()
+    previous: Future[Any] | None = None
+
+    def step(fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        turn = (_take_turn, future, lane, functools.partial(fn, *args), True)
+        lane.submit(variables.run, _start, future, strand.step, *turn)
+        return future
+
+    try:
+        # Shielded, so that the cleanup can wait for a step that was under way.
+        while (item := await asyncio.shield(previous := step(next, generator, _END))) is not _END:
+            yield item
+    finally:
+        if previous is not None and not previous.done():
+            await asyncio.wait([previous])
+        await asyncio.shield(step(generator.close))
+
+
+def is_offloaded(fn: object) -> bool:
+    """Whether `fn` is what `offload` returned, or a method bound from that."""
+    return isinstance(fn.__func__ if isinstance(fn, MethodType) else fn, _Offloaded)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, fn: Callable[P, Iterator[T]], /
+    ) -> Callable[P, AsyncGenerator[T, None]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Callable[P, Future[T]]: ...
+
+
+@overload
+def offload(  # type: ignore[overload-overlap]
+    fn: Callable[P, Iterator[T]], /, *, concurrency: int | None = None
+) -> Callable[P, AsyncGenerator[T, None]]: ...
+@overload
+def offload(fn: Callable[P, T], /, *, concurrency: int | None = None) -> Callable[P, Future[T]]: ...
+@overload
+def offload(*, concurrency: int | None = None) -> _Decorator: ...
+def offload(fn: Any = None, /, *, concurrency: int | None = None) -> Any:
+    """Make a function run like `to_thread`; a generator becomes an async generator.
+
+    The offloaded functions of one service or object run one at a time in arrival order, and their
+    kernels are ordered likewise. With `concurrency`, the function has that many threads of its own.
+    A call that is cancelled before its turn never starts; one that has started keeps its turn.
+    """
+    if concurrency is not None and (not isinstance(concurrency, int) or concurrency < 1):
+        raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
+    if fn is None:
+        return functools.partial(offload, concurrency=concurrency)
+    return _Offloaded(fn, concurrency, method=False)

@@ -1,0 +1,63 @@
+"""A timer finer than the loop's own, whose steps are a millisecond."""
+
+import asyncio
+import ctypes
+import os
+import time
+import weakref
+from collections.abc import Callable
+
+_libc = ctypes.PyDLL(None, use_errno=True)
+HAVE_TIMERFD = hasattr(_libc, "timerfd_create")
+
+
+class FineTimer:
+    """Calls `callback` on the loop once per `start`. Without `timerfd` it is the loop's timer."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+        self._loop = loop
+        self._callback = callback
+        self._handle: asyncio.TimerHandle | None = None
+        self._armed = False
+        self._when = (ctypes.c_long * 4)()  # struct itimerspec: interval, then first expiry
+        flags = os.O_NONBLOCK | os.O_CLOEXEC
+        self._fd: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, flags) if HAVE_TIMERFD else -1
+        if self._fd >= 0:
+            self._close_fd = weakref.finalize(self, os.close, self._fd)
+            loop.add_reader(self._fd, self._expired)
+
+    def start(self, seconds: float) -> None:
+        """Fire after `seconds`, in place of any earlier start."""
+        if self._fd < 0:
+            self.stop()
+            self._handle = self._loop.call_later(max(seconds, 0.001), self._callback)
+        else:
+            self._set(max(int(seconds * 1e9), 1))
+
+    def stop(self) -> None:
+        """Don't fire."""
+        if self._armed:
+            self._set(0)
+        elif self._handle is not None:
+            self._handle.cancel()
+
+    def close(self) -> None:
+        """Stop, and give back the descriptor."""
+        self.stop()
+        if self._fd >= 0:
+            self._loop.remove_reader(self._fd)
+            self._close_fd()
+            self._fd = -1
+
+    def _set(self, nanoseconds: int) -> None:
+        self._armed = nanoseconds > 0
+        self._when[2], self._when[3] = divmod(nanoseconds, 1_000_000_000)
+        _libc.timerfd_settime(self._fd, 0, self._when, None)
+
+    def _expired(self) -> None:
+        try:
+            os.read(self._fd, 8)
+        except BlockingIOError:  # Restarted or stopped since the loop saw it expire.
+            return
+        self._armed = False
+        self._callback()
