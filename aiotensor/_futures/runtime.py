@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from aiotensor._state.check import check_torch
 from aiotensor._state.hooks import turn_off, turn_on
 from aiotensor._state.state import current, switch
 
@@ -28,7 +27,6 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             "aiotensor.run() can't be called from a running event loop; "
             "use `async with aiotensor.runtime():` there"
         )
-    check_torch()
     with current().entered(), contextlib.ExitStack() as stack:
         runner = asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop)
         loop = runner.get_loop()
@@ -51,7 +49,6 @@ async def runtime() -> AsyncIterator[None]:
     Entering yields to the loop once. The last exit leaves the loop as it was.
     """
     task = _current_task()
-    check_torch()
     loop, state = task.get_loop(), current()
     scheduler = turn_on(loop)
     scheduler.leaders.append(task)

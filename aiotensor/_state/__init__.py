@@ -1,5 +1,6 @@
 """Task-local torch and CuPy state: modes, current device and current streams."""
 
+from aiotensor._state.check import check_torch
 from aiotensor._state.hooks import start_task
 from aiotensor._state.isolation import (
     Strand,
@@ -21,3 +22,5 @@ __all__ = [
     "refuse_mode_decorated_async",
     "start_task",
 ]
+
+check_torch()

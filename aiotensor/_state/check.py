@@ -1,46 +1,56 @@
-"""A start-up check that this torch's modes can be seen, put aside and put back."""
+"""The start-up check that this torch's modes can be seen, put aside and put back."""
 
-import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
-from aiotensor._state.modes import read_modes, read_values, switch_modes, unsupported_torch
+from aiotensor._state import fingerprint
+from aiotensor._state.internals import Values, moves, read_values, unsupported_torch
+from aiotensor._state.modes import refresh_views
 from aiotensor._state.state import neutral
 
 _CONTEXTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "no_grad": torch.no_grad,
     "inference_mode": torch.inference_mode,
-    "autocast": lambda: torch.autocast("cpu"),
-    "the default device": lambda: torch.device("meta"),
-    "saved_tensors_hooks": lambda: saved_tensors_hooks(torch.clone, torch.clone),
-    "disable_saved_tensors_hooks": lambda: disable_saved_tensors_hooks("checking"),
+    "autocast": partial(torch.autocast, "cpu"),
+    "torch.device": partial(torch.device, "meta"),
+    "saved_tensors_hooks": partial(saved_tensors_hooks, torch.clone, torch.clone),
 }
 
 
-@functools.cache
 def check_torch() -> None:
-    """Raise `AiotensorError` rather than let tasks share state on a torch that has changed."""
-    with neutral():
-        for name, context in _CONTEXTS.items():
-            try:
-                sound = _swaps(context)
-            except Exception as error:
-                raise unsupported_torch(f"{name}: {error!r}") from error
-            if not sound:
-                raise unsupported_torch(f"{name} can't be swapped out and back in")
+    """Raise `AiotensorError`, rather than let tasks share state on a torch that has changed."""
+    try:
+        with neutral():
+            default = read_values()
+            for name, context in _CONTEXTS.items():
+                with context():
+                    inside = read_values()
+                    if inside == default:
+                        raise RuntimeError(f"{name} can't be seen")
+                    with _visiting(inside, default):
+                        pass
+            changes = [partial(_visiting, default, each) for each in default.variations()]
+            fingerprint.calibrate(changes)
+    except Exception as error:
+        raise unsupported_torch(error) from error
+    refresh_views()
 
 
-def _swaps(context: Callable[[], AbstractContextManager[Any]]) -> bool:
-    outside = read_modes()
-    with context():
-        inside = read_modes()
-        noticed = inside != outside and inside.holds()
-        switch_modes(inside, outside)
-        left = read_values() == outside.values
-        switch_modes(outside, inside)
-        returned = read_values() == inside.values
-    return noticed and left and returned and outside.holds()
+@contextmanager
+def _visiting(here: Values, there: Values) -> Iterator[None]:
+    _go(here, there)
+    yield
+    _go(there, here)
+
+
+def _go(old: Values, new: Values) -> None:
+    for move in moves(old, new):
+        move()
+    for name, wanted, found in zip(Values._fields, new, read_values(), strict=True):
+        if wanted != found:
+            raise RuntimeError(f"setting {name} to {wanted} gave {found}")

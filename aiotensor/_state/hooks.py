@@ -10,11 +10,11 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextvars import Context, ContextVar
-from types import MethodType
+from functools import partial
 from typing import Any, TypeVar
 
+from aiotensor._state.internals import hide_from_compiler
 from aiotensor._state.isolation import Isolated, Strand, isolate
-from aiotensor._state.modes import hide_from_compiler
 from aiotensor._state.scheduler import Scheduler, Task
 from aiotensor._state.state import State, capture, current, switch
 
@@ -23,6 +23,14 @@ T = TypeVar("T")
 _HAS_EAGER_TASKS = sys.version_info >= (3, 12)
 _all_tasks: Any = getattr(asyncio.tasks, "_scheduled_tasks" if _HAS_EAGER_TASKS else "_all_tasks")
 _eager_creator: ContextVar[State | None] = ContextVar("aiotensor.eager_creator", default=None)
+
+_CALLBACK_POSITIONS = {
+    "call_soon_threadsafe": 0,
+    "call_at": 1,
+    "call_later": 1,
+    "add_reader": 1,
+    "add_writer": 1,
+}
 
 _hooked: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}
 _hooked_lock = threading.Lock()
@@ -45,12 +53,14 @@ class LoopHooks:
         loop, scheduler, run = self.loop, self.scheduler, self.scheduler.run
         run_forever, is_running, create_task = loop.run_forever, loop.is_running, loop.create_task
 
-        def through_scheduler(method: Callable[..., T]) -> Callable[..., T]:
-            return lambda first, callback, *args, **kw: method(first, run, callback, *args, **kw)
+        soon = loop.call_soon
+
+        def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
+            return soon(run, callback, args, context=context)
 
         def resume() -> None:
             if not is_running():
-                scheduler.move_home()  # Code that ran while the loop stood still set the state.
+                scheduler.resume()
             run_forever()
 
         def before_eager_step() -> Any:
@@ -63,14 +73,15 @@ class LoopHooks:
             return capture().call(create_task, coro, **options)
 
         hooks: dict[str, Any] = {
-            # A bound method puts `run` ahead of the arguments without a Python frame.
-            "call_soon": MethodType(loop.call_soon, run),
-            "call_soon_threadsafe": MethodType(loop.call_soon_threadsafe, run),
+            "call_soon": call_soon,
             "run_forever": resume,
             "_asyncgen_finalizer_hook": self._finalize_generator,
         }
-        for name in ("call_at", "call_later", "add_reader", "add_writer"):
-            hooks[name] = through_scheduler(getattr(loop, name))
+        scheduling = dict(_CALLBACK_POSITIONS)
+        if loop.get_debug():
+            scheduling["call_soon"] = 0
+        for name, position in scheduling.items():
+            hooks[name] = partial(_schedule, getattr(loop, name), position, run)
         if _HAS_EAGER_TASKS:
             hooks.update(is_running=before_eager_step, create_task=create_maybe_eager_task)
         return hooks
@@ -99,6 +110,33 @@ class LoopHooks:
         else:
             closing = Isolated(generator.aclose(), _SharedStrand(scheduler, consumer))
             loop.call_soon(loop.create_task, closing)
+
+
+def _schedule(method: Any, position: int, run: Any, /, *args: Any, **options: Any) -> Any:
+    """Call one of the loop's methods, with its callback wrapped."""
+    if "callback" in options:
+        options["callback"] = _Callback(run, options["callback"])
+    elif len(args) > position and type(args[position]) is not _Callback:
+        args = (*args[:position], _Callback(run, args[position]), *args[position + 1 :])
+    return method(*args, **options)
+
+
+class _Callback:
+    """A callback that runs under the scheduler, and that the loop's messages still name."""
+
+    __slots__ = ("__wrapped__", "_run")
+
+    def __init__(self, run: Any, callback: Any) -> None:
+        self._run, self.__wrapped__ = run, callback
+
+    def __call__(self, *args: Any) -> None:
+        self._run(self.__wrapped__, args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
 
 
 class _SharedStrand(Strand):

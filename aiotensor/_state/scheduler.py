@@ -1,147 +1,165 @@
 """Gives each task of one loop a state of its own.
 
-Between callbacks the thread is in the loop's own state, `home`. A task whose state differs is
-*parked*: each of its steps is a round trip from home. Other tasks need no record. After every
+Between callbacks the thread is in the loop's own state, *home*. A task whose state differs is
+*away*: each of its steps is a round trip from home. Other tasks need no record. After every
 callback, one test tells whether it left the thread as it found it.
 """
 
 import asyncio
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from aiotensor import _device
-from aiotensor._device import cupy_state
-from aiotensor._state.modes import Modes, Move, round_trip
+from aiotensor._device import HostBackend, cupy_state
+from aiotensor._state import fingerprint
+from aiotensor._state.internals import Move, has_objects, round_trip
+from aiotensor._state.modes import Modes, modes_of, sighting_of
 from aiotensor._state.state import State, current, switch, switch_devices
 
 Task: TypeAlias = asyncio.Task[Any]
+Trip: TypeAlias = tuple[Sequence[Move], Sequence[Move]]
 
 _modules = sys.modules
-_CACHED_TRIPS = 64
 
 
-class _Parked:
-    __slots__ = ("enter", "leave", "state", "task")
+class _Stay:
+    """A state in which callbacks run, with the way there from home and the way back."""
 
-    def __init__(
-        self, task: weakref.ref[Task], state: State, enter: list[Move], leave: list[Move]
-    ) -> None:
-        self.task, self.state, self.enter, self.leave = task, state, enter, leave
+    __slots__ = ("enter", "host_only", "leave", "plain", "sighting", "state", "task", "values")
+
+    task: weakref.ref[Task]
+
+    def __init__(self, state: State, trip: Trip = ((), ())) -> None:
+        self.state = state
+        self.plain, self.values = state.modes.plain, state.modes.values
+        self.host_only = type(state.backend) is HostBackend
+        self.sighting = sighting_of(state.modes)
+        self.enter, self.leave = trip
 
 
 class Scheduler:
+    """Only the thread that runs the loop may use it."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.home = current()
         self.on = True
         self.leaders: list[Task] = []
         """The tasks whose current and default device the loop's own state follows."""
+        self._first, self._second = fingerprint.views()
+        self._home = _Stay(current())
         # By id, so that an abandoned task can be collected and a callback's owner be unhashable.
-        self._parked: dict[int, _Parked] = {}
-        self._trips: dict[Modes, tuple[list[Move], list[Move]]] = {}
+        self._away: dict[int, _Stay] = {}
+        self._trips: dict[int, Trip] = {}
 
-    def run(self, callback: Callable[..., object], /, *args: Any) -> None:
+    def run(self, callback: Any, args: tuple[Any, ...]) -> None:
         """Run one of the loop's callbacks. The `__self__` of a task's step is the task."""
-        if self._parked and (parked := self._parked.get(id(getattr(callback, "__self__", None)))):
-            state = parked.state
+        if self._away and (away := self._away.get(id(getattr(callback, "__self__", None)))):
+            stay = away
             try:
-                for move in parked.enter:
+                for move in away.enter:
                     move()
             except Exception as error:
                 self._report(error)  # The step still runs: otherwise the task would hang.
         else:
-            parked, state = None, self.home
+            away, stay = None, self._home
         try:
             callback(*args)
         finally:
-            backend = _device.backend
-            placement = backend.placement()
+            # This is `current() == stay.state`, spelled out because it runs at every step.
+            state, sighting = stay.state, stay.sighting
             if not (
-                state.modes.holds()
-                and placement == state.placement
-                and backend is state.backend
-                and ("cupy" not in _modules or cupy_state.read(placement is None) == state.cupy)
-            ):
-                self._settle(getattr(callback, "__self__", None), state, parked)
-            elif parked:
-                if self.on and not callback.__self__.done():  # type: ignore[attr-defined]
-                    for move in parked.leave:
-                        move()
-                else:
-                    self._settle(callback.__self__, state, parked)  # type: ignore[attr-defined]
+                sighting.first == self._first
+                and sighting.second == self._second
+                and (stay.plain or has_objects(stay.values))
+                and _device.backend is state.backend
+                and (stay.host_only or state.backend.placement() == state.placement)
+                and ("cupy" not in _modules or cupy_state.read(not state.placement) == state.cupy)
+            ) or (away and (callback.__self__.done() or not self.on)):
+                self._settle(getattr(callback, "__self__", None), stay)
+            elif away:
+                for move in away.leave:
+                    move()
 
-    def _settle(self, owner: object, expected: State, parked: _Parked | None) -> None:
-        """Go home after a callback that changed its state, ended its task or ended the runtime."""
-        if not (self.on or parked):
+    def _settle(self, owner: object, stay: _Stay) -> None:
+        """Go home after a callback that may have changed its state, or ended its task."""
+        if not (self.on or stay.leave):
             return
         now = current()
-        if parked:
-            switch(now, expected)
-            for move in parked.leave:
-                move()
+        changed = not _same(now, stay.state)
+        if changed:
+            switch(now, stay.state)
         else:
-            switch(now, self.home)
-        # The same state, but read again: a device may have come into use, or a test gone stale.
-        self.home = home = current()
-        if not self.on:
-            switch(home, now)
-        elif isinstance(owner, asyncio.Task):
+            fresh = sighting_of(now.modes)
+            stay.sighting.first, stay.sighting.second = fresh.first, fresh.second
+        for move in stay.leave:
+            move()
+        if not self.on:  # The runtime ended in this step: the thread keeps the task's state.
+            switch(self._home.state, now)
+            return
+        if not _same_devices(now, stay.state):
+            # The same home, read again: a device may have come into use, or the backend changed.
+            self._home = _Stay(current())
+        if isinstance(owner, asyncio.Task) and (changed or owner.done()):
             self.assign(owner, now)
             if owner in self.leaders:
                 self._follow(now)
 
     def _follow(self, leader: State) -> None:
-        home = wanted = self.home
-        modes = home.modes.with_default_device_of(leader.modes)
-        if modes is not home.modes:
-            wanted = wanted.in_modes(modes)
+        home = self._home.state
+        wanted = home
+        if leader.modes.values.functions or home.modes.values.functions:
+            values = home.modes.values.with_default_device_of(leader.modes.values)
+            wanted = wanted.in_modes(modes_of(values))
         if leader.placement and home.placement and leader.placement[0] != home.placement[0]:
             wanted = wanted.placed((leader.placement[0], home.placement[1]))
-        if wanted is not home:
+        if not _same(wanted, home):
             switch(home, wanted)
-            self.move_home()
+            self._move_home()
+
+    def resume(self) -> None:
+        """The loop runs again, perhaps on another thread, in whatever state that is in now."""
+        self._first, self._second = fingerprint.views()
+        self._move_home()
+
+    def _move_home(self) -> None:
+        """Make the thread's state the loop's own. Every task keeps the state that it has."""
+        states = [(task, self.state_of(task)) for task in asyncio.all_tasks(self.loop)]
+        self._home = _Stay(current())
+        self._away.clear()
+        self._trips.clear()
+        for task, state in states:
+            self.assign(task, state)
 
     def at_home(self) -> bool:
-        return _same(current(), self.home)
-
-    def move_home(self) -> None:
-        """Make the thread's state the loop's own. Every task keeps the state that it has."""
-        if not self.at_home():
-            states = [(task, self.state_of(task)) for task in asyncio.all_tasks(self.loop)]
-            self.home = current()
-            self._trips.clear()
-            for task, state in states:
-                self.assign(task, state)
+        return _same(current(), self._home.state)
 
     def state_of(self, task: Task) -> State:
         """The state in which the next step of `task` will start."""
-        parked = self._parked.get(id(task))
-        return parked.state if parked else self.home
+        return self._away.get(id(task), self._home).state
 
     def assign(self, task: Task, state: State) -> None:
         """Have the next step of `task` start in `state`."""
-        home, key = self.home, id(task)
+        home, key = self._home.state, id(task)
         if state is home or task.done() or _same(state, home):
-            self._parked.pop(key, None)
+            if self._away:
+                self._away.pop(key, None)
             return
         enter, leave = self._trip(state.modes)
-        if state.placement != home.placement or state.cupy != home.cupy:
+        if not _same_devices(state, home):
             enter = [*enter, partial(switch_devices, home, state)]
             leave = [*leave, partial(switch_devices, state, home)]
-        forget = partial(self._parked.pop, key)
-        self._parked[key] = _Parked(weakref.ref(task, forget), state, enter, leave)
+        stay = self._away[key] = _Stay(state, (enter, leave))
+        stay.task = weakref.ref(task, partial(self._away.pop, key))
 
-    def _trip(self, modes: Modes) -> tuple[list[Move], list[Move]]:
-        if not modes.plain:
-            return round_trip(self.home.modes, modes)
-        trip = self._trips.get(modes)
+    def _trip(self, modes: Modes) -> Trip:
+        trip = self._trips.get(id(modes))
         if trip is None:
-            if len(self._trips) >= _CACHED_TRIPS:
-                self._trips.clear()
-            trip = self._trips[modes] = round_trip(self.home.modes, modes)
+            trip = round_trip(self._home.state.modes.values, modes.values)
+            if modes.plain:
+                self._trips[id(modes)] = trip
         return trip
 
     def _report(self, error: Exception) -> None:
@@ -151,13 +169,15 @@ class Scheduler:
     def stop(self) -> None:
         """From now on, callbacks that are already scheduled share the thread's state."""
         self.on = False
-        self._parked.clear()
+        self._away.clear()
+        self._first, self._second = fingerprint.BLIND  # They may run after this thread has ended.
 
 
 def _same(one: State, other: State) -> bool:
-    modes = one.modes
+    return one.modes is other.modes and _same_devices(one, other)
+
+
+def _same_devices(one: State, other: State) -> bool:
     return (
-        (modes is other.modes or (modes.plain and modes == other.modes))
-        and one.placement == other.placement
-        and one.cupy == other.cupy
+        one.placement == other.placement and one.backend is other.backend and one.cupy == other.cupy
     )

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 from aiotensor import _device
 from aiotensor._device import Backend, Placement, cupy_state
 from aiotensor._device.cupy_state import CupyState
-from aiotensor._state.modes import Modes, read_modes, switch_modes
+from aiotensor._state.modes import Modes, read_modes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def current() -> State:
     if last.modes is modes and last.placement == placement and last.backend is backend and not cupy:
         return last
     state = State(modes, backend, placement, cupy)
-    if modes.plain and not cupy:
+    if modes.plain and not cupy:  # Otherwise this would keep the user's objects alive.
         _last = state
     return state
 
@@ -101,7 +101,8 @@ def capture() -> State:
 
 def switch(source: State, target: State) -> None:
     """Take this thread, which is in `source`, to `target`."""
-    switch_modes(source.modes, target.modes)
+    if source.modes is not target.modes:
+        source.modes.switch_to(target.modes)
     switch_devices(source, target)
 
 
@@ -131,13 +132,19 @@ class _Neutral:
         self.outer, self.inner = outer, inner
 
     def __enter__(self) -> None:
-        switch_modes(self.outer, self.inner)
+        self.outer.switch_to(self.inner)
 
     def __exit__(self, *exc_info: Any) -> None:
-        switch_modes(self.inner, self.outer)
+        self.inner.switch_to(self.outer)
 
 
-_ALREADY_NEUTRAL = nullcontext()
+class _AlreadyNeutral:
+    # Calls into C alone. The exit returns "", which is false.
+    __enter__ = staticmethod(type(None))
+    __exit__ = staticmethod("".format)
+
+
+_ALREADY_NEUTRAL: Any = _AlreadyNeutral()
 
 
 def neutral() -> AbstractContextManager[None]:
