@@ -77,6 +77,7 @@ class SimulatedDevices(Backend):
         self._ids = itertools.count(1)
         self._queues: defaultdict[Stream, Queue] = defaultdict(Queue)
         self._seen_by_host: Clock = {}
+        self._returned: defaultdict[Stream, list[tuple[Block, str, Clock]]] = defaultdict(list)
         self._faulted: set[int] = set()
         self._shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self._exit = ExitStack()
@@ -119,6 +120,9 @@ class SimulatedDevices(Backend):
 
     def device_count(self) -> int:
         return len(self._default[1])
+
+    def active_devices(self) -> list[int]:
+        return sorted({self.current_device(), *(key[1] for key in list(self._queues))})
 
     def placement(self) -> tuple[int, tuple[Stream, ...]]:
         return getattr(self._thread, "placement", self._default)
@@ -204,6 +208,8 @@ class SimulatedDevices(Backend):
     def allocated(self, tensor: torch.Tensor, device: int) -> None:
         """Take the memory of `tensor` as a new block of `device`."""
         storage, block = tensor.untyped_storage(), Block(device, self.current_stream(device))
+        for freed, place, kept_until in self._returned.pop(self.current_stream(device), ()):
+            self._reuse(freed, place, kept_until)
         storage.simulated = (self, block)  # type: ignore[attr-defined]
         weakref.finalize(storage, self._freed, block).atexit = False
 
@@ -277,12 +283,24 @@ class SimulatedDevices(Backend):
                     queue.effects.popleft()[1]()
 
     def _freed(self, block: Block) -> None:
-        if block.stream is not None and not self._faulted:
-            with self._lock:
-                clock = dict(self._seen_by_host)
-                for stream in (block.stream, *block.kept_for):
-                    merge(clock, self._queues[stream].clock)
-                self.races += block.free(clock, user_line())
+        if block.stream is None or self._faulted:
+            return
+        with self._lock:
+            kept_until: Clock = {}
+            for stream in block.kept_for:
+                merge(kept_until, self._queues[stream].clock)
+            if block.stream in self._trunks:
+                # A branch waits for its trunk before it allocates again, so judge it then.
+                self._returned[block.stream].append((block, user_line(), kept_until))
+            else:
+                self._reuse(block, user_line(), kept_until)
+
+    def _reuse(self, block: Block, place: str, clock: Clock) -> None:
+        assert block.stream is not None
+        with self._lock:
+            merge(clock, self._seen_by_host)
+            merge(clock, self._queues[block.stream].clock)
+            self.races += block.free(clock, place)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -1,0 +1,71 @@
+import asyncio
+import gc
+import tracemalloc
+
+import pytest
+import uvloop
+
+import aiotensor as at
+from aiotensor._futures import timer
+from aiotensor._futures.pace import SPIN, Pace
+
+
+def count_queries(sim, monkeypatch):
+    asked, query = [], sim.query
+    monkeypatch.setattr(sim, "query", lambda event: (asked.append(event), query(event))[1])
+    return asked
+
+
+@pytest.mark.parametrize("timerfd", [timer.HAVE_TIMERFD, False])
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_only_heads_are_queried_and_nothing_when_idle(sim_devices, monkeypatch, run, timerfd):
+    monkeypatch.setattr(timer, "HAVE_TIMERFD", timerfd)
+    asked = count_queries(sim_devices, monkeypatch)
+
+    async def main():
+        futures = [at.ready(n) for n in range(50)]
+        await asyncio.sleep(0.02)
+        assert len({id(event) for event in asked}) == 1
+        sim_devices.advance()
+        assert await asyncio.gather(*futures) == list(range(50))
+        asked.clear()
+        await asyncio.sleep(0.02)
+        assert not asked
+
+    run(main())
+
+
+def looks(pace, wait):
+    """How many sleeps a wait takes, how long it spins, and how late it is seen."""
+    age = sleeps = spun = 0
+    while age < wait:
+        delay = pace.delay(age)
+        sleeps, spun, age = sleeps + (delay > 0), spun + 2e-6 * (not delay), age + (delay or 2e-6)
+    pace.observe(age)
+    return sleeps, spun, age - wait
+
+
+def test_the_pace_learns_equal_kernels_and_still_sees_a_short_one():
+    pace = Pace()
+    first, *_, (sleeps, spun, late) = (looks(pace, 0.02) for _ in range(30))
+    assert sleeps < first[0] / 4
+    assert spun < 10 * SPIN
+    assert late < 5e-6
+    assert looks(pace, 200e-6)[2] < 300e-6
+
+
+async def test_memory_is_flat_over_many_awaits(sim_devices):
+    sim_devices.auto = True
+
+    async def held_after(count):
+        for _ in range(count):
+            await at.ready().then(lambda _: at.ready())
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = await held_after(200), await held_after(1000)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 16_000

@@ -1,0 +1,122 @@
+import asyncio
+import dataclasses
+
+import pytest
+import torch
+
+import aiotensor as at
+from aiotensor._futures import transfer
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    same: torch.Tensor
+    label: str
+
+
+@pytest.fixture(params=["inline", "chunked"])
+def path(request, monkeypatch):
+    if request.param == "chunked":
+        monkeypatch.setattr(transfer, "_INLINE_BYTES", -1)
+        monkeypatch.setattr(transfer, "_CHUNK", 64)
+
+
+def samples():
+    x = torch.arange(240.0).reshape(2, 3, 5, 8)
+    return [
+        x,
+        x[:, ::2, 1:],
+        x.to(memory_format=torch.channels_last),
+        x[0, 0].T.bfloat16(),
+        x[0, 0, 0].expand(4, 8),
+        x > 100,
+        torch.complex(x, x).conj(),
+        torch.tensor(3),
+        torch.empty(0, 4),
+    ]
+
+
+async def test_values_and_layouts_survive_the_round_trip(rig, path):
+    there = await at.to(samples(), rig.device)
+    back = await at.to(there, "cpu")
+    for original, moved, returned in zip(samples(), there, back, strict=True):
+        assert moved.device == rig.device
+        assert torch.equal(moved.cpu(), original)
+        assert torch.equal(returned, original)
+        assert returned.dtype == original.dtype
+        assert returned.stride() == torch.empty_like(original).stride()
+        assert not returned.is_pinned()
+
+
+async def test_structure_and_ties_are_kept(rig, path):
+    x = torch.ones(3)
+    moved = await at.to({"batch": Batch(x, x, "cat"), "n": 1}, rig.device)
+    assert moved["batch"].x is moved["batch"].same
+    assert (moved["batch"].x.device, moved["batch"].label, moved["n"]) == (rig.device, "cat", 1)
+    assert await at.to(moved, rig.device) is moved
+
+
+async def test_a_device_source_is_read_in_stream_order(rig, path):
+    await at.to(rig.tensor([0.0] * 100), "cpu")
+    with rig.use(rig.stream()):
+        x = rig.tensor([0.0] * 100)
+        x.clone()
+        rig.hold()
+        future = at.to(x.fill_(7), "cpu")
+        x.fill_(9)
+        del x
+    await asyncio.sleep(0.01)
+    assert not future.done()
+    rig.release()
+    assert (await future).tolist() == [7] * 100
+
+
+async def test_the_result_is_ordered_for_another_stream(rig, path):
+    future = at.to(torch.full((100,), 7.0), rig.device)
+    with rig.use(rig.stream()):
+        assert (await future.ordered()).sum().item() == 700
+
+
+async def test_between_devices(sim_devices, path):
+    sim_devices.auto = True
+    moved = await at.to([sim_devices.tensor([1.0]), torch.ones(1)], sim_devices.device(1))
+    assert [(x.device.index, x.item()) for x in moved] == [(1, 1), (1, 1)]
+
+
+async def test_a_fault_fails_the_transfer(sim_devices, path):
+    future = at.to(sim_devices.tensor([1.0]), "cpu")
+    sim_devices.fault(0)
+    with pytest.raises(at.DeviceError):
+        await future
+
+
+async def test_the_callers_modes_do_not_reach_the_copy(rig, path):
+    with torch.inference_mode(), torch.device("meta"):
+        future = at.to(torch.ones(2, device="cpu"), rig.device)
+    assert (await future).tolist() == [1, 1]
+
+
+@pytest.mark.gpu
+async def test_gradients_flow_back(path):
+    x = torch.ones(50, requires_grad=True)
+    (await at.to(await at.to(x, "cuda") * 3, "cpu")).sum().backward()
+    assert x.grad.tolist() == [3] * 50
+    with torch.no_grad():
+        future = at.to(x, "cuda")
+    assert not (await future).requires_grad
+
+
+@pytest.mark.gpu
+async def test_large_pinned_and_sparse_tensors():
+    large = torch.randn(10_000_003)
+    tree = [large, large.pin_memory(), torch.eye(5).to_sparse()]
+    back = await at.to(await at.to(tree, "cuda"), "cpu")
+    assert all(torch.equal(a.to_dense(), b.to_dense()) for a, b in zip(tree, back, strict=True))
+
+
+async def test_without_a_device():
+    x = torch.ones(2)
+    assert await at.to(x, "cpu") is x
+    with pytest.raises(ValueError, match="xpu"):
+        at.to(x, "xpu")
