@@ -1,84 +1,175 @@
-"""The codec: limits, the allowed types, and the outermost step of each direction."""
+"""The codec: its limits, the types that it allows, and the outermost step of each direction."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from aiotensor._codec import plain, tensors, wire  # noqa: F401
-from aiotensor._codec.walk import Reader, Retry, Writer, name_of
-from aiotensor._codec.wire import Buffers, Part, Refusal, dump, parse, skim
-from aiotensor._errors import CodecError, RemoteError
+from aiotensor._codec import known, objects  # noqa: F401  (they fill the tables)
+from aiotensor._codec.allow import classes_in, signature_hints
+from aiotensor._codec.errors import pack_error
+from aiotensor._codec.pickled import pack_pickled
+from aiotensor._codec.plain import pack_call
+from aiotensor._codec.walk import Packer, Reader, Retry, TooDeep, Writer, name_of
+from aiotensor._codec.wire import (
+    CALL,
+    MAX_BODY,
+    SPILLED,
+    Buffers,
+    Part,
+    Refusal,
+    dump,
+    parse,
+    part_of,
+    printable,
+    skim,
+)
+from aiotensor._errors import CodecError
+
+_NO_ARGUMENTS = dump([None, CALL])
+_NONE = dump(None)
+_SPILLED = dump([SPILLED])
+_ERROR_DEPTH = 128
 
 
 class Codec:
+    """Turns values into a body and parts, and back. Any thread may use one at any time.
+
+    `allow` lists the classes that `decode` may build. `trusted` adds pickle, in both directions.
+    """
+
     def __init__(
         self,
         allow: Iterable[type] = (),
         trusted: bool = False,
-        max_depth: int = 100,
-        max_bytes: int = 1 << 36,
+        max_depth: int = 128,
+        max_bytes: int = 16 << 30,
     ) -> None:
         self.trusted = trusted
         self.max_depth = max_depth
         self.max_bytes = max_bytes
-        self._allowed: dict[str, type] = {}
+        self.allowed: dict[str, type] = {}
         self.allow_types(allow)
 
-    def allow_types(self, types: Iterable[type]) -> None:
-        self._allowed.update({name_of(cls): cls for cls in types})
+    def allow_types(self, types: Iterable[type] | type) -> None:
+        """Allow these classes, and those in the annotations of their fields."""
+        types = [types] if isinstance(types, type | str) else list(types)
+        for cls in types:
+            if not isinstance(getattr(cls, "__origin__", cls), type):
+                raise TypeError(f"allow takes classes, not {cls!r}")
+        self._allow(types)
 
     def allow_signature(self, fn: Callable[..., Any]) -> None:
-        self.allow_types(
-            t for t in getattr(fn, "__annotations__", {}).values() if isinstance(t, type)
-        )
+        """Allow the classes in the annotations of a function, or of a class's public methods."""
+        self._allow(signature_hints(fn))
 
-    def encode(self, value: Any) -> tuple[bytes, list[Part]]:
-        try:
-            try:
-                writer = Writer()
-                body = dump(writer.pack(value, self.max_depth))
-            except (Retry, OverflowError, UnicodeEncodeError):
-                writer = Writer()
-                writer.take_care()
-                body = dump(writer.pack(value, self.max_depth))
-        except Refusal as refusal:
-            raise CodecError(f"can't send {refusal.explain()}") from None
-        if len(body) > wire.MAX_BODY:
-            writer.parts.append(wire.part_of(body))
-            body = dump([wire.SPILLED])
-        return body, writer.parts
+    def _allow(self, hints: Iterable[Any]) -> None:
+        # Replaced whole, since another thread may be iterating over it.
+        self.allowed = self.allowed | {name_of(cls): cls for cls in classes_in(hints)}
 
-    def decode(self, body: bytes | memoryview, buffers: Buffers, origin: str = "") -> Any:
+    def encode(self, value: Any, depth: int | None = None) -> tuple[bytes, list[Part]]:
+        """A body of at most `MAX_BODY` bytes, and the borrowed parts that travel beside it."""
+        if value is None:
+            return _NONE, []
+        packer: Packer = Writer.pack
+        if type(value) is tuple and len(value) == 2:
+            args, kwargs = value
+            if type(args) is tuple and type(kwargs) is dict:
+                if not args and not kwargs:
+                    return _NO_ARGUMENTS, []
+                packer = pack_call
+        if depth is None:
+            depth = self.max_depth
+        writer = Writer(self)
         try:
-            skim(body)
-            node = parse(body)
-            reader = Reader(buffers, origin, self._allowed, self.trusted)
-            if node == [wire.SPILLED]:
-                body = reader.take(len(buffers) - 1)
-                skim(body)
-                node = parse(body)
-            return reader.build(node, self.max_depth)
-        except Refusal as refusal:
-            raise CodecError(f"can't receive {refusal.explain()}") from None
+            body = dump(packer(writer, value, depth))
         except Exception as error:
-            raise CodecError(f"the message is damaged: {error}") from error
+            writer, body = self._encode_again(value, packer, depth, error)
+        parts = writer.parts
+        size = len(body)
+        for part in parts:
+            size += part.nbytes
+        if size > self.max_bytes:
+            raise self._too_large("send", size)
+        if len(body) > MAX_BODY:
+            parts.append(part_of(body))
+            return _SPILLED, parts
+        return body, parts
+
+    def _encode_again(
+        self, value: Any, packer: Packer, depth: int, error: Exception
+    ) -> tuple[Writer, bytes]:
+        """After `error`: carefully if a shortcut failed, then by pickle if that is allowed."""
+        # MessagePack finds the integers and strings that it can't hold only as it writes them.
+        if isinstance(error, Retry | OverflowError | UnicodeEncodeError):
+            writer = Writer(self).take_care()
+            try:
+                return writer, dump(packer(writer, value, depth))
+            except Exception as again:
+                error = again
+        if self.trusted and not isinstance(error, TooDeep | CodecError):
+            writer = Writer(self).take_care()
+            try:
+                return writer, dump(pack_pickled(writer, value, depth))
+            except Exception as again:
+                error = again
+        if isinstance(error, Refusal):
+            raise CodecError(f"can't send {error.explain()}") from None
+        if isinstance(error, CodecError):
+            raise error
+        raise CodecError(f"can't send the value: {type(error).__name__}: {error}") from error
+
+    def decode(
+        self,
+        body: bytes | memoryview,
+        buffers: Buffers,
+        origin: str = "",
+        depth: int | None = None,
+    ) -> Any:
+        """The value of a message. It may keep `buffers`, but not `body`."""
+        size = len(body)
+        if size < 4:
+            if body == _NO_ARGUMENTS:
+                return (), {}
+            if body == _NONE:
+                return None
+        for buffer in buffers:
+            size += buffer.nbytes
+        if size > self.max_bytes:
+            raise self._too_large("receive", size)
+        reader = Reader(self, buffers, origin)
+        try:
+            if buffers and body == _SPILLED:
+                body = reader.take(len(buffers) - 1)
+            skim(body)
+            return reader.build(parse(body), self.max_depth if depth is None else depth)
+        except Refusal as refusal:
+            raise CodecError(f"can't receive {refusal.explain(origin)}") from refusal.__cause__
+        except CodecError:
+            raise
+        except RecursionError:
+            raise CodecError(f"can't receive {TooDeep().explain(origin)}") from None
+        except Exception as error:
+            cause = printable(f"{type(error).__name__}: {error!s:.300}")
+        # Outside the handler, so that the peer's text is not shown unescaped as the context.
+        raise CodecError(f"{origin or 'a message'} is damaged: {cause}")
+
+    def _too_large(self, verb: str, size: int) -> CodecError:
+        return CodecError(
+            f"can't {verb} a value of {size:,} bytes: the limit is {self.max_bytes:,}; "
+            "send it in pieces, or raise max_message_bytes"
+        )
 
     def encode_error(self, error: BaseException) -> bytes:
-        import traceback
-
-        return dump([name_of(type(error)), str(error), "".join(traceback.format_exception(error))])
+        """A body of at most `MAX_BODY` bytes that needs no parts. This never fails."""
+        try:
+            return dump(pack_error(Writer(self), error, _ERROR_DEPTH))
+        except Exception:
+            stand_in = CodecError(f"an exception of type {name_of(type(error))} can't be sent")
+            return dump(pack_error(Writer(self), stand_in, _ERROR_DEPTH))
 
     def decode_error(self, body: bytes | memoryview) -> BaseException:
-        import builtins
-
-        import aiotensor
-
-        name, message, trace = parse(body)
-        module, _, short = name.partition(".")
-        cls = getattr({"builtins": builtins, "aiotensor": aiotensor}.get(module), short, None)
-        error = (
-            cls(message)
-            if isinstance(cls, type) and issubclass(cls, Exception)
-            else RemoteError(f"{name}: {message}", name)
-        )
-        error.__cause__ = Exception(trace)
-        return error
+        """The exception in `body`, or a `CodecError` that says why there is none."""
+        try:
+            error = self.decode(body, (), depth=_ERROR_DEPTH + 1)
+        except CodecError as damage:
+            return damage
+        return error if isinstance(error, Exception) else CodecError("an error reply is damaged")

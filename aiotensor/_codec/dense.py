@@ -1,4 +1,4 @@
-"""The elements of strided tensors: what every other tensor and array is made of."""
+"""The elements of strided tensors: what every other tensor is made of."""
 
 import ctypes
 import math
@@ -25,39 +25,43 @@ _DENSE = {name: (dtype, dtype.itemsize) for dtype, name in DENSE_NAMES.items()}
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1)).cast("B")
 
 
-def pack_dense(writer: Writer, tensor: torch.Tensor) -> Node:
+def pack_dense(writer: Writer, tensor: torch.Tensor, share: bool = True) -> Node:
     """The node of a strided tensor that needs no gradient. An identical view is a reference."""
     dtype = tensor.dtype
     shape = tensor.shape
     address = tensor.data_ptr()
     nbytes = tensor.nbytes
-    device = _device.backend.device_of(tensor)
+    device = None
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu:
+        device = _device.backend.device_of(tensor)
+        if device is None and not tensor.is_cpu:
+            raise Refusal(f"a tensor on {tensor.device}", "no backend drives it; send its .cpu()")
     simple = tensor.is_contiguous() and not (
         tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
     )
     key: Any
-    if not nbytes:
-        key = (id(tensor),)
+    placed = address > tensor.storage_offset() * dtype.itemsize
+    if not (placed and share and nbytes):
+        if nbytes and not placed and type(tensor) is torch.Tensor:
+            raise Refusal("a tensor", "its storage holds no memory; send a materialized one")
+        key = (id(tensor),) if share else object()
     elif simple:
         key = address, dtype, shape, device
     else:
         key = address, dtype, shape, device, tensor.stride(), tensor.is_neg(), tensor.is_conj()
-    entry = writer.seen.get(key)
+    seen = writer.seen
+    entry = seen.get(key)
     if entry is not None:
         return [entry[0], REF]
-    if device is None and not tensor.is_cpu:
-        raise Refusal(f"a tensor on {tensor.device}", "no backend drives it; send its .cpu()")
-    if nbytes and not address:
-        raise Refusal("a tensor", "its storage holds no memory; send a materialized one")
 
-    inline = device is None and nbytes <= MAX_INLINE and nbytes <= writer.room
+    inline = device is None and nbytes <= writer.room and nbytes <= MAX_INLINE
     order = None
     elements = tensor
     if not simple:
         elements, order = _in_memory_order(tensor.resolve_conj().resolve_neg())
         shape = elements.shape
         if inline:
-            elements = contiguous(elements)
+            elements = _contiguous(elements)
             address = elements.data_ptr()
     source: Node
     if inline:
@@ -66,7 +70,7 @@ def pack_dense(writer: Writer, tensor: torch.Tensor) -> Node:
     else:
         source = len(writer.parts)
         writer.parts.append(Part(elements, nbytes, device))
-    writer.seen[key] = writer.count, (tensor, elements)
+    seen[key] = writer.count, tensor, elements
     writer.count += 1
     return [DENSE_NAMES[dtype], shape, source, order, TENSOR]
 
@@ -84,7 +88,7 @@ def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int] | No
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in row-major order, as integers: some dtypes have no copy kernel."""
     return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype)).contiguous()
 
@@ -93,19 +97,22 @@ def contiguous(tensor: torch.Tensor) -> torch.Tensor:
 def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
     name, shape, source, order = node
     dtype, itemsize = _DENSE[name]
-    memory = bytearray(source) if type(source) is bytes else reader.take(source)
+    memory: Any = bytearray(source) if type(source) is bytes else reader.take(source)
     nbytes = len(memory)
-    if isinstance(memory, torch.Tensor):
+    flat = shape == [nbytes / itemsize]
+    if not flat and element_count(shape) * itemsize != nbytes:
+        raise ValueError(f"a {name} tensor of shape {shape!r:.80} came with {nbytes} bytes")
+    # No result is a view, since autograd restricts what is done to those.
+    tensor: torch.Tensor
+    if type(memory) is not bytearray and type(memory) is not memoryview:
         tensor = memory.view(dtype) if nbytes else memory.new_empty(0, dtype=dtype)
-    elif nbytes:
-        tensor = torch.frombuffer(memory, dtype=dtype)
+        tensor = tensor.view(shape).detach()
+    elif not nbytes:
+        tensor = torch.empty(shape, dtype=dtype)
     else:
-        tensor = torch.empty(0, dtype=dtype)
-    if shape != [nbytes // itemsize]:
-        if element_count(shape) * itemsize != nbytes:
-            raise ValueError(f"a {name} tensor of shape {shape!r:.80} came with {nbytes} bytes")
-        # In place, so that the result is no view: autograd restricts what is done to those.
-        tensor.resize_(shape)
+        tensor = torch.frombuffer(memory, dtype=dtype)
+        if not flat:
+            tensor.resize_(*shape or [()])
     if order is not None:
         tensor = tensor.permute(order).detach()
     reader.made.append(tensor)
@@ -114,8 +121,8 @@ def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
 
 def element_count(shape: Node) -> int:
     """The number of elements in a shape that a message declares."""
-    if len(shape) > 1024:
-        raise ValueError(f"a shape has {len(shape)} dimensions")
+    if type(shape) is not list or len(shape) > 1024:
+        raise ValueError("a shape is missing, or has over 1024 dimensions")
     for size in shape:
         if type(size) is not int or size < 0:
             raise ValueError(f"a shape has the size {size!r:.40}")

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from gc import get_referents
-from itertools import compress
+from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any
 
 from aiotensor._codec import wire
-from aiotensor._codec.walk import MAP, SCALARS, Reader, Retry, Writer, builds, packs, too_deep
+from aiotensor._codec.walk import MAP, SCALARS, Reader, Retry, TooDeep, Writer, builds, packs
 from aiotensor._codec.wire import Node, Refusal
 
 _BULK = 8
@@ -16,30 +17,39 @@ _LEAVES = SCALARS | {bytes}
 _NESTS = frozenset({list, dict})
 _PLAIN = _LEAVES | _NESTS
 _STR = frozenset({str})
+_TUPLE = frozenset({tuple})
+_KEY = "[{!r:.60}]"
+_flatten = chain.from_iterable
+
+
+def _only(kind: type, level: list[Any], kinds: set[type]) -> list[Any]:
+    if kind not in kinds:
+        return []
+    if len(kinds) == 1:
+        return level
+    return list(compress(level, map(is_, map(type, level), repeat(kind))))
 
 
 def _is_plain(writer: Writer, value: Any, depth: int) -> bool:
     """Whether MessagePack carries `value` exactly: a tree of unshared lists, dicts and leaves.
 
-    It goes level by level, so that every loop runs in C. `get_referents` gives the items of
-    lists and the values of dicts, with their keys unless these are all exact strings.
+    It goes level by level, so that every loop runs in C.
     """
     first = next(iter(value.values() if type(value) is dict else value))
     if writer.careful or type(first) not in _PLAIN:
         return False
     inner: set[int] = set()
-    level = value if type(value) is list else get_referents(value)
+    level = value if type(value) is list else [*value, *value.values()]
     while not (kinds := set(map(type, level))) <= _LEAVES:
         depth -= 1
         if depth < -1 or not kinds <= _PLAIN:
             return False
-        if not kinds <= _NESTS:
-            level = list(compress(level, map(_NESTS.__contains__, map(type, level))))
-        expected = len(inner) + len(level)
-        inner.update(map(id, level))
-        if len(inner) != expected:
+        lists, dicts = _only(list, level, kinds), _only(dict, level, kinds)
+        expected = len(inner) + len(lists) + len(dicts)
+        inner.update(map(id, lists), map(id, dicts))
+        if len(inner) != expected or not _LEAVES.issuperset(map(type, _flatten(dicts))):
             return False
-        level = get_referents(*level)
+        level = [*_flatten(lists), *_flatten(map(dict.values, dicts))]
     if inner:
         if not inner.isdisjoint(writer.unnumbered) or not writer.seen.keys().isdisjoint(inner):
             raise Retry
@@ -55,13 +65,12 @@ def _build_plain(reader: Reader, node: Node, depth: int) -> Any:
     (value,) = node
     if type(value) not in _NESTS:
         raise ValueError("a bulk node holds no container")
-    level = get_referents(value)
-    for _ in range(depth + 1):
-        level = get_referents(*level)
-        if not level:
-            break
-    if level:
-        raise too_deep()
+    # The collector's view of a new list or dict is its items, and it has none of a leaf.
+    level = value if type(value) is list else get_referents(value)
+    while level := get_referents(*level):
+        depth -= 1
+        if depth < -1:
+            raise TooDeep
     reader.made.append(value)
     return value
 
@@ -99,7 +108,7 @@ def build_items(reader: Reader, nodes: Node, depth: int) -> list[Any]:
     return nodes
 
 
-def pack_fields(writer: Writer, fields: Any, depth: int, step: str = ".{!s:.60}") -> Node:
+def _pack_fields(writer: Writer, fields: Any, depth: int, step: str) -> Node:
     """The node of a dict's values, under its keys as they are."""
     scalars = writer.scalars
     pack = writer.pack
@@ -113,7 +122,7 @@ def pack_fields(writer: Writer, fields: Any, depth: int, step: str = ".{!s:.60}"
     return nodes
 
 
-def build_fields(reader: Reader, nodes: Node, depth: int, step: str = ".{!s:.60}") -> Any:
+def _build_fields(reader: Reader, nodes: Node, depth: int, step: str) -> Any:
     """Replace each value of the dict `nodes` by what it stands for."""
     try:
         for key, node in nodes.items():
@@ -123,6 +132,19 @@ def build_fields(reader: Reader, nodes: Node, depth: int, step: str = ".{!s:.60}
         refusal.steps.append(wire.printable(step.format(key)))
         raise
     return nodes
+
+
+def pack_attributes(writer: Writer, attributes: dict[str, Any], depth: int) -> Node:
+    if not _STR.issuperset(map(type, attributes)):
+        raise Refusal("an object", "the name of one of its attributes is not a string")
+    return _pack_fields(writer, attributes, depth, ".{:.60}")
+
+
+def build_attributes(reader: Reader, node: Node, depth: int) -> dict[str, Any]:
+    if type(node) is not dict or not _STR.issuperset(map(type, node)):
+        raise ValueError("an object's attributes are missing")
+    _build_fields(reader, node, depth, ".{:.60}")
+    return node
 
 
 def _check_hashes(keys: list[Any]) -> None:
@@ -150,9 +172,31 @@ def _build_tuple(reader: Reader, node: Node, depth: int) -> Any:
 def _new_list(writer: Writer, value: list[Any], depth: int) -> Node:
     if len(value) >= _BULK and _is_plain(writer, value, depth):
         return [value, wire.PLAIN]
+    if len(value) >= _BULK and depth >= 0 and (rows := _pack_rows(writer, value)):
+        return rows
     node = pack_items(writer, value, depth)
     node.append(wire.LIST)
     return node
+
+
+def _pack_rows(writer: Writer, value: list[Any]) -> Node | None:
+    """The node of a list of equally long tuples of scalars, if `value` is one."""
+    if _TUPLE.issuperset(map(type, value)) and len(set(map(len, value))) == 1:
+        cells = list(_flatten(value))
+        if cells and writer.scalars.issuperset(map(type, cells)):
+            return [len(value[0]), cells, wire.ROWS]
+    return None
+
+
+@builds(wire.ROWS)
+def _build_rows(reader: Reader, node: Node, depth: int) -> Any:
+    width, cells = node
+    if not 0 < width <= len(cells):
+        raise ValueError("rows are wider than all their cells")
+    if depth < 0 or not _NESTS.isdisjoint(map(type, cells)):
+        raise TooDeep
+    reader.made.append(list(zip(*[iter(cells)] * width, strict=True)))
+    return reader.made[-1]
 
 
 @builds(wire.LIST)
@@ -165,18 +209,18 @@ def _new_dict(writer: Writer, value: dict[Any, Any], depth: int) -> Node:
     if len(value) >= _BULK and _is_plain(writer, value, depth):
         return [value, wire.PLAIN]
     if not writer.careful and _STR.issuperset(map(type, value)):
-        return pack_fields(writer, value, depth, "[{!r:.60}]")
+        return _pack_fields(writer, value, depth, _KEY)
     try:
         keys = pack_items(writer, value, depth)
     except Refusal as refusal:
         refusal.steps.append(".keys()")
         raise
-    return [keys, list(pack_fields(writer, value, depth, "[{!r:.60}]").values()), wire.DICT]
+    return [keys, list(_pack_fields(writer, value, depth, _KEY).values()), wire.DICT]
 
 
 @builds(MAP)
 def _build_map(reader: Reader, node: Node, depth: int) -> Any:
-    reader.made.append(build_fields(reader, node, depth, "[{!r:.60}]"))
+    reader.made.append(_build_fields(reader, node, depth, _KEY))
     return node
 
 
@@ -184,7 +228,10 @@ def _build_map(reader: Reader, node: Node, depth: int) -> Any:
 def _build_dict(reader: Reader, node: Node, depth: int) -> Any:
     keys, values = node
     _check_hashes(build_items(reader, keys, depth))
-    return _build_map(reader, dict(zip(keys, values, strict=True)), depth)
+    value = dict(zip(keys, values, strict=True))
+    if len(value) != len(keys):
+        raise Refusal("a dict", "two of its keys arrive as one; use other keys")
+    return _build_map(reader, value, depth)
 
 
 def _new_set(writer: Writer, value: set[Any] | frozenset[Any], depth: int) -> Node:
@@ -262,3 +309,30 @@ def _pack_str(writer: Writer, value: str, depth: int) -> Node:
 def _build_str(reader: Reader, node: Node, depth: int) -> Any:
     (data,) = node
     return bytes.decode(data, errors="surrogatepass")
+
+
+def pack_call(writer: Writer, call: tuple[tuple[Any, ...], dict[str, Any]], depth: int) -> Node:
+    """A whole message of the form `(args, kwargs)`, in one node."""
+    args, kwargs = call
+    step = "[0]"
+    try:
+        node = pack_items(writer, args, depth - 2)
+        step = "[1]"
+        node += writer.pack(kwargs, depth - 1) if kwargs else None, wire.CALL
+    except Refusal as refusal:
+        refusal.steps.append(step)
+        raise
+    return node
+
+
+@builds(wire.CALL)
+def _build_call(reader: Reader, node: Node, depth: int) -> Any:
+    kwargs = node.pop()
+    step = "[0]"
+    try:
+        args = tuple(build_items(reader, node, depth - 1))
+        step = "[1]"
+        return args, {} if kwargs is None else reader.build(kwargs, depth)
+    except Refusal as refusal:
+        refusal.steps.append(step)
+        raise

@@ -1,11 +1,12 @@
 """The state of one encoding and of one decoding, and the tables that they dispatch on.
 
 Both sides number shareable objects in the order in which they are completed, so a later
-mention is a `REF` to a number and no message can describe a cycle.
+mention is a `REF` to a number and no message can describe a cycle. What hashes by its contents,
+as a tuple does, is never numbered: hashing a tower of references would take exponential time.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from aiotensor._codec.wire import (
     INLINE_BUDGET,
@@ -18,6 +19,9 @@ from aiotensor._codec.wire import (
     part_of,
 )
 
+if TYPE_CHECKING:
+    from aiotensor._codec.codec import Codec
+
 Packer: TypeAlias = Callable[["Writer", Any, int], Node]
 """Turns a value into its node, given how many more levels may be entered."""
 
@@ -28,7 +32,10 @@ P = TypeVar("P", bound=Packer)
 B = TypeVar("B", bound=Builder)
 
 PACKERS: dict[type, Packer] = {}
-"""By exact type. The entry for `object` takes every type that has none."""
+"""By exact type."""
+
+FAMILIES: dict[type, Packer] = {}
+"""By base class, for the types that `PACKERS` lacks. `object` is the last resort."""
 
 BUILDERS: dict[int | None, Builder] = {}
 MAP = None
@@ -37,10 +44,14 @@ MAP = None
 SCALARS = frozenset({type(None), bool, int, float, str})
 _CAREFUL_SCALARS = SCALARS - {int, str}
 
+OR_TRUST = "or use trusted=True on both ends"
 
-def packs(*types: type) -> Callable[[P], P]:
+
+def packs(*types: type, subclasses: bool = False) -> Callable[[P], P]:
     def add(packer: P) -> P:
         PACKERS.update(dict.fromkeys(types, packer))
+        if subclasses:
+            FAMILIES.update(dict.fromkeys(types, packer))
         return packer
 
     return add
@@ -60,8 +71,14 @@ def name_of(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-def too_deep() -> Refusal:
-    return Refusal("a value", "it is nested deeper than the limit; flatten it")
+def a(cls: type) -> str:
+    """How an error message speaks of an instance."""
+    return f"an object of type {name_of(cls).removeprefix('builtins.')}"
+
+
+class TooDeep(Refusal):
+    def __init__(self) -> None:
+        super().__init__("a value", "it is nested deeper than max_depth; flatten it")
 
 
 class Retry(Exception):
@@ -71,7 +88,6 @@ class Retry(Exception):
 class Writer:
     """One encoding. The class holds the initial values, which makes an instance cheap."""
 
-    trusted = False
     careful = False
     scalars = SCALARS
     """The types whose values are their own nodes."""
@@ -81,35 +97,41 @@ class Writer:
     unnumbered: frozenset[int] | set[int] = frozenset()
     """Ids of the containers inside `PLAIN` nodes."""
 
-    def __init__(self) -> None:
+    def __init__(self, codec: "Codec") -> None:
+        self.codec = codec
         self.parts: list[Part] = []
         # Entries hold their object, so that no id or address is reused during the walk.
-        self.seen: dict[Any, tuple[int, object] | None] = {}
+        self.seen: dict[Any, tuple[Any, ...] | None] = {}
 
-    def take_care(self) -> None:
+    def take_care(self) -> "Writer":
         """Look at every integer and string, and take no container in bulk."""
         self.careful = True
         self.scalars = _CAREFUL_SCALARS
+        return self
 
     def pack(self, value: Any, depth: int) -> Node:
         kind = type(value)
         if kind in self.scalars:
             return value
         if depth < 0:
-            raise too_deep()
-        return (PACKERS.get(kind) or PACKERS[object])(self, value, depth - 1)
+            raise TooDeep
+        packer = PACKERS.get(kind)
+        if packer is None:
+            for base in kind.__mro__:
+                if base in FAMILIES:
+                    break
+            packer = FAMILIES[base]
+        return packer(self, value, depth - 1)
 
-    def shared(self, value: object, packer: Packer, depth: int) -> Node:
-        """The node from `packer` when `value` is first met, and a reference after that."""
-        key = id(value)
+    def shared(self, value: object, packer: Packer, depth: int, key: object = None) -> Node:
+        """The node from `packer` when `value` (or `key`) is first met, and a reference later."""
+        if key is None:
+            key = id(value)
         seen = self.seen
         if key in seen:
             entry = seen[key]
             if entry is None:
-                raise Refusal(
-                    f"a {name_of(type(value))}",
-                    "it contains itself; break the cycle, or use trusted=True on both ends",
-                )
+                raise Refusal(a(type(value)), f"it contains itself; break the cycle, {OR_TRUST}")
             return [entry[0], REF]
         if key in self.unnumbered:
             raise Retry
@@ -119,7 +141,7 @@ class Writer:
         self.count += 1
         return node
 
-    def blob(self, data: bytes | bytearray) -> Node:
+    def blob(self, data: bytes | bytearray | memoryview) -> Node:
         """`data` itself if it fits in the body, or else the index of a new part."""
         size = len(data)
         if size <= MAX_INLINE and size <= self.room:
@@ -132,50 +154,41 @@ class Writer:
 class Reader:
     """One decoding. Any error but a `Refusal` means that the message is damaged."""
 
-    __slots__ = ("allowed", "buffers", "made", "origin", "trusted")
+    __slots__ = ("buffers", "codec", "made", "origin")
 
-    def __init__(
-        self, buffers: Buffers, origin: str, allowed: dict[str, type], trusted: bool
-    ) -> None:
+    def __init__(self, codec: "Codec", buffers: Buffers, origin: str) -> None:
+        self.codec = codec
         self.buffers: list[Any] = [*buffers]
         self.origin = origin
-        self.allowed = allowed
-        self.trusted = trusted
         self.made: list[Any] = []
 
     def build(self, node: Node, depth: int) -> Any:
         kind = type(node)
         if kind is list:
-            if depth < 0:
-                raise too_deep()
-            return BUILDERS[node.pop()](self, node, depth - 1)
-        if kind is dict:
-            if depth < 0:
-                raise too_deep()
-            return BUILDERS[MAP](self, node, depth - 1)
-        return node
+            tag = node.pop()
+        elif kind is dict:
+            tag = MAP
+        else:
+            return node
+        if depth < 0:
+            raise TooDeep
+        return BUILDERS[tag](self, node, depth - 1)
+
+    def fresh(self, node: Node, depth: int, kind: type) -> Any:
+        """A value of exactly `kind` that is no reference, so copying it multiplies nothing."""
+        is_reference = type(node) is list and node[-1] == REF
+        if is_reference or type(value := self.build(node, depth)) is not kind:
+            raise ValueError(f"a {kind.__name__} is missing")
+        return value
 
     def take(self, source: Node) -> Any:
-        """The memory that a blob names. Each part is handed out once, so nothing multiplies."""
+        """The memory that a blob names. Each part is handed out once."""
         if type(source) is bytes:
             return bytearray(source)
-        buffer = self.buffers[source]
-        if buffer is None or source < 0:
-            raise ValueError(f"part {source} is used twice")
+        if not 0 <= source < len(self.buffers) or (buffer := self.buffers[source]) is None:
+            raise ValueError(f"part {source} is missing")
         self.buffers[source] = None
         return buffer
-
-    def find(self, name: str) -> Any:
-        """The allowed class called `name`."""
-        cls = self.allowed.get(name)
-        if cls is None:
-            short = name.rpartition(".")[2]
-            raise Refusal(
-                f"a {name!r:.200}",
-                f"the receiver does not allow that type; give it allow=[{repr(short)[1:-1]:.80}], "
-                "or name the type in the function's annotations",
-            )
-        return cls
 
 
 @builds(REF)

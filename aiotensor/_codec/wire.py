@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import msgspec
+import numpy as np
 import torch
 
 Node: TypeAlias = Any
@@ -37,7 +38,12 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     REGISTERED,
     ERROR,
     PICKLE,
-) = range(22)
+    CLASS,
+    WRAPPER,
+    OBJECT_ARRAY,
+    NUMPY_DTYPE,
+    ROWS,
+) = range(27)
 
 MAX_INLINE = 16 << 10
 """The most bytes of one tensor, array or bytes object that are copied into the body."""
@@ -63,16 +69,13 @@ class Part:
         return f"Part(nbytes={self.nbytes}, device={self.device})"
 
 
-def part_of(data: bytes | bytearray) -> Part:
+def part_of(data: bytes | bytearray | memoryview) -> Part:
     """A part that borrows `data`, and keeps it from being resized meanwhile."""
     # torch warns about read-only memory, although nothing writes to a part.
-    view = memoryview(data)
-    if isinstance(data, bytes):
-        address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value
-        alias: Any = (ctypes.c_char * len(data)).from_address(address or 0)
-        alias.owner = data
-        view = memoryview(alias)
-    return Part(torch.frombuffer(view, dtype=torch.uint8), len(data))
+    owner = np.frombuffer(data, np.uint8)
+    alias: Any = (ctypes.c_char * len(data)).from_address(owner.ctypes.data)
+    alias.owner = owner
+    return Part(torch.frombuffer(alias, dtype=torch.uint8), len(data))
 
 
 class Refusal(Exception):
@@ -83,11 +86,12 @@ class Refusal(Exception):
         self.why = why
         self.steps: list[str] = []
 
-    def explain(self) -> str:
+    def explain(self, origin: str = "") -> str:
+        source = f" of {printable(origin)}" if origin else ""
         steps = self.steps[::-1]
         if len(steps) > 16:
             steps[8:-8] = ["..."]
-        return f"{self.what} at value{''.join(steps)}: {self.why}"
+        return f"{self.what} at value{''.join(steps)}{source}: {self.why}"
 
 
 def printable(text: str) -> str:
@@ -105,7 +109,6 @@ def _no_extensions(code: int, data: memoryview) -> NoReturn:
 
 
 dump = msgspec.msgpack.Encoder().encode
-dump_into = msgspec.msgpack.Encoder().encode_into
 skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
 """Checks, allocating nothing, that every declared length is there. It must precede `parse`."""
 parse = msgspec.msgpack.Decoder(ext_hook=_no_extensions).decode

@@ -1,0 +1,137 @@
+"""Tensors that are not strided arrays of elements, each as a few tensors that are.
+
+torch's kernels trust indices and offsets, so these are checked on arrival.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aiotensor._codec.dense import DTYPES, build_dense, element_count, pack_dense
+from aiotensor._codec.walk import Reader, Writer, builds
+from aiotensor._codec.wire import LAYOUT, Node, Refusal
+
+_BY_ROW = {"sparse_csr", "sparse_bsr"}
+_BY_COLUMN = {"sparse_csc", "sparse_bsc"}
+_MKLDNN = "_mkldnn"
+
+
+def _short(named: object) -> str:
+    return str(named).removeprefix("torch.")
+
+
+def pack_layout(writer: Writer, tensor: Tensor, depth: int) -> Node:
+    """The node of a sparse, nested, quantized, MKL-DNN or meta tensor that needs no gradient."""
+    kind, facts, pieces = _take_apart(tensor)
+    # Jagged tensors can be combined only if they have one offsets object, so those are shared.
+    share = kind == "jagged"
+    return [kind, facts, [pack_dense(writer, p, share) for p in pieces], LAYOUT]
+
+
+def _take_apart(tensor: Any) -> tuple[str, Any, list[Tensor]]:
+    kind = _short(tensor.layout)
+    if tensor.is_meta and kind == "strided":
+        return "meta", [_short(tensor.dtype), tensor.shape, tensor.stride()], []
+    if kind == "jagged":
+        ragged = next(dim for dim, size in enumerate(tensor.shape) if not isinstance(size, int))
+        lengths = [] if tensor.lengths() is None else [tensor.lengths()]
+        return kind, ragged, [tensor.values().detach(), tensor.offsets(), *lengths]
+    if tensor.is_nested:
+        return "nested", _short(tensor.dtype), list(tensor.unbind())
+    if kind == "sparse_coo":
+        # The public accessors refuse an uncoalesced tensor, and coalescing would change it.
+        return kind, [tensor.shape, tensor.is_coalesced()], [tensor._indices(), tensor._values()]
+    if kind in _BY_ROW:
+        return kind, tensor.shape, [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if kind in _BY_COLUMN:
+        return kind, tensor.shape, [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if kind == _MKLDNN:
+        return kind, None, [tensor.to_dense()]
+    if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
+        dtype, integers = _short(tensor.dtype), tensor.int_repr().contiguous()
+        if tensor.qscheme() == torch.per_tensor_affine:
+            return "quantized", [dtype, tensor.q_scale(), tensor.q_zero_point()], [integers]
+        channels = [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
+        return "quantized", [dtype, tensor.q_per_channel_axis()], [integers, *channels]
+    raise Refusal(f"a {tensor.dtype} tensor of layout {kind}", "send a dense, unquantized copy")
+
+
+@builds(LAYOUT)
+def _build(reader: Reader, node: Node, depth: int) -> Tensor:
+    kind, facts, nodes = node
+    if kind == "jagged":
+        pieces = [reader.build(piece, 0) for piece in nodes]
+    else:
+        pieces = [build_dense(reader, piece[:-1], depth) for piece in nodes]
+    if kind in _BY_ROW or kind in _BY_COLUMN:
+        element_count(facts)
+        layout = getattr(torch, kind)
+        tensor = _sparse(torch.sparse_compressed_tensor, pieces, size=facts, layout=layout)
+    else:
+        tensor = _ASSEMBLERS[kind](facts, *pieces)
+    reader.made.append(tensor)
+    return tensor
+
+
+def _sparse(make: Callable[..., Tensor], pieces: list[Tensor], **facts: Any) -> Tensor:
+    *indices, values = pieces
+    if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
+        raise ValueError("a sparse tensor's indices are not integers")
+    indices = [index.contiguous() for index in indices]
+    if not values.is_cpu:
+        # On a device, a failed check is an assertion that ruins the whole process.
+        stand_in = torch.empty(values.shape, dtype=values.dtype)
+        make(*(index.cpu() for index in indices), stand_in, check_invariants=True, **facts)
+    return make(*indices, values, device=values.device, check_invariants=values.is_cpu, **facts)
+
+
+def _coo(facts: Node, *pieces: Tensor) -> Tensor:
+    shape, coalesced = facts
+    element_count(shape)
+    return _sparse(torch.sparse_coo_tensor, list(pieces), size=shape, is_coalesced=coalesced)
+
+
+def _meta(facts: Node) -> Tensor:
+    name, shape, strides = facts
+    element_count(shape)
+    return torch.empty_strided(shape, strides, dtype=DTYPES[name], device="meta")
+
+
+def _jagged(ragged: int, values: Tensor, offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
+    starts = offsets.cpu().long()
+    sizes = starts.diff() if lengths is None else lengths.cpu().long()
+    limit = values.shape[ragged - 1]
+    inside = (starts >= 0).all() and (starts <= limit).all() and (sizes >= 0).all()
+    if starts.shape != (len(sizes) + 1,) or sizes.dim() != 1 or ragged < 1 or not inside:
+        raise ValueError("a jagged tensor's offsets are not valid")
+    if (sizes > limit - starts[:-1]).any():
+        raise ValueError("a jagged tensor's rows pass the end of its values")
+    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=ragged)
+
+
+def _nested(name: str, *rows: Tensor) -> Tensor:
+    return torch.nested.nested_tensor(list(rows), dtype=DTYPES[name])
+
+
+def _quantized(facts: Node, integers: Tensor, *channels: Tensor) -> Tensor:
+    name, *rest = facts
+    if integers.dtype != {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}[name]:
+        raise ValueError(f"a {name} tensor came with {integers.dtype} elements")
+    quantize: Any = torch.quantize_per_channel if channels else torch.quantize_per_tensor
+    zeros = torch.zeros(integers.shape, device=integers.device)
+    tensor: Tensor = quantize(zeros, *channels, *rest, DTYPES[name])
+    # Quantizing real values again would round them: write the integers themselves.
+    integers.new_empty(0).set_(tensor.untyped_storage(), 0, integers.shape).copy_(integers)
+    return tensor
+
+
+_ASSEMBLERS: dict[str, Callable[..., Tensor]] = {
+    "sparse_coo": _coo,
+    "meta": _meta,
+    "jagged": _jagged,
+    "nested": _nested,
+    "quantized": _quantized,
+    _MKLDNN: lambda facts, dense: dense.to_mkldnn(),
+}

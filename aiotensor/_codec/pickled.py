@@ -1,0 +1,134 @@
+"""Any object, between trusted peers: one pickle of the whole value, with its tensors kept out."""
+
+import io
+import pickle
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from aiotensor._codec.arrays import is_cupy_array
+from aiotensor._codec.names import pack_class
+from aiotensor._codec.registry import HANDLES
+from aiotensor._codec.tensors import is_torchs_own, is_wrapper, pack_tensor
+from aiotensor._codec.walk import Reader, Writer, a, builds
+from aiotensor._codec.wire import PICKLE, Node, Refusal, printable
+from aiotensor._errors import CodecError
+
+
+def _leaf(index: int) -> Any:
+    """Stands in a pickle for a node beside it. The unpickler replaces this function."""
+    raise CodecError("this pickle can be read only together with its message")
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor that leaves its pickling to torch."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    stock = type(value).__reduce_ex__ in (
+        torch.Tensor.__reduce_ex__,
+        torch.nn.Parameter.__reduce_ex__,
+    )
+    return is_torchs_own(value) or (stock and not is_wrapper(value))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, writer: Writer, depth: int) -> None:
+        super().__init__(file, protocol=5)
+        self.writer = writer
+        self.depth = depth
+        self.leaves: list[Node] = []
+        self.latest: object = None
+
+    def reducer_override(self, value: Any) -> Any:
+        self.latest = value
+        cls = type(value)
+        attributes = None
+        if _is_plain_tensor(value):
+            node = pack_tensor(self.writer, value, self.depth, {})
+            attributes = None if is_torchs_own(value) else vars(value) or None
+        elif (
+            cls in HANDLES
+            or is_cupy_array(value)
+            or (cls is np.ndarray and value.dtype.kind in "biufcmMSU" and not value.dtype.metadata)
+        ):
+            node = self.writer.pack(value, self.depth)
+        elif isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__"):
+            node = pack_class(self.writer, value)
+        else:
+            return super().reducer_override(value)
+        self.leaves.append(node)
+        return _leaf, (len(self.leaves) - 1,), attributes, None, None, _set_attributes
+
+
+def pack_pickled(writer: Writer, value: Any, depth: int) -> Node:
+    file = io.BytesIO()
+    pickler = _Pickler(file, writer, depth)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        refusal = error
+        if not isinstance(refusal, Refusal):
+            why = f"it can't be pickled ({error}); send what describes it"
+            refusal = Refusal(a(type(pickler.latest)), why)
+        refusal.steps += _steps_to(pickler.latest, value)
+        raise refusal from None
+    return [pickler.leaves, writer.blob(file.getvalue()), PICKLE]
+
+
+def _steps_to(target: object, root: object) -> list[str]:
+    """The way from `target` out to `root`, through containers and attributes."""
+    pending: deque[tuple[Any, Any]] = deque([(root, None)])
+    seen = set()
+    while pending:
+        value, way = pending.popleft()
+        if value is target:
+            steps = []
+            while way is not None:
+                form, key, way = way
+                steps.append(form.format(key))
+            return steps
+        if id(value) in seen or isinstance(value, type | type(io)):
+            continue
+        seen.add(id(value))
+        items: Iterable[tuple[Any, Any]] = ()
+        if isinstance(value, dict):
+            items = value.items()
+        elif isinstance(value, list | tuple):
+            items = enumerate(value)
+        pending += [(item, ("[{!r:.60}]", key, way)) for key, item in items]
+        attributes = vars(value) if type(value).__dictoffset__ else {}
+        pending += [(item, (".{}", key, way)) for key, item in attributes.items()]
+    return [" (inside)"]
+
+
+class _Unpickler(pickle.Unpickler):
+    leaves: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _leaf.__name__):
+            return self.leaves.__getitem__
+        return super().find_class("__main__" if module == "__mp_main__" else module, name)
+
+
+@builds(PICKLE)
+def _build(reader: Reader, node: Node, depth: int) -> Any:
+    if not reader.codec.trusted:
+        raise Refusal(
+            "a pickled object",
+            "the receiver does not trust the sender; set trusted=True on both ends or on neither",
+        )
+    leaves, source = node
+    unpickler = _Unpickler(io.BytesIO(reader.take(source)))
+    unpickler.leaves = [reader.build(leaf, depth + 1) for leaf in leaves]
+    try:
+        return unpickler.load()
+    except Exception as error:
+        raise Refusal("a pickled object", printable(f"loading it raised {error!r:.500}")) from error
