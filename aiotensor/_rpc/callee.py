@@ -50,6 +50,7 @@ class Callee:
         self._deadlines = Deadlines(self.loop, self.running, self.expire)
         self._clock = CallerClock(same_host=link.address.scheme == "unix")
         self._last = 0
+        self._nbytes = 0
         self._draining = False
         self._lost = False
         self.alive.add(self)
@@ -78,6 +79,9 @@ class Callee:
                 raise PeerLost(f"the server at {self.link.address} is closing")
             if len(self.running) >= self._limits.max_calls:
                 raise self._full("calls in flight", "max_calls")
+            nbytes = len(body) + sum(map(len, buffers)) if buffers else len(body)
+            if self._nbytes + nbytes > self._limits.max_queued_bytes:
+                raise self._full("bytes of arguments in flight", "max_queued_bytes")
             directory = self.objects.get(request.object) if request.object else self._directory
             if directory is None:
                 raise PeerLost("the remote object is closed")
@@ -96,10 +100,10 @@ class Callee:
             self._last = channel
         context = directory.context.copy()
         if kind == m.STREAM:
-            feed = self.feeds[channel] = Feed(self, channel, now + left, request.window)
+            feed = self.feeds[channel] = Feed(self, channel, now + left, nbytes, request.window)
             self._start(feed, feed.run(handler, args, kwargs), context)
             return
-        scope = Scope(self, channel, now + left)
+        scope = Scope(self, channel, now + left, nbytes)
         if kind == m.CREATE:
             self.objects[channel] = None
             self._start(scope, handling.create(scope, directory, handler, args, kwargs), context)
@@ -137,7 +141,7 @@ class Callee:
 
     def _full(self, what: str, limit: str) -> Overloaded:
         most = getattr(self._limits, limit)
-        return Overloaded(f"this connection has {most} {what}, the server's limit ({limit})")
+        return Overloaded(f"the server takes at most {most} {what} on one connection ({limit})")
 
     def _control(self, kind: int, channel: int, meta: bytes) -> None:
         if kind == m.CREDIT:
@@ -179,6 +183,8 @@ class Callee:
         self.track(scope, start_task(coroutine, self.state, loop=self.loop, context=context))
 
     def track(self, scope: Scope, work: "asyncio.Future[Any]") -> None:
+        if scope.work is None:
+            self._nbytes += scope.nbytes
         scope.work = work
         self.running[scope.channel] = scope
         self._deadlines.watch(scope.deadline, scope.channel)
@@ -189,6 +195,7 @@ class Callee:
         self.served += 1
         if scope.work is not None:
             scope.work = None
+            self._nbytes -= scope.nbytes
             self.running.pop(scope.channel, None)
             if self._draining:
                 self._close_if_idle()

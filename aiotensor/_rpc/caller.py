@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 from weakref import WeakSet
 
 from aiotensor._codec import Codec, Part
@@ -44,6 +44,11 @@ class Call(Future[Any]):
     def _expire(self, error: DeadlineExceeded) -> None:
         assert self._caller is not None
         self._caller.abandon(self._channel, error)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a call's future has no attribute {name!r}: await it first")
 
     def _wind_down(self) -> None:
         """The peer is being closed. A call is waited for."""
@@ -124,6 +129,9 @@ class Caller:
             else:
                 link.send(kind, channel, meta, body, parts, options.copy)
                 link.expect()
+        if parts and target._object:
+            # Dropping the handle frees the object, and word of that could overtake the parts.
+            call.add_done_callback(lambda _: target)
         call._caller = self
         call._channel = channel
         call._timeout = timeout

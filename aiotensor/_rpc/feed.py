@@ -11,7 +11,7 @@ from aiotensor._errors import Overloaded
 from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import wrap
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.handling import Args, Kwargs, begin, report, send_failure
+from aiotensor._rpc.handling import Args, Kwargs, begin, report
 from aiotensor._rpc.scope import Scope
 from aiotensor._rpc.service import Handler
 from aiotensor._state import neutral
@@ -26,8 +26,10 @@ _TURN = 200e-6
 class Feed(Scope):
     """A stream that is being served. One task runs it all, so the generator has its own state."""
 
-    def __init__(self, callee: "Callee", channel: int, deadline: float, window: int) -> None:
-        super().__init__(callee, channel, deadline)
+    def __init__(
+        self, callee: "Callee", channel: int, deadline: float, nbytes: int, window: int
+    ) -> None:
+        super().__init__(callee, channel, deadline, nbytes)
         self._room = window
         self._sent = 0
         self._turn_ends = 0.0
@@ -51,9 +53,9 @@ class Feed(Scope):
         except BaseException as error:
             if self.cancelled and isinstance(error, asyncio.CancelledError):
                 callee.tell(m.END, self.channel, m.COUNT.pack(self._sent))
-            elif self.cancelled:  # The caller waits to hear how the cleanup went.
-                send_failure(self, handler, error)
-            report(self, handler, error)
+            else:
+                # A reader that has stopped the stream still waits to hear how its cleanup went.
+                report(self, handler, error, awaited=not callee.link.closed)
         finally:
             callee.feeds.pop(self.channel, None)
             callee.finish(self)

@@ -5,6 +5,7 @@ with `Callee.finish`.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -24,6 +25,8 @@ from aiotensor._state import neutral
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_log = logging.getLogger("aiotensor")
+
 
 def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
     callee = scope.callee
@@ -33,17 +36,13 @@ def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Non
             around.set(partial(_on_worker_thread, scope))
         result = handler.fn(*args, **kwargs)
         if is_pending(result):
-            future = wrap(result)
-            future.add_done_callback(partial(callee.state.call, _settled, scope, handler))
-            scope.started = True
-            callee.track(scope, future)
+            _reply_when_done(scope, handler, result)
             return
     except BaseException as error:
-        callee.finish(scope)
         report(scope, handler, error)
     else:
         callee.reply(scope, result)
-        callee.finish(scope)
+    callee.finish(scope)
 
 
 def _on_worker_thread(scope: Scope, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -60,15 +59,24 @@ def _on_worker_thread(scope: Scope, fn: Callable[..., Any], args: Args, kwargs: 
         return Captured(body, copy_parts(parts))
 
 
+def _reply_when_done(scope: Scope, handler: Handler, pending: object) -> None:
+    future, state = wrap(pending), scope.callee.state
+    future.add_done_callback(lambda done: state.call(_settled, scope, handler, done))
+    scope.started = True
+    scope.callee.track(scope, future)
+
+
 def _settled(scope: Scope, handler: Handler, future: "asyncio.Future[Any]") -> None:
     try:
         result = future.result()
+        if is_pending(result) and not scope.cancelled:
+            _reply_when_done(scope, handler, result)
+            return
     except BaseException as error:
         report(scope, handler, error)
     else:
         scope.callee.reply(scope, result)
-    finally:
-        scope.callee.finish(scope)
+    scope.callee.finish(scope)
 
 
 def begin(scope: Scope) -> bool:
@@ -83,7 +91,7 @@ async def run_coroutine(scope: Scope, handler: Handler, args: Args, kwargs: Kwar
     try:
         if begin(scope):
             result = await handler.fn(*args, **kwargs)
-            if is_pending(result):
+            while is_pending(result):
                 result = await wrap(result)
             scope.callee.reply(scope, result)
     except BaseException as error:
@@ -110,15 +118,13 @@ async def create(
         callee.finish(scope)
 
 
-def report(scope: Scope, handler: Handler, error: BaseException) -> None:
+def report(scope: Scope, handler: Handler, error: BaseException, awaited: bool = False) -> None:
     """Answer with what a handler raised. What is meant to end the process still does."""
-    if not scope.cancelled:
-        send_failure(scope, handler, error)
+    if awaited or not scope.cancelled:
+        # A handler that lets a PeerLost out has run, whatever the error says of its own call.
+        not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
+        scope.callee.send_error(scope.channel, error, m.NOT_RUN if not_run else m.RAN)
+    elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
+        _log.warning("a handler failed after its request was cancelled", exc_info=error)
     if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
         raise error
-
-
-def send_failure(scope: Scope, handler: Handler, error: BaseException) -> None:
-    # A handler that lets a PeerLost out has itself run, whatever the error says of its own call.
-    not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
-    scope.callee.send_error(scope.channel, error, m.NOT_RUN if not_run else m.RAN)

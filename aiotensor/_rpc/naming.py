@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from aiotensor._codec import Codec
-from aiotensor._rpc.service import Handler, exposed_name
+from aiotensor._rpc.service import Handler, exposed_names
 
 if TYPE_CHECKING:
     from aiotensor._rpc.target import Target
@@ -30,14 +31,13 @@ class Names:
                 f"a call takes a name or a function, not a {type(fn).__name__}: "
                 "write rpc_call(to, fn, x), not rpc_call(to, fn(x))"
             )
-        name = None if target._object else exposed_name(fn)
-        if self.codec.trusted and not target._object:
+        name: str | None = getattr(fn, "__name__", None)
+        if not target._object:
             service = target._service
-            if name is None or service is None:
-                return name
-            known = service._handlers.get(name)
-            return name if known is not None and known.fn == fn else None
-        name = name or getattr(fn, "__name__", None)
+            exposed = _exposed_as(fn, name) if service is None else service.name_of(fn)
+            if self.codec.trusted:
+                return exposed
+            name = exposed or name
         if name is None or name == "<lambda>":
             raise TypeError(
                 f"{fn!r} has no name, and only a trusted peer takes a function itself: "
@@ -47,6 +47,16 @@ class Names:
         return name
 
     def _allow(self, fn: Callable[..., Any]) -> None:
-        if (inspect.isfunction(fn) or inspect.isclass(fn)) and fn not in self._allowed:
+        if fn not in self._allowed:
             Handler(fn).allow_in(self.codec)
-            self._allowed.add(fn)
+            with suppress(TypeError):  # It can't be weakly referenced.
+                self._allowed.add(fn)
+
+
+def _exposed_as(fn: Callable[..., Any], own: str | None) -> str | None:
+    names = exposed_names(fn)
+    if own in names:
+        return own
+    if len(names) > 1:
+        raise TypeError(f"{fn!r} is exposed as each of {sorted(names)}: call it by one of them")
+    return next(iter(names), None)

@@ -20,7 +20,7 @@ class Opening(Coroutine[Any, Any, T]):
         self._name = name
         self._coroutine = coroutine
         # Python's "was never awaited" warning goes by this name.
-        coroutine.__qualname__ = name
+        coroutine.__qualname__ = name  # type: ignore[attr-defined]
 
     def send(self, value: Any) -> Any:
         return self._coroutine.send(value)

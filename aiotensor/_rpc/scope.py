@@ -23,8 +23,9 @@ class Scope:
     """Nobody waits for the reply any more."""
     _children: "set[Call] | None" = None
 
-    def __init__(self, callee: "Callee", channel: int, deadline: float) -> None:
+    def __init__(self, callee: "Callee", channel: int, deadline: float, nbytes: int) -> None:
         self.callee = callee
+        self.nbytes = nbytes
         self.channel = channel
         self.deadline = deadline
         """Infinite once the request is over: a task that outlives its handler is on its own."""

@@ -1,7 +1,7 @@
 """The functions and classes that a process lets others call."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -15,15 +15,15 @@ from aiotensor._state import refuse_mode_decorated_async
 F = TypeVar("F", bound=Callable[..., Any])
 Kind: TypeAlias = Literal["function", "coroutine", "generator", "class"]
 
-_exposed_names: WeakKeyDictionary[Callable[..., Any], str] = WeakKeyDictionary()
+_exposed_names: WeakKeyDictionary[Callable[..., Any], set[str]] = WeakKeyDictionary()
 
 
-def exposed_name(fn: Callable[..., Any]) -> str | None:
-    """The name under which some service of this process last exposed `fn`."""
+def exposed_names(fn: Callable[..., Any]) -> Collection[str]:
+    """The names under which the services of this process expose `fn`."""
     try:
-        return _exposed_names.get(fn)
+        return _exposed_names.get(fn, ())
     except TypeError:  # It can't be hashed, or weakly referenced.
-        return None
+        return ()
 
 
 def _kind_of(fn: Callable[..., Any]) -> Kind:
@@ -114,12 +114,19 @@ class Service:
         handler.methods  # noqa: B018 - refuses a bad method now, not at its first call
         self._handlers[name] = handler
         with suppress(TypeError):
-            _exposed_names[fn] = name
+            _exposed_names.setdefault(fn, set()).add(name)
         return fn
 
     @property
     def handlers(self) -> Mapping[str, Handler]:
         return MappingProxyType(self._handlers)
+
+    def name_of(self, fn: Callable[..., Any]) -> str | None:
+        handlers = self._handlers
+        for name in exposed_names(fn) or handlers:
+            if name in handlers and handlers[name].fn == fn:
+                return name
+        return None
 
     def allow_in(self, codec: Codec) -> None:
         for handler in self._handlers.values():
