@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import sys
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
@@ -134,22 +135,21 @@ async def _iterate(
     lane: Lane, generator: Generator[T, None, Any], strand: Strand
 ) -> AsyncGenerator[T, None]:
     """Each step takes a turn of its own, and none runs ahead of the consumer."""
-    variables = contextvars.copy_context()
-    previous: Future[Any] | None = None
+    variables, alone = contextvars.copy_context(), threading.Lock()
+
+    def turn(*args: Any) -> None:
+        with alone:  # On a lane of several threads, the cleanup could overtake a cancelled step.
+            variables.run(strand.step, _take_turn, *args)
 
     def step(fn: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        turn = (_take_turn, future, lane, functools.partial(fn, *args), True)
-        lane.submit(variables.run, _start, future, strand.step, *turn)
+        lane.submit(_start, future, turn, future, lane, functools.partial(fn, *args), True)
         return future
 
     try:
-        # Shielded, so that the cleanup can wait for a step that was under way.
-        while (item := await asyncio.shield(previous := step(next, generator, _END))) is not _END:
+        while (item := await step(next, generator, _END)) is not _END:
             yield item
     finally:
-        if previous is not None and not previous.done():
-            await asyncio.wait([previous])
         await asyncio.shield(step(generator.close))
 
 
