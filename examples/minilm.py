@@ -1,0 +1,45 @@
+"""The sentence encoder that several examples serve."""
+
+import zlib
+
+import torch
+from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_TOKENS = 256
+
+
+class Encoder:
+    """all-MiniLM-L6-v2; with `seeded`, its architecture with seeded weights and no download."""
+
+    def __init__(self, seeded: bool = False) -> None:
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.tokenizer = None if seeded else AutoTokenizer.from_pretrained(NAME)
+        if seeded:
+            torch.manual_seed(0)
+            shape = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+            model = BertModel(BertConfig(num_attention_heads=12, **shape))
+        else:
+            model = AutoModel.from_pretrained(NAME)
+        self.model = model.to(self.device).eval()
+
+    def tokenize(self, sentences: list[str]) -> list[list[int]]:
+        if self.tokenizer is not None:
+            return self.tokenizer(sentences, truncation=True, max_length=MAX_TOKENS)["input_ids"]
+        words = (sentence.lower().split()[: MAX_TOKENS - 2] for sentence in sentences)
+        return [
+            [101, *(1000 + zlib.crc32(w.encode()) % 29000 for w in each), 102] for each in words
+        ]
+
+    def __call__(self, sentences: list[str]) -> torch.Tensor:
+        """One unit vector for each sentence, on the model's device."""
+        return self.embed_tokens(self.tokenize(sentences))
+
+    @torch.inference_mode()
+    def embed_tokens(self, rows: list[list[int]]) -> torch.Tensor:
+        width = max(map(len, rows))
+        ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
+        mask = torch.arange(width) < torch.tensor([[len(row)] for row in rows])
+        ids, mask = (each.to(self.device, non_blocking=True) for each in (ids, mask))
+        states = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+        return torch.nn.functional.normalize((states * mask.unsqueeze(-1)).sum(1), dim=-1)
