@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from torch.utils.dlpack import from_dlpack
 
 from aiotensor._codec import wire
 from aiotensor._codec.dense import element_count
@@ -124,7 +125,7 @@ def _new_cupy(writer: Writer, array: Any, depth: int) -> Node:
         if array.nbytes:
             alias = cupy.from_dlpack(flat)
             cupy.copyto(cupy.ndarray(array.shape, array.dtype, alias.data), array)
-            torch.from_dlpack(alias)
+            from_dlpack(alias)
     writer.parts.append(Part(flat, array.nbytes, device))
     return [_CUPY, description, array.shape, len(writer.parts) - 1, wire.ARRAY]
 
@@ -139,5 +140,5 @@ def _to_cupy(flat: torch.Tensor, dtype: Any, shape: list[int]) -> Any:
         # A copy in CuPy's own pool, since torch's would not know the streams that will use it.
         alias = cupy.from_dlpack(flat)
         array = cupy.ndarray(tuple(shape), dtype, alias.data).copy()
-        torch.from_dlpack(alias)
+        from_dlpack(alias)
         return array

@@ -123,7 +123,7 @@ def _quantized(facts: Node, integers: Tensor, *channels: Tensor) -> Tensor:
     zeros = torch.zeros(integers.shape, device=integers.device)
     tensor: Tensor = quantize(zeros, *channels, *rest, DTYPES[name])
     # Quantizing real values again would round them: write the integers themselves.
-    integers.new_empty(0).set_(tensor.untyped_storage(), 0, integers.shape).copy_(integers)
+    integers.new_empty(0).set_(tensor.untyped_storage()).copy_(integers.flatten())
     return tensor
 
 

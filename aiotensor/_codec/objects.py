@@ -108,7 +108,7 @@ def _new(writer: Writer, value: Any, depth: int) -> Node:
     name = pack_class(writer, cls)
     contents = writer.pack(_BASES[plan.base][1](value), depth + 1)
     try:
-        state = plan.getstate(value)
+        state: Any = plan.getstate(value)
     except Exception as error:
         raise Refusal(a(cls), f"its __getstate__ raised {error!r}") from error
     if plan.setstate is not None and state is not None:

@@ -1,83 +1,20 @@
 """Python's own containers and scalars."""
 
 from collections import Counter
-from gc import get_referents
-from itertools import chain, compress, repeat
-from operator import is_
 from typing import Any
 
 from aiotensor._codec import wire
-from aiotensor._codec.walk import MAP, SCALARS, Reader, Retry, TooDeep, Writer, builds, packs
+from aiotensor._codec.bulk import BULK, is_plain, pack_rows
+from aiotensor._codec.walk import MAP, NESTS, Reader, Writer, builds, packs
 from aiotensor._codec.wire import Node, Refusal
 
-_BULK = 8
-"""The length from which a container is worth scanning for the bulk path."""
-
-_LEAVES = SCALARS | {bytes}
-_NESTS = frozenset({list, dict})
-_PLAIN = _LEAVES | _NESTS
 _STR = frozenset({str})
-_TUPLE = frozenset({tuple})
 _KEY = "[{!r:.60}]"
-_flatten = chain.from_iterable
-
-
-def _only(kind: type, level: list[Any], kinds: set[type]) -> list[Any]:
-    if kind not in kinds:
-        return []
-    if len(kinds) == 1:
-        return level
-    return list(compress(level, map(is_, map(type, level), repeat(kind))))
-
-
-def _is_plain(writer: Writer, value: Any, depth: int) -> bool:
-    """Whether MessagePack carries `value` exactly: a tree of unshared lists, dicts and leaves.
-
-    It goes level by level, so that every loop runs in C.
-    """
-    first = next(iter(value.values() if type(value) is dict else value))
-    if writer.careful or type(first) not in _PLAIN:
-        return False
-    inner: set[int] = set()
-    level = value if type(value) is list else [*value, *value.values()]
-    while not (kinds := set(map(type, level))) <= _LEAVES:
-        depth -= 1
-        if depth < -1 or not kinds <= _PLAIN:
-            return False
-        lists, dicts = _only(list, level, kinds), _only(dict, level, kinds)
-        expected = len(inner) + len(lists) + len(dicts)
-        inner.update(map(id, lists), map(id, dicts))
-        if len(inner) != expected or not _LEAVES.issuperset(map(type, _flatten(dicts))):
-            return False
-        level = [*_flatten(lists), *_flatten(map(dict.values, dicts))]
-    if inner:
-        if not inner.isdisjoint(writer.unnumbered) or not writer.seen.keys().isdisjoint(inner):
-            raise Retry
-        if isinstance(writer.unnumbered, set):
-            writer.unnumbered |= inner
-        else:
-            writer.unnumbered = inner
-    return True
-
-
-@builds(wire.PLAIN)
-def _build_plain(reader: Reader, node: Node, depth: int) -> Any:
-    (value,) = node
-    if type(value) not in _NESTS:
-        raise ValueError("a bulk node holds no container")
-    # The collector's view of a new list or dict is its items, and it has none of a leaf.
-    level = value if type(value) is list else get_referents(value)
-    while level := get_referents(*level):
-        depth -= 1
-        if depth < -1:
-            raise TooDeep
-    reader.made.append(value)
-    return value
 
 
 def pack_items(writer: Writer, items: Any, depth: int) -> list[Node]:
     scalars = writer.scalars
-    if len(items) >= _BULK and scalars.issuperset(map(type, items)):
+    if len(items) >= BULK and scalars.issuperset(map(type, items)):
         return list(items)
     pack = writer.pack
     nodes = []
@@ -94,12 +31,12 @@ def build_items(reader: Reader, nodes: Node, depth: int) -> list[Any]:
     """Replace each of `nodes` by its value."""
     if type(nodes) is not list:
         raise ValueError("a list of nodes is missing")
-    if len(nodes) >= _BULK and _NESTS.isdisjoint(map(type, nodes)):
+    if len(nodes) >= BULK and NESTS.isdisjoint(map(type, nodes)):
         return nodes
     index = 0
     try:
         for node in nodes:
-            if type(node) in _NESTS:
+            if type(node) in NESTS:
                 nodes[index] = reader.build(node, depth)
             index += 1
     except Refusal as refusal:
@@ -126,7 +63,7 @@ def _build_fields(reader: Reader, nodes: Node, depth: int, step: str) -> Any:
     """Replace each value of the dict `nodes` by what it stands for."""
     try:
         for key, node in nodes.items():
-            if type(node) in _NESTS:
+            if type(node) in NESTS:
                 nodes[key] = reader.build(node, depth)
     except Refusal as refusal:
         refusal.steps.append(wire.printable(step.format(key)))
@@ -170,33 +107,13 @@ def _build_tuple(reader: Reader, node: Node, depth: int) -> Any:
 
 
 def _new_list(writer: Writer, value: list[Any], depth: int) -> Node:
-    if len(value) >= _BULK and _is_plain(writer, value, depth):
+    if len(value) >= BULK and is_plain(writer, value, depth):
         return [value, wire.PLAIN]
-    if len(value) >= _BULK and depth >= 0 and (rows := _pack_rows(writer, value)):
+    if len(value) >= BULK and depth >= 0 and (rows := pack_rows(writer, value)):
         return rows
     node = pack_items(writer, value, depth)
     node.append(wire.LIST)
     return node
-
-
-def _pack_rows(writer: Writer, value: list[Any]) -> Node | None:
-    """The node of a list of equally long tuples of scalars, if `value` is one."""
-    if _TUPLE.issuperset(map(type, value)) and len(set(map(len, value))) == 1:
-        cells = list(_flatten(value))
-        if cells and writer.scalars.issuperset(map(type, cells)):
-            return [len(value[0]), cells, wire.ROWS]
-    return None
-
-
-@builds(wire.ROWS)
-def _build_rows(reader: Reader, node: Node, depth: int) -> Any:
-    width, cells = node
-    if not 0 < width <= len(cells):
-        raise ValueError("rows are wider than all their cells")
-    if depth < 0 or not _NESTS.isdisjoint(map(type, cells)):
-        raise TooDeep
-    reader.made.append(list(zip(*[iter(cells)] * width, strict=True)))
-    return reader.made[-1]
 
 
 @builds(wire.LIST)
@@ -206,7 +123,7 @@ def _build_list(reader: Reader, node: Node, depth: int) -> Any:
 
 
 def _new_dict(writer: Writer, value: dict[Any, Any], depth: int) -> Node:
-    if len(value) >= _BULK and _is_plain(writer, value, depth):
+    if len(value) >= BULK and is_plain(writer, value, depth):
         return [value, wire.PLAIN]
     if not writer.careful and _STR.issuperset(map(type, value)):
         return _pack_fields(writer, value, depth, _KEY)

@@ -126,7 +126,7 @@ def _build(reader: Reader, node: Node, depth: int) -> Tensor:
     cls = None if name is None else build_class(reader, name, Tensor)
     if grad == _GRAPH:
         anchor = torch.empty(0, requires_grad=True)
-        tensor = SentWithoutItsGraph.apply(anchor, [tensor], reader.origin)
+        tensor = SentWithoutItsGraph.apply(anchor, [tensor], reader.origin)  # type: ignore[no-untyped-call]
     if cls is Parameter:
         tensor = Parameter(tensor, requires_grad=False)
     elif cls is not None:

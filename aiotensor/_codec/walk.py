@@ -43,6 +43,8 @@ MAP = None
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 _CAREFUL_SCALARS = SCALARS - {int, str}
+NESTS = frozenset({list, dict})
+"""The types of the nodes that are not their own values."""
 
 OR_TRUST = "or use trusted=True on both ends"
 
