@@ -2,59 +2,24 @@
 
 import asyncio
 from collections.abc import Callable
-from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from weakref import WeakSet
 
 from aiotensor._codec import Codec, Part
-from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
-from aiotensor._futures.future import Future
+from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.capture import copy_parts, on_device
 from aiotensor._rpc.deadlines import Deadlines
 from aiotensor._rpc.messages import REPLY, Body, Buffers, encode_request
 from aiotensor._rpc.naming import Names
+from aiotensor._rpc.pending import Call
 from aiotensor._rpc.scope import current_scope
 from aiotensor._state import State, capture, neutral
 from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
     from aiotensor._rpc.target import Target
-
-
-class Call(Future[Any]):
-    """A request's outcome. Cancelling it cancels the handler, which may already have run."""
-
-    _caller: "Caller | None" = None
-    _channel = 0
-    _name = ""
-    _timeout = inf
-    deadline = inf
-
-    def cancel(self, msg: Any = None) -> bool:
-        if self._caller is not None:
-            self._caller.abandon(self._channel)
-        return super().cancel(msg)
-
-    def interrupt(self) -> None:
-        """The request on whose behalf this one was made is cancelled."""
-        self.cancel()
-
-    def _expire(self, error: DeadlineExceeded) -> None:
-        assert self._caller is not None
-        self._caller.abandon(self._channel, error)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> NoReturn:
-            raise AttributeError(f"a call's future has no attribute {name!r}: await it first")
-
-    def _wind_down(self) -> None:
-        """The peer is being closed. A call is waited for."""
-
-    def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
-        raise RemoteError(f"the callee answered {self._name!r} with a message of kind {kind}")
 
 
 class _Held(NamedTuple):

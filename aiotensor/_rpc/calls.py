@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from aiotensor._futures.future import Future
-from aiotensor._rpc.caller import Call
 from aiotensor._rpc.messages import CALL
 from aiotensor._rpc.objects import RemoteObject
+from aiotensor._rpc.pending import Call
 from aiotensor._rpc.target import Target, request
 
 P = ParamSpec("P")

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from aiotensor import _device
 from aiotensor._codec import Part
+from aiotensor._transport import memory
+from aiotensor._transport.capture import _copy_elements
 
 
 class Captured(NamedTuple):
@@ -23,14 +24,17 @@ def copy_parts(parts: Sequence[Part]) -> list[Part]:
 
 
 def _copy(part: Part) -> torch.Tensor:
-    if part.device is None:
-        # NumPy asks for huge pages, so that its fresh memory is several times quicker to fill.
-        memory = torch.from_numpy(np.empty(part.nbytes, np.uint8))
+    if part.device is not None:
+        target = _device.backend.empty(part.nbytes, part.device)
     else:
-        memory = _device.backend.empty(part.nbytes, part.device)
+        view = memory.cache.take(part.nbytes)
+        target = torch.frombuffer(view, dtype=torch.uint8)
+        if part.tensor.is_contiguous():
+            memory.copy(view, memory.bytes_of(part.tensor))
+            return target
     if part.nbytes:
-        memory.view(part.tensor.dtype).view(part.tensor.shape).copy_(part.tensor)
-    return memory
+        _copy_elements(target, part.tensor)
+    return target
 
 
 def keep_for_current_streams(buffers: Sequence[object]) -> None:

@@ -126,5 +126,7 @@ def report(scope: Scope, handler: Handler, error: BaseException, awaited: bool =
         scope.callee.send_error(scope.channel, error, m.NOT_RUN if not_run else m.RAN)
     elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
         _log.warning("a handler failed after its request was cancelled", exc_info=error)
-    if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+    # On the loop these may come from a signal; on a worker thread they are the handler's alone.
+    exits = isinstance(error, KeyboardInterrupt | SystemExit) and not handler.offloaded
+    if exits or isinstance(error, GeneratorExit):
         raise error

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, overload
 
 from aiotensor._errors import CodecError, DeadlineExceeded, PeerLost
-from aiotensor._rpc.caller import Call, Caller
+from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.messages import CANCEL, CREATE, RELEASE
 from aiotensor._rpc.opening import Opening
+from aiotensor._rpc.pending import Call
 from aiotensor._rpc.target import Target, request, resolve
 
 P = ParamSpec("P")

@@ -5,10 +5,10 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from aiotensor._rpc.caller import Call
 from aiotensor._rpc.directory import Directory
 from aiotensor._rpc.messages import CALL, STREAM
 from aiotensor._rpc.objects import RemoteObject, remote
+from aiotensor._rpc.pending import Call
 from aiotensor._rpc.service import Handler
 from aiotensor._rpc.streams import rpc_stream
 from aiotensor._rpc.target import Target, request

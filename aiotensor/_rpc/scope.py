@@ -9,7 +9,7 @@ from aiotensor._futures.entry import on_loop
 
 if TYPE_CHECKING:
     from aiotensor._rpc.callee import Callee
-    from aiotensor._rpc.caller import Call
+    from aiotensor._rpc.pending import Call
 
 
 class Scope:

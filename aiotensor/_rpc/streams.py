@@ -10,11 +10,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from aiotensor._errors import AiotensorError, DeadlineExceeded, PeerLost
 from aiotensor._futures.future import Future
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.caller import Call, closed_peer
+from aiotensor._rpc.caller import closed_peer
 from aiotensor._rpc.capture import on_device
 from aiotensor._rpc.messages import Body, Buffers
 from aiotensor._rpc.objects import RemoteObject, on_collection
 from aiotensor._rpc.opening import CLEANUP_GRACE
+from aiotensor._rpc.pending import Call
 from aiotensor._rpc.scope import current_scope
 from aiotensor._rpc.target import Target, request, resolve
 

@@ -9,9 +9,10 @@ from time import monotonic
 from types import EllipsisType
 from typing import Any, TypeVar
 
-from aiotensor._rpc.caller import Call, Caller
+from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.messages import DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
+from aiotensor._rpc.pending import Call
 from aiotensor._rpc.service import Service
 
 C = TypeVar("C", bound=Call)
@@ -31,7 +32,7 @@ class Options:
 
 
 def seconds(timeout: float | None) -> float:
-    return inf if timeout is None else timeout
+    return inf if timeout is None else float(timeout)
 
 
 class Target:

@@ -54,6 +54,23 @@ async def test_a_call_between_side_streams(sim, local, kind):
             assert result.cpu().tolist() == [3, 5]
 
 
+async def test_arguments_are_safe_to_free_on_the_handlers_stream(sim, local):
+    totals = []
+
+    def consume(x):
+        totals.append(x.sum())
+
+    service = at.Service()
+    service.expose(consume)
+    with sim.use(sim.stream()):
+        opening = at.serve(service)
+    async with opening as server, at.connect(server.address) as peer:
+        await at.rpc_call(peer, consume, sim.tensor([1.0, 2.0]))
+        await peer.ping()
+    assert not sim.races
+    assert len(totals) == 1
+
+
 async def test_a_callback_returns_a_device_tensor_inside_a_class(sim, local):
     peer = await local(served.echo)
     box = await at.rpc_call(peer, "echo", sim.tensor([1.0])).then(lambda x: Box(x + 1))

@@ -48,14 +48,20 @@ async def test_a_bad_outcome_fails_its_call_alone(peer, how, error, texts):
     assert all(text in shown for text in texts)
 
 
-async def test_a_handlers_own_cancellation_or_lost_peer_is_not_the_callers(local):
+async def test_a_handlers_own_exit_cancellation_or_lost_peer_is_not_the_callers(local):
     async def cancelled():
         raise asyncio.CancelledError
 
     def nested():
         raise at.PeerLost("another peer", maybe_ran=False)
 
-    peer = await local(cancelled, nested)
+    @at.offload
+    def exits():
+        sys.exit(2)
+
+    peer = await local(cancelled, nested, exits)
+    with pytest.raises(at.RemoteError, match="SystemExit"):
+        await at.rpc_call(peer, exits)
     with pytest.raises(at.RemoteError, match="CancelledError"):
         await at.rpc_call(peer, cancelled)
     assert (await lost(at.rpc_call(peer, nested))).maybe_ran
