@@ -62,7 +62,7 @@ def _pack_scalar(writer: Writer, scalar: Any, depth: int) -> Node:
 def _new_array(writer: Writer, array: Any, depth: int) -> Node:
     if array.dtype.kind == "O":
         return [array.shape, pack_items(writer, list(array.flat), depth), wire.OBJECT_ARRAY]
-    return _pack_elements(writer, array, _COLUMN_MAJOR if np.isfortran(array) else _ROW_MAJOR)
+    return _pack_elements(writer, array, _COLUMN_MAJOR if array.flags.fnc else _ROW_MAJOR)
 
 
 @packs(np.ndarray, subclasses=True)

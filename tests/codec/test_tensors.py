@@ -250,7 +250,7 @@ def test_numpy_arrays(array):
     with warnings.catch_warnings(action="error"):
         first, second = check([array, array])
     assert first is second and first.flags.writeable and first.flags.aligned
-    assert np.isfortran(first) == np.isfortran(array)
+    assert first.flags.fnc == array.flags.fnc
 
 
 def test_an_array_subclass_needs_trust():
