@@ -1,0 +1,1 @@
+"""aiotensor's RPC beside its peers. Run: python -m benchmarks.rpc --help"""

@@ -1,0 +1,132 @@
+"""Every row of the table: what is measured, and the target."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+
+class Payload(NamedTuple):
+    kind: str
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """One measurement. Rows may show different figures of the same one."""
+
+    measure: str
+    payload: Payload
+    link: str = "local"
+    handler: str = "echo"
+    one_core: bool = False
+
+    @property
+    def needs_loop(self) -> bool:
+        return self.measure in ("stream", "callee_stall")
+
+    @property
+    def processes(self) -> tuple[str, bool, bool]:
+        """Jobs that agree in this share two processes. A peak in memory needs new ones."""
+        return self.link, self.one_core, self.measure == "memory"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    job: Job
+    figure: str = "median"
+    unit: str = "s"
+    ratio: float | None = None
+    """The target, as a multiple of the best peer."""
+    ceiling: float | None = None
+    """The target, as our own figure."""
+    against: str = ""
+    """Only the peers whose names start with this count as the best."""
+
+
+def size_name(size: int) -> str:
+    unit, name = next(
+        u for u in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB"), (1, "B")) if size >= u[0]
+    )
+    return f"{size // unit} {name}"
+
+
+def _echo(size: int, kind: str = "tensor", link: str = "local", one_core: bool = False) -> Job:
+    return Job("latency", Payload(kind, size), link, one_core=one_core)
+
+
+_SMALL, _LARGE = Payload("tensor", KiB), Payload("tensor", 64 * MiB)
+_BUSY = "1 KiB, 256 in flight"
+
+MAIN = [
+    Row("noop", "No-op, median", _echo(0, "nothing"), ratio=5),
+    Row("noop-p99", "No-op, p99", _echo(0, "nothing"), "p99", ratio=2),
+    Row("1k", "1 KiB, median", _echo(KiB), ratio=5),
+    Row("1k-p99", "1 KiB, p99", _echo(KiB), "p99", ratio=2),
+    Row("one-core-noop", "No-op, both on one core", _echo(0, "nothing", one_core=True), ratio=2),
+    Row("one-core-1k", "1 KiB, both on one core", _echo(KiB, one_core=True), ratio=2),
+    Row("busy-def", f"{_BUSY}, `def`", Job("throughput", _SMALL), "rate", "/s", 2.5),
+    Row(
+        "busy-async",
+        f"{_BUSY}, `async def`",
+        Job("throughput", _SMALL, handler="echo_async"),
+        "rate",
+        "/s",
+        2.5,
+    ),
+    Row("1m", "1 MiB", _echo(MiB), ratio=2.5),
+    Row("dict", "200 x 16 KiB", _echo(16 * KiB, "dict"), ratio=2.5),
+    Row("64m", "64 MiB", _echo(64 * MiB), ratio=2),
+    Row("tcp-1k", "TCP, 1 KiB", _echo(KiB, link="tcp"), ratio=2),
+    Row("tcp-1m", "TCP, 1 MiB", _echo(MiB, link="tcp"), ratio=1),
+    Row("tcp-64m", "TCP, 64 MiB", _echo(64 * MiB, link="tcp"), ratio=1),
+    Row("stream", "Stream of small items", Job("stream", Payload("", 5000)), "rate", "/s", 2),
+    Row("stall-callee", "Loop stall receiving 64 MiB", Job("callee_stall", _LARGE), ceiling=3e-3),
+    Row(
+        "stall-caller",
+        "Loop stall in a 64 MiB echo, `copy=False`",
+        Job("caller_stall", _LARGE),
+        ceiling=3e-3,
+    ),
+    Row("idle", "Idle CPU, busier side", Job("idle", _SMALL), "worse", "%", ceiling=0.005),
+    Row(
+        "memory",
+        "Extra copies of 1 GiB, worse side",
+        Job("memory", Payload("tensor", GiB)),
+        "worse",
+        "",
+        ceiling=1,
+    ),
+]
+
+# Powers of four, and the sizes just past those at which a path might change.
+SIZES = sorted([*(4**n for n in range(1, 16)), 17 * KiB, 65 * KiB])
+
+SWEEP = [
+    *(Row(f"size-{size}", f"Echo of {size_name(size)}", _echo(size)) for size in SIZES),
+    Row("bfloat16", "1 MiB of bfloat16", _echo(MiB, "bfloat16")),
+    Row("stepped", "1 MiB, `x[::2]`", _echo(MiB, "stepped")),
+    Row("transposed", "16 MiB, `x.T`", _echo(16 * MiB, "transposed")),
+    Row("state-dict", "`state_dict` of a 6-layer encoder", _echo(6, "state_dict")),
+    Row("floats", "A list of a million floats", _echo(10**6, "floats")),
+    Row("record", "Ten small dicts", _echo(10, "records")),
+    Row("records", "100,000 small dicts", _echo(10**5, "records")),
+    Row("text", "A string of 1 MiB", _echo(MiB, "text")),
+]
+
+CUDA = [
+    Row(
+        f"cuda-{name}-{peer}",
+        f"CUDA, {size_name(size)}, beside {peer}",
+        _echo(size, "cuda", "cuda"),
+        ratio=ratio,
+        against=peer,
+    )
+    for peer, ratio in (("torch-rpc", 2), ("torch-multiprocessing", 1))
+    for name, size in (("1k", KiB), ("1m", MiB), ("64m", 64 * MiB))
+]
+
+GROUPS = {"main": MAIN, "sweep": SWEEP, "cuda": CUDA}
+ROWS = {row.name: row for group in GROUPS.values() for row in group}
