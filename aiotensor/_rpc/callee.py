@@ -31,7 +31,13 @@ class Callee:
     served_by_closed: ClassVar[int] = 0
 
     def __init__(
-        self, link: Link, directory: Directory, codec: Codec, state: State, limits: Limits
+        self,
+        link: Link,
+        directory: Directory,
+        codec: Codec,
+        state: State,
+        limits: Limits,
+        before_error: Callable[[], None],
     ) -> None:
         self.link = link
         self.loop = asyncio.get_running_loop()
@@ -47,6 +53,7 @@ class Callee:
         """Done once the link is gone and nothing runs."""
         self._directory = directory
         self._limits = limits
+        self._before_error = before_error
         self._deadlines = Deadlines(self.loop, self.running, self.expire)
         self._clock = CallerClock(same_host=link.address.scheme == "unix")
         self._last = 0
@@ -222,6 +229,7 @@ class Callee:
     def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
         if not self.link.closed:
             with neutral():
+                self._before_error()
                 self.tell(m.ERROR, channel, meta, self.codec.encode_error(error))
 
     def tell(self, kind: int, channel: int, meta: bytes = b"", body: bytes = b"") -> None:
@@ -234,11 +242,14 @@ class Callee:
 
     # Closing
 
-    def drain(self) -> None:
+    def stop_admitting(self) -> None:
         if not self._draining:
             self._draining = True
             self.tell(m.DRAINING, self._last)
-            self._close_if_idle()
+
+    def drain(self) -> None:
+        self.stop_admitting()
+        self._close_if_idle()
 
     def abort(self, reason: str) -> None:
         self.link.abort(reason)

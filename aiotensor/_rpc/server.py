@@ -59,6 +59,9 @@ class Server:
     """A service that is being served. `serve` makes one."""
 
     _listener: Listener
+    healthy: Callable[[], bool] | None = None
+    """Asked before an error is sent. Once it says no, callers are sent elsewhere ahead of that
+    error, and `serve_forever` drains."""
 
     def __init__(
         self, served: Service | Target, allow: Iterable[type], trusted: bool, limits: Limits
@@ -93,10 +96,18 @@ class Server:
         return str(self._listener.address)
 
     def _accept(self, link: Link) -> Callee:
-        callee = Callee(link, self._directory, self._codec, self._state, self._limits)
+        callee = Callee(
+            link, self._directory, self._codec, self._state, self._limits, self._check_health
+        )
         self._callees.add(callee)
         callee.closed.add_done_callback(lambda _: self._callees.discard(callee))
         return callee
+
+    def _check_health(self) -> None:
+        if self.healthy is not None and not self._stopping.is_set() and not self.healthy():
+            self._stopping.set()
+            for callee in self._callees:
+                callee.stop_admitting()
 
     async def serve_forever(self) -> None:
         """Serve until SIGTERM, `aclose` or cancellation, then drain and close.

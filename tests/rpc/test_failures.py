@@ -369,6 +369,23 @@ async def test_a_handler_may_close_its_server(local):
     await forever
 
 
+@pytest.mark.parametrize("wrapper", [lambda fn: fn, at.offload])
+async def test_an_unhealthy_server_sends_callers_away_ahead_of_the_error(local, wrapper):
+    @wrapper
+    def faults():
+        raise at.DeviceError("a fault")
+
+    peer = await local(faults)
+    forever = asyncio.create_task(peer.server.serve_forever())
+    peer.server.healthy = lambda: True
+    for connected in True, False:
+        with pytest.raises(at.DeviceError):
+            await at.rpc_call(peer, faults)
+        assert peer.connected is connected
+        peer.server.healthy = lambda: False
+    await forever
+
+
 async def test_a_closing_peer_waits_for_calls_but_not_for_a_stuck_callee(start_server):
     server = start_server()
     async with at.connect(server.address) as peer:
