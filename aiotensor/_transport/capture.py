@@ -10,9 +10,9 @@ import torch
 
 from aiotensor import _device
 from aiotensor._codec import Part
-from aiotensor._futures.future import ready
 from aiotensor._state import neutral
 from aiotensor._transport import memory
+from aiotensor._transport.fence import Fence
 from aiotensor._transport.framing import CHUNK, DATA, HEADER, INLINE, Block
 from aiotensor._transport.slots import DEVICE_SIZES, Slot, Slots
 from aiotensor._transport.wire import Wire
@@ -27,7 +27,7 @@ STAGED_AHEAD = 3
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
+def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
     """Put the elements of `source` into the bytes `target`, in row-major order."""
     dtype = _INTEGERS.get(source.element_size(), source.dtype)
     target.view(dtype).view(source.shape).copy_(source.view(dtype), non_blocking=True)
@@ -129,7 +129,7 @@ class HostOutbound(Outbound):
                 memory.copy(target[start:end], memory.bytes_of(tensor))
             else:
                 with neutral():
-                    _copy_elements(torch.frombuffer(target[start:end], dtype=torch.uint8), tensor)
+                    copy_elements(torch.frombuffer(target[start:end], dtype=torch.uint8), tensor)
         self._parts = ()
 
     def stop_borrowing(self) -> None:
@@ -184,7 +184,7 @@ class DeviceOutbound(Outbound):
         stream = backend.current_stream(device)
         if self.size > INLINE:
             self._slot = self._slots.take(self.size, True)
-        with neutral(), _device.placed(stream), backend.polling():
+        with neutral(), backend.polling():
             if self._slot is not None:
                 self._pack(self._slot.memory, clear=False)
             elif self.size <= CHUNK:
@@ -195,17 +195,17 @@ class DeviceOutbound(Outbound):
             else:
                 self._source = backend.empty(self.size, device)
                 self._pack(self._source, clear=True)
-            for other in {part.device for part in self._parts} - {device}:
-                assert other is not None
-                backend.order(stream, backend.current_stream(other))
-            self._watch(ready())
+        for part in self._parts:
+            if part.device is not None and part.device != device:
+                backend.order(stream, backend.current_stream(part.device))
+        self._watch(Fence(stream))
 
     def _pack(self, target: torch.Tensor, clear: bool) -> None:
         if clear and sum(part.nbytes for part in self._parts) < self.size:
             target.zero_()
         for part, (start, end) in zip(self._parts, self._spans, strict=True):
             if start < end:
-                _copy_elements(target[start:end], part.tensor)
+                copy_elements(target[start:end], part.tensor)
 
     def steps(self, channel: int) -> Steps:
         yield self._busy
@@ -244,4 +244,4 @@ class DeviceOutbound(Outbound):
         assert self._source is not None
         with neutral(), _device.placed(self._stream):
             target[: end - start].copy_(self._source[start:end], non_blocking=True)
-            return self._watch(ready())
+            return self._watch(Fence(self._stream))

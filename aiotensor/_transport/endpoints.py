@@ -7,8 +7,9 @@ import logging
 import os
 import socket
 import ssl as tls
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -94,9 +95,14 @@ def _is_loopback(host: str) -> bool:
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-def _no_delay(sock: socket.socket) -> None:
+def _tune(sock: socket.socket, name: Any) -> None:
+    """Before `connect` or `listen`. Accepted sockets inherit it."""
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sys.platform == "linux" and _is_loopback(name[0]):
+            # Loopback has no congestion, and BBR would pace it. Some sandboxes lack the option.
+            with suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 async def _secure(
@@ -155,7 +161,7 @@ async def _connect(targets: list[tuple[int, Any]]) -> socket.socket:
         with ExitStack() as cleanup:
             try:
                 sock = cleanup.enter_context(track(socket.socket(family)))
-                _no_delay(sock)
+                _tune(sock, name)
                 await asyncio.get_running_loop().sock_connect(sock, name)
             except OSError as error:
                 errors.append(error)
@@ -185,6 +191,7 @@ async def listen(
             unix.bind(sock, address, cleanup)
         else:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            _tune(sock, name)
             sock.bind(name)
             address = replace(address, port=sock.getsockname()[1])
         sock.listen(4096)
@@ -251,7 +258,6 @@ class Listener:
         end, verdict = self._end, Verdict.WELCOME
         with ExitStack() as cleanup:
             cleanup.enter_context(sock)
-            _no_delay(sock)
             if not unix.is_same_user(sock):
                 verdict = Verdict.OTHER_USER
             elif end.context is not None:
@@ -262,7 +268,8 @@ class Listener:
             steps = handshake.as_server(
                 end.secret, end.limits.heartbeat_timeout, verdict, self._is_full
             )
-            self._links.append(end.link(sock, await shake_hands(sock, steps)))
+            timeout = await shake_hands(sock, steps)
+            self._links.append(end.link(sock, timeout))
             cleanup.pop_all()
 
     def _is_full(self) -> bool:

@@ -1,13 +1,10 @@
 """Where received device tensors go, and the copies that take them there."""
 
-import asyncio
-from typing import Any
-
 import torch
 
 from aiotensor import _device
-from aiotensor._futures.future import ready
 from aiotensor._state import neutral
+from aiotensor._transport.fence import Fence
 from aiotensor._transport.framing import Block
 
 
@@ -36,7 +33,7 @@ class Landing:
         source: torch.Tensor,
         at: int,
         nbytes: int,
-    ) -> asyncio.Future[Any]:
+    ) -> Fence:
         """Copy `nbytes` of `source`, the block's bytes from `at`, into a tensor for each part.
 
         `targets` is filled in for the first piece. `source` must live until the result is done.
@@ -58,4 +55,4 @@ class Landing:
                         target if high - low == end - start else target[low - start : high - start]
                     )
                     into.copy_(source[low - at : high - at], non_blocking=True)
-            return ready()
+            return Fence(stream)

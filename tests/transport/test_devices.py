@@ -1,0 +1,182 @@
+"""The device paths on simulated devices, where a missing wait is an error."""
+
+import asyncio
+
+import pytest
+import torch
+
+from aiotensor import DeviceError, Overloaded
+from aiotensor._device.simulated import SimulatedDevices
+from aiotensor._futures.future import Future
+from aiotensor._transport import capture, landing, memory, slots, stats
+from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
+
+
+@pytest.fixture
+def sim(monkeypatch):
+    sizes = [MiB, 2 * MiB]
+    for module in "slots", "grants", "capture":
+        monkeypatch.setattr(f"aiotensor._transport.{module}.DEVICE_SIZES", sizes)
+    with SimulatedDevices(auto=True) as devices:
+        yield devices
+
+
+def refuse(*args):
+    raise OSError("not permitted")
+
+
+def ipc_bytes():
+    return stats()["device_ipc_bytes"]
+
+
+def mixture(sim):
+    """Every kind of block: packed with gaps, strided, empty, on two devices, and in pieces."""
+    return [
+        sim.tensor(noise(100)),
+        sim.tensor(noise(0)),
+        sim.tensor(noise(6 * KiB).view(torch.bfloat16).view(3, -1), device=1).T,
+        noise(30 * KiB),
+        sim.tensor(noise(200 * KiB + 1, 1)),
+        sim.tensor(noise(100 * KiB, 2).view(torch.float32))[::2],
+        sim.tensor(noise(3 * MiB // 2, 3), device=1),
+        sim.tensor(noise(5 * MiB + 8, 4).view(torch.int64)),
+    ]
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("path", ["ipc", "tcp", "no share", "no attach", "to the host"])
+async def test_round_trip(sim, net, monkeypatch, path, copy):
+    if path.startswith("no "):
+        monkeypatch.setattr(sim, path[3:], refuse)
+    device = "cpu" if path == "to the host" else 1
+    sender, receiver = await net.pair("tcp://127.0.0.1:0" if path == "tcp" else None, device=device)
+    before = ipc_bytes()
+    for _ in range(3):
+        tensors = mixture(sim)
+        expected = [raw(tensor) for tensor in tensors]
+        with sim.use(side := sim.stream()):
+            sim.order(side.key, sim._default[1][0])
+            sender.send(*tensors, copy=copy)
+            if copy:
+                tensors[-1].zero_()
+        if copy:
+            sim.order(sim.current_stream(0), side.key)
+        del tensors
+        received = await receiver.tensors()
+        on_device = None if device == "cpu" else 1
+        assert [sim.device_of(t) for t in received] == [on_device] * 3 + [None] + [on_device] * 4
+        assert all(map(torch.equal, [t.cpu() for t in received], expected))
+    assert (ipc_bytes() - before > 15 * MiB) if path == "ipc" else (ipc_bytes() == before)
+
+
+async def test_tensors_land_on_the_device_that_was_current_and_are_safe_to_free(sim, net):
+    with sim.use(sim.stream(1)):
+        sender, receiver = await net.pair()
+        sender.send(sim.tensor(noise(MiB), device=1))
+        (tensor,) = await receiver.tensors()
+        assert sim.device_of(tensor) == 1
+        tensor.add_(1)
+        del tensor
+    assert not sim.races
+
+
+async def test_nothing_is_announced_or_delivered_before_its_copy_is_done(sim, net):
+    sender = await net.connect(await net.listen(None, Echo))
+    await sender.warm(sim.tensor(noise(MiB)), path="device_ipc_bytes")
+    sender, receiver = await net.pair()
+    for _ in range(2):
+        sender.send(sim.tensor(noise(2 * MiB)))
+        await receiver.next()
+    sim.auto, before = False, ipc_bytes()
+    sender.send(sim.tensor(noise(MiB)), body=b"first")
+    sender.send(body=b"second")
+    sender.send(channel=2, body=b"other")
+    assert (await receiver.next())[3] == b"other"
+    assert ipc_bytes() == before
+    sim.advance()
+    await sender.link.flushed(1)
+    sender.link.close()
+    await until(lambda: receiver.link.closed)
+    assert ipc_bytes() == before + MiB
+    assert receiver.queue.empty()
+    sim.advance()
+    assert [(await receiver.next())[3] for _ in "12"] == [b"first", b"second"]
+    await receiver.lost
+
+
+@pytest.mark.parametrize("module", [capture, landing])
+async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, module):
+    def done(stream):
+        (future := Future()).set_host_result(None)
+        return future
+
+    monkeypatch.setattr(module, "Fence", done)
+    sender, receiver = await net.pair()
+    sender.send(sim.tensor(noise(2 * MiB)))
+    (await receiver.tensors())[0].cpu()
+    assert sim.races
+    await net.end()
+    sim.races = type("Ignored", (list,), {"__bool__": lambda _: False})()
+
+
+async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net, monkeypatch):
+    monkeypatch.setattr(memory, "IDLE", 0.2)
+    sender, receiver = await net.pair()
+    for value in range(24):
+        tensor = sim.tensor(torch.full((3 * MiB // 2,), value, dtype=torch.uint8))
+        sender.send(tensor, channel=value % 8, body=bytes([value]))
+    for _ in range(24):
+        *_, body, (tensor,) = await receiver.next()
+        assert tensor.cpu().min() == tensor.cpu().max() == body[0]
+    assert 0 < stats()["device_ipc_pool_bytes"] <= slots.DEVICE_SLOTS * 2 * MiB
+    await until(lambda: not stats()["device_ipc_pool_bytes"])
+
+
+async def test_a_withdrawn_messages_slot_is_not_reused_while_its_copy_runs(sim, net):
+    sender, receiver = await net.pair()
+    sender.send(sim.tensor(noise(2 * MiB)))
+    await receiver.next()
+    await until(lambda: not sender.link._slots._lent)
+    sim.auto = False
+    for seed in range(2):
+        with sim.use(sim.stream()):
+            sender.send(sim.tensor(noise(2 * MiB, seed)))
+        if not seed:
+            assert sender.link.withdraw(1)
+    sim.auto = True
+    assert torch.equal((await receiver.tensors())[0].cpu(), noise(2 * MiB, 1))
+
+
+async def test_a_fault_fails_the_message_and_not_the_link(sim, net):
+    sender, receiver = await net.pair(device=1)
+    sim.auto = False
+    tensor = sim.tensor(noise(KiB))
+    sender.send(tensor)
+    sim.fault(0)
+    with pytest.raises(DeviceError):
+        await sender.next()
+    with pytest.raises(DeviceError):
+        sender.send(tensor)
+    sender.send(sim.tensor(noise(KiB), device=1))
+    sim.advance()
+    await until(lambda: receiver.link._inbox.held)
+    sim.fault(1)
+    with pytest.raises(DeviceError):
+        await receiver.next()
+    sender.send(body=b"host")
+    assert (await receiver.next())[3] == b"host"
+
+
+async def test_a_full_device_refuses_the_message_and_frees_its_slots(sim, net, monkeypatch):
+    def empty(nbytes, device, real=sim.empty):
+        if device == 1 and nbytes == 3 * MiB:
+            raise torch.OutOfMemoryError("full")
+        return real(nbytes, device)
+
+    monkeypatch.setattr(sim, "empty", empty)
+    sender, receiver = await net.pair(device=1)
+    sender.send(sim.tensor(noise(3 * MiB)))
+    with pytest.raises(Overloaded, match="receiver has no memory"):
+        await receiver.next()
+    await asyncio.wait_for(sender.link.flushed(1), 10)
+    await until(lambda: not sender.link._slots._lent)

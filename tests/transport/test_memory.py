@@ -1,0 +1,166 @@
+"""Pools: reuse, bounds, fallbacks, and what is left afterwards."""
+
+import asyncio
+import os
+import resource
+import sys
+
+import pytest
+import torch
+
+from aiotensor import PeerLost
+from aiotensor._transport import grants, memory, segments, stats
+from tests.transport.peers import ECHO_KEPT, KEEP, Echo, KiB, MiB, noise, segments_mapped, until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd and /proc")
+
+
+def is_shared(tensor):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:aiotensor" in line]
+    return any(int(low, 16) <= tensor.data_ptr() < int(high, 16) for low, high in spans)
+
+
+async def shared_reply(client, tensor):
+    for _ in range(50):
+        if is_shared(reply := (await client.echo(tensor))[0]):
+            return reply
+    raise AssertionError("no reply came in shared memory")
+
+
+async def test_segments_are_reused_and_hold_no_descriptor_or_file(net):
+    client = await net.connect(net.server())
+    files, descriptors = os.listdir("/dev/shm"), len(os.listdir("/dev/fd"))
+    tensors = [noise(MiB), *[noise(16 * KiB, seed) for seed in range(64)]]
+    await client.warm(*tensors)
+    for _ in range(50):
+        assert all(map(torch.equal, await client.echo(*tensors), tensors))
+    assert 0 < (await client.figures())["shared_memory_pool_bytes"] <= 8 * MiB
+    assert len(os.listdir("/dev/fd")) <= descriptors
+    assert not [name for name in set(os.listdir("/dev/shm")) - set(files) if "aiotensor" in name]
+
+
+async def test_a_lease_lasts_as_long_as_any_view(net):
+    client = await net.connect(net.server())
+    view = (await shared_reply(client, noise(MiB, 1))).detach()[5:].numpy()
+    for _ in range(10):
+        await client.echo(noise(MiB, 2))
+    net.servers[0].kill()
+    await client.lost
+    assert (view == noise(MiB, 1)[5:].numpy()).all()
+
+
+def few_descriptors_and_a_small_pool():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    grants.LINK_SLOTS = 140
+
+
+async def test_a_receiver_that_keeps_everything_wedges_nobody(net):
+    client = await net.connect(net.server(prepare=few_descriptors_and_a_small_pool))
+    descriptors = len(os.listdir("/dev/fd"))
+    for value in range(300):
+        await client.echo(torch.full((20 * KiB,), value, dtype=torch.int32), kind=KEEP)
+    assert (await client.figures())["shared_memory_pool_bytes"] == 140 * 128 * KiB
+    assert len(os.listdir("/dev/fd")) <= descriptors
+    kept = await client.echo(kind=ECHO_KEPT)
+    assert [t.view(torch.int32).unique().tolist() for t in kept] == [[v] for v in range(300)]
+
+
+def no_descriptors_left():
+    """Once the link is up, neither a new segment nor a received one finds a descriptor."""
+    received = Echo.message_received
+
+    def exhaust(*args):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        received(*args)
+
+    Echo.message_received = exhaust
+
+
+async def test_with_no_segment_to_be_had_the_socket_carries_everything(net):
+    client = await net.connect(net.server(prepare=no_descriptors_left))
+    await client.echo()
+    before, tensor = stats(), noise(2 * MiB)
+    for _ in range(4):
+        (reply,) = await client.echo(tensor)
+        assert torch.equal(reply, tensor)
+        assert not is_shared(reply)
+    assert stats()["shared_memory_bytes"] == before["shared_memory_bytes"]
+    assert stats()["shared_memory_pool_bytes"] == before["shared_memory_pool_bytes"]
+
+
+def test_a_segment_cannot_shrink_and_one_that_can_is_refused():
+    _, sealed = segments.create(MiB)
+    loose = os.memfd_create("loose")
+    os.ftruncate(loose, MiB)
+    with pytest.raises(PermissionError):
+        os.ftruncate(sealed, 1)
+    for descriptor, size in (loose, MiB), (sealed, 2 * MiB):
+        with pytest.raises(OSError, match="not sealed at its size"):
+            segments.attach(descriptor, size)
+        os.close(descriptor)
+
+
+async def test_idle_pools_give_memory_back_while_a_kept_tensor_lives(net, monkeypatch):
+    monkeypatch.setattr(memory, "IDLE", 0.05)
+    client = await net.connect(await net.listen(None, Echo))
+    kept = await shared_reply(client, noise(4 * MiB))
+    assert stats()["shared_memory_pool_bytes"]
+    await until(lambda: not stats()["shared_memory_pool_bytes"] and segments_mapped() == 1)
+    await until(lambda: not stats()["buffer_cache_bytes"])
+    await client.warm(noise(4 * MiB, 1))
+    assert torch.equal(kept, noise(4 * MiB))
+    del kept
+    await until(lambda: not segments_mapped())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+async def test_a_slot_leased_across_a_fork_is_never_reused(net):
+    client = await net.connect(net.server())
+    expected = noise(MiB, 1).numpy().tobytes()
+    kept = (await shared_reply(client, noise(MiB, 1))).numpy()
+    wait, go = os.pipe()
+    if not (pid := os.fork()):
+        status = 1
+        try:
+            os.read(wait, 1)
+            with pytest.raises(PeerLost, match="parent process"):
+                client.send()
+            client.link.abort()
+            status = int(kept.tobytes() != expected)
+        finally:
+            os._exit(status)
+    del kept
+    for _ in range(3):
+        await asyncio.gather(*(client.echo(noise(MiB, 2)) for _ in range(4)))
+    os.write(go, b"!")
+    assert os.waitpid(pid, 0)[1] == 0
+    assert await client.echo() == []
+    os.close(wait)
+    os.close(go)
+
+
+@pytest.mark.parametrize("warm", [False, True])
+async def test_a_kill_mid_transfer_leaves_nothing(net, address, warm):
+    server = net.server(address)
+    descriptors = len(os.listdir("/dev/fd"))
+    client, tensor = await net.connect(server), torch.ones(16 * MiB, dtype=torch.uint8)
+    if warm and address is None:
+        await client.warm(tensor)
+    for channel in range(4):
+        client.send(tensor, channel=channel, copy=False)
+    await client.next()
+    server.process.kill()
+    assert isinstance((await client.lost).__cause__, OSError)
+    while not isinstance(item := client.queue.get_nowait(), PeerLost):
+        assert torch.equal(item[4][0], tensor)
+    await until(lambda: not segments_mapped())
+    assert len(os.listdir("/dev/fd")) <= descriptors
+    assert stats()["shared_memory_pool_bytes"] == stats()["links"] == 0
+
+
+async def test_a_large_tensor_costs_one_extra_copy_a_side(net, address):
+    client = await net.connect(net.server(address))
+    before = (await client.figures())["peak"]
+    await client.echo(torch.ones(96 * MiB, dtype=torch.uint8))
+    assert (await client.figures())["peak"] - before < 2.2 * 96 * MiB
