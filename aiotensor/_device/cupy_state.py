@@ -37,34 +37,37 @@ class _Lists(threading.local):
     stream_stack_devices: list[int]
     defaults: list[Any]
     device_stack: list[int] | None = None
+    witness: tuple[object, object, bool] = (True, False, False)
+    """Live containers, copies of them in the default state, and whether a device may be set."""
+
+
+_lists = _Lists()
 
 
 class _Access:
     def __init__(self, cuda: Any) -> None:
         self.cuda = cuda
-        self.lists = _Lists()
         self.stream_local, self.device_local = _find_locals(cuda)
 
     def read(self, with_device: bool) -> CupyState | None:
-        lists = self.lists
-        streams, device_stack = lists.streams, lists.device_stack
-        if streams is None and "tls" in self.stream_local.__dict__:
-            streams = self._stream_lists()
-        if device_stack is None and "_device_stack" in self.device_local.__dict__:
-            device_stack = self._device_list()
-        device = 0
-        if with_device and (device_stack is not None or len(streams or ()) > 1):
-            device = self.cuda.runtime.getDevice()
-        if streams and (lists.stream_stack_devices or streams != lists.defaults):
-            stacks = tuple(map(tuple, lists.stream_stacks))
-            devices = tuple(lists.stream_stack_devices)
-            return CupyState(tuple(streams), stacks, devices, tuple(device_stack or ()), device)
-        if device_stack or device:
-            return CupyState(device_stack=tuple(device_stack or ()), device=device)
+        stream_holders, device_holders = self.stream_local.__dict__, self.device_local.__dict__
+        streams = self._stream_lists() if "tls" in stream_holders else None
+        devices = self._device_list() if "_device_stack" in device_holders else None
+        movable = devices is not None or len(streams or ()) > 1
+        device = self.cuda.runtime.getDevice() if with_device and movable else 0
+        if streams and (_lists.stream_stack_devices or streams != _lists.defaults):
+            stacks = tuple(map(tuple, _lists.stream_stacks))
+            stack_devices = tuple(_lists.stream_stack_devices)
+            return CupyState(tuple(streams), stacks, stack_devices, tuple(devices or ()), device)
+        if devices or device:
+            return CupyState(device_stack=tuple(devices or ()), device=device)
+        live: list[Any] = [device_holders if devices is None else devices]
+        live += [stream_holders] if streams is None else [streams, _lists.stream_stack_devices]
+        _lists.witness = live, [each.copy() for each in live], movable
         return None
 
     def write(self, state: CupyState) -> None:
-        lists = self.lists
+        lists = _lists
         if state.device_stack or lists.device_stack:
             self._device_list()[:] = state.device_stack
         if not state.streams and lists.streams is None:
@@ -83,7 +86,7 @@ class _Access:
         lists.stream_stack_devices[:] = state.stream_stack_devices
 
     def _stream_lists(self) -> list[Any]:
-        lists = self.lists
+        lists = _lists
         if lists.streams is None:
             self.cuda.get_current_stream(0)
             # Fields are pickled in the order of their names.
@@ -94,11 +97,11 @@ class _Access:
         return lists.streams
 
     def _device_list(self) -> list[int]:
-        if self.lists.device_stack is None:
+        if _lists.device_stack is None:
             fresh = self.cuda.device._ThreadLocalStack()
             holder = self.device_local.__dict__.setdefault("_device_stack", fresh)
-            (self.lists.device_stack,) = _fields(holder)
-        return self.lists.device_stack
+            (_lists.device_stack,) = _fields(holder)
+        return _lists.device_stack
 
 
 def _fields(holder: Any) -> tuple[list[Any], ...]:
@@ -157,6 +160,9 @@ _finding = threading.RLock()
 def read(with_device: bool) -> CupyState | None:
     """This thread's state; None for the defaults. Call it only if `cupy` is in `sys.modules`."""
     global _access
+    live, default, movable = _lists.witness
+    if live == default and not (with_device and movable):
+        return None
     if _access is None:
         cuda = getattr(sys.modules["cupy"], "cuda", None)
         if cuda is None:  # Still being imported.

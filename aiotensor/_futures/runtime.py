@@ -46,7 +46,8 @@ async def runtime() -> AsyncIterator[None]:
     """Make state task-local in a loop that someone else runs, for this task and all others.
 
     Blocks may nest or overlap, and may end in another task than the one that began them.
-    Entering yields to the loop once. The last exit leaves the loop as it was.
+    Entering yields to the loop once. The last exit leaves the loop as it was, as soon as no
+    other task is inside a context.
     """
     task = _current_task()
     loop, state = task.get_loop(), current()

@@ -53,10 +53,15 @@ class LoopHooks:
         loop, scheduler, run = self.loop, self.scheduler, self.scheduler.run
         run_forever, is_running, create_task = loop.run_forever, loop.is_running, loop.create_task
 
-        soon = loop.call_soon
+        soon, close_loop = loop.call_soon, loop.close
 
         def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
             return soon(run, callback, args, context=context)
+
+        def close() -> None:
+            close_loop()
+            if self.users == 0:
+                self.remove()
 
         def resume() -> None:
             if not is_running():
@@ -75,6 +80,7 @@ class LoopHooks:
         hooks: dict[str, Any] = {
             "call_soon": call_soon,
             "run_forever": resume,
+            "close": close,
             "_asyncgen_finalizer_hook": self._finalize_generator,
         }
         scheduling = dict(_CALLBACK_POSITIONS)
@@ -86,7 +92,15 @@ class LoopHooks:
             hooks.update(is_running=before_eager_step, create_task=create_maybe_eager_task)
         return hooks
 
-    def _remove(self) -> None:
+    def remove(self) -> None:
+        with _hooked_lock:
+            if _hooked.get(self.loop) is not self:
+                return
+            del _hooked[self.loop]
+            if not _hooked:
+                del _all_tasks.add
+                gc.callbacks.remove(_around_collection)
+                _before_collection.clear()
         self.scheduler.stop()
         for name, shadowed in self._shadowed.items():
             if shadowed is None:
@@ -192,6 +206,7 @@ def turn_on(loop: asyncio.AbstractEventLoop) -> Scheduler:
     """Start a runtime on `loop`, or count one more user of it. Call it on the loop's thread."""
     hooks = _hooked.get(loop) or LoopHooks(loop)
     hooks.users += 1
+    hooks.scheduler.when_all_home = None
     with _hooked_lock:
         if not _hooked:
             _all_tasks.add = _register
@@ -201,17 +216,19 @@ def turn_on(loop: asyncio.AbstractEventLoop) -> Scheduler:
 
 
 def turn_off(loop: asyncio.AbstractEventLoop) -> None:
-    """Undo one `turn_on`."""
+    """Undo one `turn_on`.
+
+    The hooks outlast their last user while other tasks are inside contexts: those would lose
+    their state, and their exits would corrupt the thread's.
+    """
     hooks = _hooked[loop]
     hooks.users -= 1
-    if hooks.users == 0:
-        hooks._remove()
-        with _hooked_lock:
-            del _hooked[loop]
-            if not _hooked:
-                del _all_tasks.add
-                gc.callbacks.remove(_around_collection)
-                _before_collection.clear()
+    if hooks.users > 0:
+        return
+    if hooks.scheduler.others_away() and not loop.is_closed():
+        hooks.scheduler.when_all_home = hooks.remove
+    else:
+        hooks.remove()
 
 
 def start_task(

@@ -104,7 +104,7 @@ class Values(NamedTuple):
     def variations(self) -> list["Values"]:
         """One for each thing that can differ from these, which must be torch's defaults."""
         found = [
-            self._replace(**{name: not getattr(self, name)})
+            self._replace(**{name: not getattr(self, name)})  # type: ignore[arg-type]
             for name in ("weight_cache", "grad", "inference", "forward_grad", "threaded")
         ]
         for index, dtype in enumerate(self.dtypes):
@@ -216,7 +216,7 @@ def moves(old: Values, new: Values) -> list[Move]:
             device = devices[-1].device if devices else None
             plan.append(partial(setitem, vars(torch.utils._device), "CURRENT_DEVICE", device))
     if old.default_device is not new.default_device:
-        plan.append(partial(setattr, _default_device, "device_context", new.default_device))
+        plan.append(partial(_set_default_device, new.default_device))
     if _ids(old.dispatchers) != _ids(new.dispatchers):
         plan += [partial(_pop_dispatch, None)] * len(old.dispatchers)
         plan += [partial(_push_dispatch, mode) for mode in new.dispatchers]
@@ -253,6 +253,13 @@ def _set_inference(enabled: bool) -> None:
     wanted, keeper = _InferenceGuard(enabled), _InferenceGuard(enabled)
     wanted.__exit__(None, None, None)
     keeper.__exit__(None, None, None)
+
+
+def _set_default_device(mode: object) -> None:
+    if mode is None:  # torch 2.9's `get_default_device` fails on a stored None.
+        del _default_device.device_context
+    else:
+        _default_device.device_context = mode
 
 
 def _ids(objects: tuple[Any, ...]) -> tuple[int, ...]:

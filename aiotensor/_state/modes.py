@@ -86,8 +86,8 @@ class Sighting:
 
     def __init__(self, modes: Modes) -> None:
         self.modes = weakref.ref(modes)
-        self.first: bytearray | None = None
-        self.second: bytearray | None = None
+        self.first: object = None
+        self.second: object = None
 
 
 class _ThisThread(threading.local):
@@ -112,7 +112,7 @@ def read_modes() -> Modes:
             modes = sighting.modes()
             if modes is not None and (modes.plain or has_objects(modes.values)):
                 return modes
-    before = bytearray(first), bytearray(second)
+    before: tuple[object, object] = bytearray(first), bytearray(second)
     modes = modes_of(read_values())
     # A finalizer or a signal handler may have changed the modes while they were being read.
     if first and before == (first, second):

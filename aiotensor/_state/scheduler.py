@@ -8,7 +8,7 @@ callback, one test tells whether it left the thread as it found it.
 import asyncio
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -48,6 +48,8 @@ class Scheduler:
         self.on = True
         self.leaders: list[Task] = []
         """The tasks whose current and default device the loop's own state follows."""
+        self.when_all_home: Callable[[], None] | None = None
+        """Called after a step that leaves no task away."""
         self._first, self._second = fingerprint.views()
         self._home = _Stay(current())
         # By id, so that an abandoned task can be collected and a callback's owner be unhashable.
@@ -106,6 +108,8 @@ class Scheduler:
             self.assign(owner, now)
             if owner in self.leaders:
                 self._follow(now)
+        if self.when_all_home is not None and not self._away:
+            self.when_all_home()
 
     def _follow(self, leader: State) -> None:
         home = self._home.state
@@ -135,6 +139,10 @@ class Scheduler:
 
     def at_home(self) -> bool:
         return _same(current(), self._home.state)
+
+    def others_away(self) -> bool:
+        """Whether any task but the running one is away."""
+        return bool(self._away.keys() - {id(asyncio.current_task(self.loop))})
 
     def state_of(self, task: Task) -> State:
         """The state in which the next step of `task` will start."""

@@ -140,7 +140,7 @@ class _Neutral:
 
 class _AlreadyNeutral:
     # Calls into C alone. The exit returns "", which is false.
-    __enter__ = staticmethod(type(None))
+    __enter__: Any = staticmethod(type(None))
     __exit__ = staticmethod("".format)
 
 
