@@ -36,6 +36,12 @@ class Codec:
     `allow` lists the classes that `decode` may build. `trusted` adds pickle, in both directions.
     """
 
+    reducer: Callable[[Any, Any], Any] | None = None
+    """Has the last word on how an object is pickled, given it and cloudpickle's answer.
+
+    With one, the definition of a script's class always decides over the receiver's own copy.
+    """
+
     def __init__(
         self,
         allow: Iterable[type] = (),

@@ -8,7 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from aiotensor._codec.names import build_class, pack_class
+from aiotensor._codec.names import build_class
 from aiotensor._codec.walk import Reader, Writer, builds, name_of, packs
 from aiotensor._codec.wire import ERROR, MAX_BODY, Node, printable
 from aiotensor._errors import CodecError, PeerLost, RemoteError
@@ -69,7 +69,7 @@ def pack_error(
         return None
 
     arguments = None if members else aside(_built_in_base(cls).__reduce__(error)[1])
-    definition = aside(_Class(cls)) if writer.codec.trusted else None
+    definition = aside(cls) if writer.codec.trusted else None
     attributes = dict(vars(error))
     if isinstance(error, ImportError):
         attributes |= {"name": error.name, "path": error.path}
@@ -92,16 +92,6 @@ def pack_error(
 
 
 packs(BaseException, subclasses=True)(pack_error)
-
-
-class _Class:
-    """Makes a class a value, in the form that lets the receiver prefer its own."""
-
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-
-
-packs(_Class)(lambda writer, value, depth: pack_class(writer, value.cls))
 
 
 @builds(ERROR)

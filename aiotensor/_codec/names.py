@@ -4,19 +4,17 @@ An untrusted receiver only looks names up among the classes that it allows: it i
 """
 
 import importlib
-import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import torch
 
 from aiotensor import _errors
-from aiotensor._codec.walk import Reader, Writer, builds, name_of
-from aiotensor._codec.wire import CLASS, Node, Refusal, printable
+from aiotensor._codec.walk import Reader, Writer, name_of
+from aiotensor._codec.wire import Node, Refusal, printable
 
 _MAIN = "__main__."
 
@@ -53,29 +51,8 @@ def is_importable(cls: type) -> bool:
 def pack_class(writer: Writer, cls: type) -> Node:
     """A name. Between trusted peers, a class that can't be imported brings its definition."""
     if writer.codec.trusted and not is_importable(cls):
-        return writer.shared(cls, _define, 0)
+        return writer.pack(cls, 0)
     return name_of(cls)
-
-
-def _define(writer: Writer, cls: type, depth: int) -> Node:
-    definition = None
-    # The receiver may well have the class, and then needs no definition.
-    with suppress(Exception):
-        definition = writer.blob(cloudpickle.dumps(cls))
-    return [name_of(cls), definition, CLASS]
-
-
-@builds(CLASS)
-def _build_definition(reader: Reader, node: Node, depth: int) -> type:
-    name, definition = node
-    cls = None
-    if reader.codec.trusted and definition is not None:
-        # The receiver's own copy of a script's class comes first, so that `isinstance` holds.
-        # Classes made by a function can share a name, so there the definition decides.
-        cls = None if "<locals>" in name else find_class(reader, name)
-        cls = cls or pickle.loads(reader.take(definition))
-    reader.made.append(cls or build_class(reader, name))
-    return reader.made[-1]  # type: ignore[no-any-return]
 
 
 def find_class(reader: Reader, name: str) -> type | None:

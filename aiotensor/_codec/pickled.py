@@ -4,6 +4,7 @@ import io
 import pickle
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -11,11 +12,11 @@ import numpy as np
 import torch
 
 from aiotensor._codec.arrays import is_cupy_array
-from aiotensor._codec.names import pack_class
+from aiotensor._codec.names import build_class, find_class, is_importable
 from aiotensor._codec.registry import HANDLES
 from aiotensor._codec.tensors import is_torchs_own, is_wrapper, pack_tensor
-from aiotensor._codec.walk import Reader, Writer, a, builds
-from aiotensor._codec.wire import PICKLE, Node, Refusal, printable
+from aiotensor._codec.walk import OR_TRUST, Reader, Writer, a, builds, name_of, packs
+from aiotensor._codec.wire import CLASS, PICKLE, Node, Refusal, printable
 from aiotensor._errors import CodecError
 
 
@@ -60,8 +61,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or (cls is np.ndarray and value.dtype.kind in "biufcmMSU" and not value.dtype.metadata)
         ):
             node = self.writer.pack(value, self.depth)
+        elif reducer := self.writer.codec.reducer:
+            return reducer(value, super().reducer_override(value))
         elif isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__"):
-            node = pack_class(self.writer, value)
+            node = self.writer.pack(value, 0)
         else:
             return super().reducer_override(value)
         self.leaves.append(node)
@@ -132,3 +135,38 @@ def _build(reader: Reader, node: Node, depth: int) -> Any:
         return unpickler.load()
     except Exception as error:
         raise Refusal("a pickled object", printable(f"loading it raised {error!r:.500}")) from error
+
+
+@packs(type, subclasses=True)
+def _pack_class(writer: Writer, cls: type, depth: int) -> Node:
+    if not writer.codec.trusted:
+        raise Refusal(f"the class {name_of(cls)}", f"it is not data; send its name, {OR_TRUST}")
+    return writer.shared(cls, _define, depth)
+
+
+def _define(writer: Writer, cls: type, depth: int) -> Node:
+    definition = None
+    if is_importable(cls):
+        pass
+    elif writer.codec.reducer:
+        definition = pack_pickled(writer, cls, writer.codec.max_depth)
+    else:
+        # The receiver may well have the class, and then needs no definition.
+        with suppress(Exception):
+            definition = writer.blob(cloudpickle.dumps(cls))
+    return [name_of(cls), definition, CLASS]
+
+
+@builds(CLASS)
+def _build_class(reader: Reader, node: Node, depth: int) -> Any:
+    name, definition = node
+    cls = None
+    if type(definition) is list:
+        cls = _build(reader, definition[:-1], reader.codec.max_depth)
+    elif reader.codec.trusted and definition is not None:
+        # The receiver's own copy of a script's class comes first, so that `isinstance` holds.
+        # Classes made by a function can share a name, so there the definition decides.
+        cls = None if "<locals>" in name else find_class(reader, name)
+        cls = cls or pickle.loads(reader.take(definition))
+    reader.made.append(cls or build_class(reader, name))
+    return reader.made[-1]

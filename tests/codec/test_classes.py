@@ -243,3 +243,24 @@ def test_what_pickle_refuses_is_named_and_located():
     model.lock = threading.Lock()
     with pytest.raises(CodecError, match=r"_thread.lock at value\['m'\]\.lock"):
         carry({"m": model}, trusted=True)
+
+
+def test_a_reducer_sees_every_definition_and_that_decides(monkeypatch):
+    theirs, ours = named("__main__", ["n"]), named("__mp_main__", ["n"])
+    monkeypatch.setattr(sys.modules["__main__"], "Job", ours, raising=False)
+    sender, seen = Codec(trusted=True), []
+    sender.reducer = lambda value, reduced: seen.append(value) or reduced
+    row = [1]
+    for extra in (None, len):
+        seen.clear()
+        first, second, *rows, _ = carry(
+            [theirs(1), theirs(2), row, row, extra], sender, trusted=True
+        )
+        assert type(first) is type(second) is theirs and rows[0] is rows[1]
+        assert sum(value is theirs for value in seen) == 1
+
+
+def test_a_class_is_a_value_only_between_trusted_peers():
+    assert carry([int, Key, type(None)], trusted=True) == [int, Key, type(None)]
+    with pytest.raises(CodecError, match=r"the class .*Key at value"):
+        carry(Key, allow=[Key])
