@@ -8,7 +8,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._codec.walk import Reader, Writer, builds
-from aiotensor._codec.wire import MAX_INLINE, REF, TENSOR, Node, Part, Refusal
+from aiotensor._codec.wire import REF, TENSOR, Node, Part, Refusal
 
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
@@ -54,7 +54,7 @@ def pack_dense(writer: Writer, tensor: torch.Tensor, share: bool = True) -> Node
     if entry is not None:
         return [entry[0], REF]
 
-    inline = device is None and nbytes <= writer.room and nbytes <= MAX_INLINE
+    inline = device is None and nbytes <= writer.room
     order = None
     elements = tensor
     if not simple:

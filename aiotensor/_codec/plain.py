@@ -8,6 +8,9 @@ from aiotensor._codec.bulk import BULK, is_plain, pack_rows
 from aiotensor._codec.walk import MAP, NESTS, Reader, Writer, builds, packs
 from aiotensor._codec.wire import Node, Refusal
 
+_LONG = 4096
+"""The length past which a bytes object is worth numbering, and may be a part."""
+
 _STR = frozenset({str})
 _KEY = "[{!r:.60}]"
 
@@ -174,7 +177,7 @@ def _new_bytes(writer: Writer, value: bytes | bytearray, depth: int) -> Node:
 
 @packs(bytes)
 def _pack_bytes(writer: Writer, value: bytes, depth: int) -> Node:
-    return value if len(value) <= wire.MAX_INLINE else writer.shared(value, _new_bytes, depth)
+    return value if len(value) <= _LONG else writer.shared(value, _new_bytes, depth)
 
 
 @builds(wire.BYTES)

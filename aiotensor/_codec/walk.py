@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from aiotensor._codec.wire import (
     INLINE_BUDGET,
-    MAX_INLINE,
     REF,
     Buffers,
     Node,
@@ -146,7 +145,7 @@ class Writer:
     def blob(self, data: bytes | bytearray | memoryview) -> Node:
         """`data` itself if it fits in the body, or else the index of a new part."""
         size = len(data)
-        if size <= MAX_INLINE and size <= self.room:
+        if size <= self.room:
             self.room -= size
             return data
         self.parts.append(part_of(data))

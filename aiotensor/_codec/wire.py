@@ -45,11 +45,8 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     ROWS,
 ) = range(27)
 
-MAX_INLINE = 16 << 10
-"""The most bytes of one tensor, array or bytes object that are copied into the body."""
-
 INLINE_BUDGET = 48 << 10
-"""The most such bytes in one body."""
+"""The most bytes of tensors, arrays and long bytes objects that are copied into one body."""
 
 MAX_BODY = 64 << 10
 """The longest body of a value. A longer tree travels as the last part."""

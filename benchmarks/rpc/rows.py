@@ -101,8 +101,8 @@ MAIN = [
     ),
 ]
 
-# Powers of four, and the sizes just past those at which a path might change.
-SIZES = sorted([*(4**n for n in range(1, 16)), 17 * KiB, 65 * KiB])
+# Powers of four, and each side of the size at which a tensor leaves the frame.
+SIZES = sorted([*(4**n for n in range(1, 16)), 48 * KiB, 49 * KiB])
 
 SWEEP = [
     *(Row(f"size-{size}", f"Echo of {size_name(size)}", _echo(size)) for size in SIZES),

@@ -70,7 +70,7 @@ def test_random_values_arrive_exactly(value, trusted):
 def samples():
     dense = torch.arange(12.0).view(3, 4)
     yield from (value for value in VALUES + ARRAYS if len(Codec().encode(value)[0]) > 3)
-    yield from (dense.T, torch.ones(100, 100), torch.nn.Parameter(dense) * 2, dense.to("meta"))
+    yield from (dense.T, torch.ones(200, 100), torch.nn.Parameter(dense) * 2, dense.to("meta"))
     yield from (dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_bsc((1, 2)))
     yield torch.quantize_per_channel(dense, torch.ones(3), torch.zeros(3).long(), 0, torch.qint8)
     yield torch.nested.nested_tensor([dense, dense[:1]], layout=torch.jagged)

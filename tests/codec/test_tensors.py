@@ -33,7 +33,7 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("rows", [4, 400], ids=["inline", "part"])
+@pytest.mark.parametrize("rows", [4, 800], ids=["inline", "part"])
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_only_the_visible_elements_travel(view, rows):
     tensor = view(torch.randn(rows, 64))
@@ -45,7 +45,7 @@ def test_only_the_visible_elements_travel(view, rows):
 
 @pytest.mark.parametrize("dtype", DENSE_NAMES, ids=str)
 def test_every_dtype_is_bit_exact(dtype):
-    for rows in (4, 1024):
+    for rows in (4, 2048):
         noise = torch.randint(2 if dtype is torch.bool else 256, (rows, 64), dtype=torch.uint8)
         tensor = noise.view(dtype)
         check([tensor, tensor[::2], tensor.T, tensor[0, 0]])
