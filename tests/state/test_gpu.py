@@ -20,6 +20,11 @@ TRIALS = 20
 SLOW = 40_000_000  # cycles: about 20 ms
 
 
+@pytest.fixture(autouse=True)
+def cuda_in_use():
+    torch.cuda.init()
+
+
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
