@@ -11,7 +11,7 @@ import resource
 import statistics
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cupy
@@ -33,6 +33,9 @@ SPIN = cupy.RawKernel(
     }""",
     "spin",
 )
+
+
+as_cupy = cache(cupy.cuda.Stream.from_external)
 
 
 def launch(seconds: float) -> None:
@@ -63,7 +66,7 @@ def host_callback(stream: torch.cuda.Stream) -> Awaitable[None]:
     loop = asyncio.get_running_loop()
     future = loop.create_future()
     wake = partial(loop.call_soon_threadsafe, future.set_result)
-    cupy.cuda.ExternalStream(stream.cuda_stream).launch_host_func(wake, None)
+    as_cupy(stream).launch_host_func(wake, None)
     return future
 
 
@@ -145,14 +148,15 @@ def busy_loop() -> None:
 
 
 def idle() -> None:
-    async def wake_ups() -> int:
+    async def wake_ups(wait: Any) -> int:
         launch(2e-3)
-        await at.ready()
+        await wait(torch.cuda.current_stream())
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         await asyncio.sleep(0.5)
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before - 1
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
 
-    print(f"\nWake-ups in half an idle second, besides the one that ends it: {at.run(wake_ups())}")
+    counts = [min(run(wait, wake_ups(wait)) for _ in range(2)) for wait in (ours, blocking)]
+    print("\nWake-ups in `sleep(0.5)` after a wait: {}, and {} on a bare loop".format(*counts))
 
 
 async def rate(wait: Any, rounds: int, tasks: int = 256) -> float:

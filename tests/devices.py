@@ -59,8 +59,8 @@ class Real:
         import cupy
 
         self._flag[0] = 0
-        current = torch.cuda.current_stream().cuda_stream
-        self._spin((1,), (1,), (self._flag.data_ptr(),), stream=cupy.cuda.ExternalStream(current))
+        current = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
+        self._spin((1,), (1,), (self._flag.data_ptr(),), stream=current)
 
     def release(self):
         self._flag[0] = 1

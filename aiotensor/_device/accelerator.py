@@ -1,5 +1,7 @@
 """Any accelerator, through `torch.accelerator`."""
 
+import ctypes
+import gc
 from typing import Any
 
 import torch
@@ -13,6 +15,16 @@ def stream_key(stream: torch.Stream) -> Stream:
     return (stream.stream_id, stream.device_index, stream.device_type)
 
 
+def _never_free_tensors() -> None:
+    """Freeing memory that a stream still holds records an event; on a broken device, torch aborts.
+
+    The device's memory is lost anyway, and the process should live to report the fault.
+    """
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.Tensor):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+
+
 class AcceleratorBackend(Backend):
     """torch's own streams and events."""
 
@@ -24,6 +36,7 @@ class AcceleratorBackend(Backend):
         self.type = device_type
         self._module: Any = torch.get_device_module(device_type)
         self._objects: dict[Stream, Any] = {}
+        self._broken = False
 
     def device_count(self) -> int:
         return int(self._module.device_count())
@@ -112,6 +125,12 @@ class AcceleratorBackend(Backend):
 
     def fault(self, device: int, cause: BaseException) -> DeviceError:
         """The error for work that a fault on `device` has lost."""
+        if not self._broken:
+            try:
+                self.public_stream(self.current_stream(device)).query()
+            except RuntimeError:
+                self._broken = True
+                _never_free_tensors()
         reason = str(cause).partition("\n")[0]
         return DeviceError(
             f"{self.type}:{device} faulted ({reason}); restart the process to use it"

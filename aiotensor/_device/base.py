@@ -188,6 +188,10 @@ class Backend(ABC):
         """Flat uint8 page-locked host memory. A size not seen before may block for a while."""
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Whether a copy to or from this host tensor may still be under way."""
+        return self.placement() is not None and tensor.is_cpu and tensor.is_pinned()
+
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         """Flat uint8 device memory, and a handle by which another process can `attach` it.
 

@@ -187,9 +187,15 @@ class SimulatedDevices(Backend):
         return SimulatedTensor.around(memory)
 
     def pinned(self, nbytes: int) -> torch.Tensor:
-        memory = torch.full((nbytes,), 0xA5, dtype=torch.uint8, device="cpu")
+        return self.pin(torch.full((nbytes,), 0xA5, dtype=torch.uint8, device="cpu"))
+
+    def pin(self, memory: torch.Tensor) -> torch.Tensor:
+        """Take host memory as pinned."""
         memory.untyped_storage().pinned_in_simulation = True  # type: ignore[attr-defined]
         return memory
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return hasattr(tensor.untyped_storage(), "pinned_in_simulation")
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         memory, handle = self.empty(nbytes, device), secrets.token_bytes(16)
@@ -255,7 +261,7 @@ class SimulatedDevices(Backend):
             if not torch.equal(_bits(source), _bits(data)):
                 self.races.append(f"pinned memory was overwritten during the copy at {place}")
 
-        pinned = hasattr(source.untyped_storage(), "pinned_in_simulation")
+        pinned = self.is_pinned(source)
         self.launch(to, [], [target], not non_blocking, read_late if pinned else None)
 
     def _block(self, tensor: torch.Tensor) -> Block:

@@ -66,6 +66,8 @@ class SimulatedTensor(torch.Tensor):
         if index == block.device:
             return source
         target = torch.empty_like(plain(source)) if index is None else sim.empty_like(source, index)
+        if index is None and non_blocking:
+            sim.pin(target)
         return target.copy_(source, non_blocking=non_blocking)
 
     def cpu(self, memory_format: Any = None) -> torch.Tensor:

@@ -73,6 +73,26 @@ class Outcome:
 NOTHING: dict[Any, Any] = {}
 
 
+def _by_device(value: object) -> tuple[dict[int, list[Any]], bool]:
+    """The arrays of `value` that are on devices, and whether it has any others."""
+    arrays: dict[int, list[Any]] = {}
+    on_host, device_of = False, _device.backend.device_of
+    for array in find_arrays(value):
+        device = device_of(array)
+        if device is None:
+            on_host = True
+        elif device in arrays:
+            arrays[device].append(array)
+        else:
+            arrays[device] = [array]
+    return arrays, on_host
+
+
+def finished_outcome(value: Any) -> Outcome:
+    """The outcome for a value whose device work is known to be done."""
+    return Outcome(value, _device.backend.placement(), _by_device(value)[0], NOTHING)
+
+
 def capture_outcome(value: Any, covers_stream: bool, allowed: Sequence[int] | None) -> Outcome:
     """Record an event on the current stream of each device that `value` uses.
 
@@ -82,22 +102,15 @@ def capture_outcome(value: Any, covers_stream: bool, allowed: Sequence[int] | No
     backend = _device.backend
     if type(backend) is HostBackend:
         return Outcome(value, None, NOTHING, NOTHING)
-    arrays: dict[int, list[Any]] = {}
-    on_host = False
-    for array in find_arrays(value):
-        device = backend.device_of(array)
-        if device is None:
-            on_host = True
-        elif device in arrays:
-            arrays[device].append(array)
-        elif allowed is None or device in allowed:
-            arrays[device] = [array]
-        else:
-            declared = ", ".join(str(backend.device(index)) for index in allowed) or "no device"
-            raise ValueError(
-                f"the value has a tensor on {backend.device(device)}, "
-                f"but the future was declared for {declared}"
-            )
+    arrays, on_host = _by_device(value) if value is not None else (NOTHING, False)
+    if allowed is not None:
+        for device in arrays:
+            if device not in allowed:
+                declared = ", ".join(str(backend.device(index)) for index in allowed)
+                raise ValueError(
+                    f"the value has a tensor on {backend.device(device)}, "
+                    f"but the future was declared for {declared or 'no device'}"
+                )
     placement = backend.placement()
     devices: Collection[int] = arrays
     if covers_stream and placement is not None:

@@ -5,7 +5,6 @@ import contextvars
 import functools
 import inspect
 import os
-import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from types import MethodType
@@ -14,6 +13,7 @@ from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.lanes import Lane, lane_of
+from aiotensor._futures.wrapper import Wrapper
 from aiotensor._state import State, Strand, capture, neutral
 
 P = ParamSpec("P")
@@ -86,29 +86,15 @@ def background(fn: Callable[..., T], *args: Any) -> Future[T]:
     return _submit(_ours, functools.partial(fn, *args), state, False)
 
 
-class _Offloaded:
+class _Offloaded(Wrapper):
     """A function whose calls take turns on a lane."""
 
-    def __init__(self, fn: Callable[..., Any], concurrency: int | None, method: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], concurrency: int | None) -> None:
         _require_blocking(fn, "offload")
-        functools.update_wrapper(self, fn, updated=())
-        self._fn, self._concurrency, self._is_method = fn, concurrency, method
+        super().__init__(fn, concurrency)
+        self._concurrency = concurrency
         self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
-        self._lane = Lane(concurrency or 1, getattr(fn, "__name__", type(fn).__name__))
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        self._is_method = True
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        name = getattr(self, "__qualname__", "")
-        module: Any = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
-        if (
-            functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module)
-            is self
-        ):
-            return name
-        return _Offloaded, (self._fn, self._concurrency, self._is_method)
+        self._lane = Lane(concurrency or 1, self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         lane = self._choose_lane(args)
@@ -186,4 +172,4 @@ def offload(fn: Any = None, /, *, concurrency: int | None = None) -> Any:
         raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
     if fn is None:
         return functools.partial(offload, concurrency=concurrency)
-    return _Offloaded(fn, concurrency, method=False)
+    return _Offloaded(fn, concurrency)

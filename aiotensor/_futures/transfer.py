@@ -19,7 +19,7 @@ from aiotensor._tree import Tree
 
 T = TypeVar("T")
 
-_INLINE_BYTES = 256 << 10
+_INLINE_BYTES = 2 << 20
 _INLINE_TENSORS = 16
 """Up to this much is copied on the loop, in less time than waking a thread would take."""
 
@@ -182,7 +182,7 @@ def _upload(tensor: torch.Tensor, device: int, in_flight: InFlight) -> torch.Ten
     target = backend.empty_like(tensor, device)
     if target.stride() != tensor.stride():
         tensor = torch.empty_like(tensor).copy_(tensor)
-    pinned = tensor.is_pinned()
+    pinned = backend.is_pinned(tensor)
     for piece, into in _chunks(tensor, target):
         _land(in_flight, leave=_CHUNKS_IN_FLIGHT - 1)
         stage = piece if pinned else _pinned_like(piece).copy_(piece)

@@ -148,6 +148,8 @@ async def test_the_value_is_safe_to_free_on_the_consumers_stream(rig, runtime, h
         else:
             x = await CONSUMERS[how](future)
         freed = weakref.ref(x)
+        while not future.done():
+            await turns(1)
         del future
         await turns(3)
         rig.hold()
