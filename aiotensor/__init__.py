@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from aiotensor._rpc.streams import RemoteStream as RemoteStream
     from aiotensor._rpc.streams import rpc_stream as rpc_stream
     from aiotensor._rpc.target import Target as Target
+    from aiotensor._serving.batching import batched as batched
     from aiotensor._transport.limits import Limits as Limits
 
 _HOMES = {
@@ -56,6 +57,7 @@ _HOMES = {
     "Target": "_rpc.target",
     "connect": "_rpc.peer",
     "connect_sync": "_rpc.blocking",
+    "batched": "_serving.batching",
     "current_context": "_futures.context",
     "offload": "_futures.threads",
     "ready": "_futures.future",

@@ -1,0 +1,291 @@
+"""Merging concurrent calls into batches."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import itertools
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import torch
+
+from aiotensor._errors import DeviceError, Overloaded
+from aiotensor._futures.bridges import is_pending
+from aiotensor._futures.future import Future, ready, wrap
+from aiotensor._futures.outcome import Outcome, capture_outcome, finished_outcome
+from aiotensor._futures.threads import around, background, is_offloaded, lane_owner
+from aiotensor._futures.transfer import to
+from aiotensor._futures.wrapper import Wrapper
+from aiotensor._serving.rows import BadResult, Rows, equality_key, item_key, merge
+from aiotensor._state import State, capture, neutral, refuse_mode_decorated_async, start_task
+
+_IN_FLIGHT = 3
+"""One batch being staged, one whose kernels are being launched, and one running."""
+
+_COPY_ON_LOOP = 1 << 20
+
+batch_sizes: Counter[int] = Counter()
+"""How many batches of each size this process has run."""
+
+
+class _Call(Future[Any]):
+    """One caller's item, and its row."""
+
+    item: Any
+    work: Outcome | None
+    """The device work behind the arguments."""
+    on_cancel: Callable[[_Call], None] | None = None
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        cancelled = super().cancel(msg)
+        if cancelled and self.on_cancel is not None:
+            self.on_cancel(self)
+        return cancelled
+
+
+@dataclass(eq=False)
+class _Group:
+    """Calls that may share a batch."""
+
+    key: Hashable
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    state: State
+    lane_owner: object
+    waiting: OrderedDict[_Call, float] = field(default_factory=OrderedDict)
+    running: int = 0
+
+
+class _Batcher:
+    """The queue of one function, or of one object's method, on one loop. It ends when idle."""
+
+    def __init__(self, batched: _Batched, fn: Callable[..., Any], key: tuple[Any, int]) -> None:
+        self._batched, self._fn, self._key = batched, fn, key
+        self._loop: asyncio.AbstractEventLoop = key[0]
+        self._groups: dict[Hashable, _Group] = {}
+        self._due: OrderedDict[_Group, None] = OrderedDict()
+        """The groups that may have a batch to give, in the order of their turns."""
+        self._queued = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dispatching = False
+
+    def add(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        batched, state = self._batched, capture()
+        self._dispatch_soon()
+        if self._queued >= batched.max_queue:
+            raise Overloaded(f"{self._queued} calls are waiting for {batched._name}: retry later")
+        others = equality_key((args, sorted(kwargs.items()))) if args or kwargs else None
+        key = item_key(call.item), others, state.modes, state.placement and state.placement[0]
+        group = self._groups.get(key)
+        if group is None:
+            group = self._groups[key] = _Group(key, args, kwargs, state, lane_owner.get())
+        group.waiting[call] = monotonic() + batched.max_wait
+        call.on_cancel = lambda call: self._withdraw(group, call)
+        self._queued += 1
+        self._due[group] = None
+        if batched.max_wait and len(group.waiting) == 1:
+            self._wake_for(group)
+
+    def _withdraw(self, group: _Group, call: _Call) -> None:
+        del group.waiting[call]
+        self._queued -= 1
+        self._due[group] = None
+        self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        # Not at once: the calls of one turn of the loop belong together.
+        if not self._dispatching:
+            self._dispatching = True
+            self._loop.call_soon(self._dispatch, context=contextvars.Context())
+
+    def _wake_for(self, group: _Group) -> None:
+        def wake() -> None:
+            if group.waiting:
+                self._due[group] = None
+                self._dispatch_soon()
+
+        self._loop.call_later(next(iter(group.waiting.values())) - monotonic(), wake)
+
+    def _dispatch(self) -> None:
+        """A full batch always goes. A smaller one goes only if its group has none running."""
+        self._dispatching = False
+        size = self._batched.max_size
+        while self._due and len(self._tasks) < _IN_FLIGHT:
+            group, _ = self._due.popitem(last=False)
+            if len(group.waiting) < size:
+                if group.running:
+                    continue
+                if not group.waiting:
+                    del self._groups[group.key]
+                    continue
+                if next(iter(group.waiting.values())) > monotonic():
+                    self._wake_for(group)
+                    continue
+            self._start(group, list(itertools.islice(group.waiting, size)))
+            self._due[group] = None
+        if not self._groups:
+            self._batched.batchers.pop(self._key, None)
+
+    def _start(self, group: _Group, calls: list[_Call]) -> None:
+        # A batch belongs to no one caller: it has neither their variables nor their deadlines.
+        variables = contextvars.Context()
+        variables.run(lane_owner.set, group.lane_owner)
+        task = start_task(self._run(group, calls), group.state, loop=self._loop, context=variables)
+        wanted = len(calls)
+
+        def one_fewer(_: _Call) -> None:
+            nonlocal wanted
+            if not (wanted := wanted - 1):
+                task.cancel()
+
+        def ended(_: object) -> None:
+            for call in calls:
+                call.on_cancel = call.item = call.work = None
+                call.cancel()
+            self._tasks.remove(task)
+            group.running -= 1
+            self._due[group] = None
+            self._dispatch()
+
+        for call in calls:
+            del group.waiting[call]
+            call.on_cancel = one_fewer
+        self._queued -= len(calls)
+        group.running += 1
+        self._tasks.add(task)
+        task.add_done_callback(ended, context=variables)
+
+    async def _run(self, group: _Group, calls: list[_Call]) -> None:
+        """Halve a failing batch until the error is left with the callers that cause it."""
+        calls = [call for call in calls if not call.done()]
+        if not calls:
+            return
+        try:
+            result = await self._compute(group, calls)
+            rows = await result
+        except Exception as error:
+            if len(calls) == 1 or isinstance(error, BadResult | DeviceError):
+                for call in calls:
+                    call._fail(error)
+                return
+        else:
+            if rows.unfilled_bytes > _COPY_ON_LOOP:
+                await background(rows.finish)
+            else:
+                rows.finish()
+            on_device = bool(result.devices)
+            for call, row in zip(calls, rows.values, strict=True):
+                if isinstance(row, Exception):
+                    call._fail(row)
+                elif on_device:
+                    call._publish(finished_outcome(row))
+                else:
+                    call.set_host_result(row)
+            return
+        await self._run(group, calls[: len(calls) // 2])
+        await self._run(group, calls[len(calls) // 2 :])
+
+    async def _compute(self, group: _Group, calls: list[_Call]) -> Future[Rows]:
+        for call in calls:
+            if call.work is not None:
+                call.work.hand_over(wait=True)
+        batch = await self._stage([call.item for call in calls])
+        batch_sizes[len(calls)] += 1
+
+        def split(result: object) -> Rows:
+            with neutral():
+                return Rows(result, len(calls), self._batched._name)
+
+        if is_offloaded(self._fn):
+            # Within its turn, before the next batch can overwrite an output that is reused.
+            around.set(lambda fn, args, kwargs: split(fn(*args, **kwargs)))
+            offloaded: Future[Rows] = self._fn(batch, *group.args, **group.kwargs)
+            return offloaded
+        result = self._fn(batch, *group.args, **group.kwargs)
+        if is_pending(result):
+            result = await wrap(result).ordered()
+        return ready(split(result))
+
+    async def _stage(self, items: list[Any]) -> Any:
+        first = items[0]
+        on_host = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if on_host and first.nbytes * len(items) > _COPY_ON_LOOP:
+            batch = await background(merge, items)
+        else:
+            with neutral():
+                batch = merge(items)
+        device = self._batched.device
+        return batch if device is None else await to(batch, device).ordered()
+
+
+class _Batched(Wrapper):
+    def __init__(
+        self, fn: Callable[..., Any], max_size: int, max_wait: float, max_queue: int, device: Any
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"batched decorates a function, not {type(fn).__name__}")
+        super().__init__(fn, max_size, max_wait, max_queue, device)
+        refuse_mode_decorated_async(fn)
+        inner = inspect.unwrap(fn)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise TypeError(
+                f"{self._name} is a generator, but batched needs one result for a batch"
+            )
+        self.max_size, self.max_wait, self.max_queue, self.device = self._settings
+        self.batchers: dict[tuple[Any, int], _Batcher] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        call, skipped = _Call(), self._is_method
+        if len(args) <= skipped:  # The item is given by name.
+            bound = inspect.signature(self._fn).bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
+            if len(args) <= skipped:
+                raise TypeError(f"{self._name} needs an item to batch as its first argument")
+        key = (call.get_loop(), id(args[0]) if skipped else 0)
+        batcher = self.batchers.get(key)
+        if batcher is None:
+            fn = self._fn.__get__(args[0], type(args[0])) if skipped else self._fn
+            batcher = self.batchers[key] = _Batcher(self, fn, key)
+        call.item, args = args[skipped], args[skipped + 1 :]
+        try:
+            work = capture_outcome(
+                (call.item, args, kwargs) if args or kwargs else call.item, False, None
+            )
+            call.work = work if work.arrays else None
+            batcher.add(call, args, kwargs)
+        except (Overloaded, DeviceError) as error:
+            call.set_exception(error)
+        return call
+
+
+def batched(
+    max_size: int,
+    max_wait: float = 0,
+    *,
+    max_queue: int = 1 << 17,
+    device: torch.device | str | int | None = None,
+) -> Callable[[Callable[..., Any]], Callable[..., Future[Any]]]:
+    """Merge concurrent calls on their first argument: tensors stack, anything else is listed.
+
+    The function returns a row for each caller: a tensor or list, or a tuple, dict or dataclass of
+    those. If it raises, it runs again on each half of the batch, until the error is left with the
+    callers that cause it. An item is borrowed until its call settles.
+
+    A batch that isn't full waits up to `max_wait` seconds, and while one like it is running. Past
+    `max_queue` waiting calls, a call fails with `Overloaded`. With `device`, the batch is copied
+    there while the one before it runs. A cancelled call leaves the queue, but not a started batch.
+    """
+    if callable(max_size):
+        raise TypeError("batched needs a size: write @batched(max_size=64)")
+    for name, number in (("max_size", max_size), ("max_queue", max_queue)):
+        if not isinstance(number, int) or number < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}")
+    if not 0 <= max_wait < math.inf:
+        raise ValueError(f"max_wait must be a number of seconds from 0 up, not {max_wait!r}")
+    return lambda fn: _Batched(fn, max_size, max_wait, max_queue, device)
