@@ -10,7 +10,7 @@ import torch
 from benchmarks.rpc import handlers
 from benchmarks.rpc.contenders import Client
 from benchmarks.rpc.payloads import check, make
-from benchmarks.rpc.rows import Job
+from benchmarks.rpc.rows import Job, MiB
 
 Figures = dict[str, float]
 
@@ -47,7 +47,7 @@ async def latency(client: Client, job: Job, seconds: float) -> Figures:
             times[-1] += perf_counter() - start
         return sorted(times)
 
-    await sample(seconds / 4, 2)
+    await sample(seconds / 4, 2 if job.payload.size > 64 * MiB else 5)
     times = await sample(seconds, 3)
     median, p99 = statistics.median(times), times[len(times) * 99 // 100]
     return {"median": median, "p99": p99, "calls": len(times)}

@@ -166,13 +166,12 @@ def plot(out: Path, rows: list[Row], results: Results) -> None:
 
 
 def _plot_leads(axes: Any, entries: list[Standing]) -> None:
-    titles = [entry.row.title.replace("`", "") for entry in entries]
-    axes.bar_label(axes.barh(titles, [entry.ratio for entry in entries]), fmt="%.1fx", padding=3)
+    titles = [f"{e.row.title.replace('`', '')}: {e.ratio:.1f}x" for e in entries]
+    axes.barh(titles, [entry.ratio for entry in entries])
     targets = [entry.row.ratio or float("nan") for entry in entries]
     axes.scatter(targets, titles, marker="|", s=200, color="black", label="target", zorder=3)
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.set(xlabel="Times as fast as the best peer")
-    axes.margins(x=0.1)
     axes.legend()
 
 
