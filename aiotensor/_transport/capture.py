@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -53,8 +53,8 @@ class Outbound(ABC):
     def capture(self) -> None:
         """The first thing that `send` does."""
 
-    def stop_borrowing(self) -> None:  # noqa: B027
-        """The last thing that `send` does, if it promised a copy."""
+    def stop_borrowing(self, push: Callable[[], None]) -> None:  # noqa: B027
+        """The last thing that `send` does, if it promised a copy. `push` feeds the socket."""
 
     @abstractmethod
     def steps(self, channel: int) -> Steps:
@@ -132,14 +132,21 @@ class HostOutbound(Outbound):
                     copy_elements(torch.frombuffer(target[start:end], dtype=torch.uint8), tensor)
         self._parts = ()
 
-    def stop_borrowing(self) -> None:
+    def stop_borrowing(self, push: Callable[[], None]) -> None:
         if self._owned:
             return
         if self._rest is None:
             self._pack(self._target())
         elif borrowed := self._rest:
-            self._rest = memory.cache.take(len(borrowed))
-            memory.copy(self._rest, borrowed)
+
+            def sent() -> int:
+                push()
+                return len(borrowed) - len(self._rest or b"")
+
+            private = memory.cache.take(len(borrowed))
+            memory.copy(private, borrowed, sent)
+            if self._rest:
+                self._rest = private[-len(self._rest) :]
             self._owned, self._parts = True, ()
 
     def steps(self, channel: int) -> Steps:

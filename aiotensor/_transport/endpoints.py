@@ -8,6 +8,7 @@ import os
 import socket
 import ssl as tls
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -209,7 +210,7 @@ class Listener:
         self._cleanup = cleanup
         self._loop = asyncio.get_running_loop()
         self._greeting: dict[asyncio.Task[None], socket.socket] = {}
-        self._links: list[Link] = []
+        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._watch()
 
     def _watch(self) -> None:
@@ -235,7 +236,10 @@ class Listener:
 
     def _evict(self) -> None:
         """Strangers who say nothing must not keep others out, so the oldest goes."""
-        next((task for task in self._greeting if task.cancel() and task.cancelling() == 1), None)
+        for task in self._greeting:
+            if not task.cancelling():
+                task.cancel()
+                return
 
     def _time(self, task: asyncio.Task[None], quarters: int) -> None:
         """Count in quarters: however long our own loop is held, the client loses only one."""
@@ -269,13 +273,12 @@ class Listener:
                 end.secret, end.limits.heartbeat_timeout, verdict, self._is_full
             )
             timeout = await shake_hands(sock, steps)
-            self._links.append(end.link(sock, timeout))
+            self._links.add(end.link(sock, timeout))
             cleanup.pop_all()
 
     def _is_full(self) -> bool:
-        if len(self._links) >= self._end.limits.max_connections or not len(self._links) % 64:
-            self._links = [link for link in self._links if not link.closed]
-        return len(self._links) >= self._end.limits.max_connections
+        limit = self._end.limits.max_connections
+        return len(self._links) >= limit and sum(not link.closed for link in self._links) >= limit
 
     def close(self) -> None:
         """Stop accepting, drop handshakes in progress, and remove the socket's file."""
@@ -283,5 +286,4 @@ class Listener:
             self._loop.remove_reader(self._sock.fileno())
             for task in self._greeting:
                 task.cancel()
-        self._links = []
         self._cleanup.close()

@@ -9,10 +9,10 @@ from aiotensor._errors import CodecError
 HEADER = struct.Struct("<IBBHQ")
 """Payload length, frame type, the message's kind, length of its meta, channel."""
 
-MESSAGE, BEGIN, DATA, SLOT, DROP, WANT, GRANT, DENY, RELEASE, RETURN, BEAT = range(11)
+MESSAGE, WHOLE, BEGIN, DATA, SLOT, DROP, WANT, GRANT, DENY, RELEASE, RETURN, BEAT = range(12)
 
 INLINE = 1 << 16
-"""The largest body, and the largest block that never takes a slot."""
+"""The largest body. Parts and blocks up to this size never take a slot."""
 CHUNK = 1 << 20
 """The largest DATA payload: what a small message may have to wait behind."""
 PACK = 1 << 19
@@ -28,6 +28,7 @@ PIECE = struct.Struct("<QQ")
 """A SLOT payload: the slot, and how many bytes it holds."""
 _COUNT = struct.Struct("<I")
 _LONGEST = {MESSAGE: 2 * INLINE, BEGIN: 3 * INLINE + 8 * MAX_PARTS, DATA: CHUNK, GRANT: 1024}
+_LONGEST[WHOLE] = _LONGEST[BEGIN] + INLINE
 _LONGEST |= {SLOT: PIECE.size, DROP: 0, WANT: 0, DENY: 1, RELEASE: 0, RETURN: 0, BEAT: 0}
 
 
@@ -39,14 +40,40 @@ def frame(type_: int, channel: int = 0, payload: bytes = b"", kind: int = 0) -> 
     return HEADER.pack(len(payload), type_, kind, 0, channel) + payload
 
 
+def _table(sizes: list[int]) -> bytes:
+    return struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes)
+
+
 def begin(kind: int, channel: int, meta: bytes, body: bytes, sizes: list[int]) -> bytes:
     """The frame that opens a message with parts."""
-    payload = meta + struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes) + body
+    payload = meta + _table(sizes) + body
     return HEADER.pack(len(payload), BEGIN, kind, len(meta), channel) + payload
 
 
-def read_table(payload: bytes) -> tuple[bytes, Sequence[int]]:
-    """The body and the sizes in what follows a BEGIN frame's meta."""
+def whole(kind: int, channel: int, meta: bytes, body: bytes, parts: list[memoryview]) -> bytes:
+    """A message with its parts, in one frame."""
+    sizes = list(map(len, parts))
+    table = _table(sizes)
+    length = len(meta) + len(table) + len(body) + sum(sizes)
+    return b"".join(
+        [HEADER.pack(length, WHOLE, kind, len(meta), channel), meta, table, *parts, body]
+    )
+
+
+def read_whole(payload: bytes) -> tuple[bytes, list[memoryview]]:
+    """The body, and private copies of the parts, in what follows a WHOLE frame's meta."""
+    rest, sizes = read_table(payload)
+    parts = []
+    for size in sizes:
+        if size > len(rest):
+            raise damaged("a part is cut short")
+        parts.append(memoryview(bytearray(rest[:size])))
+        rest = rest[size:]
+    return bytes(rest), parts
+
+
+def read_table(payload: bytes) -> tuple[memoryview, Sequence[int]]:
+    """What follows the table of sizes at the start of `payload`, and the sizes."""
     try:
         (count,) = _COUNT.unpack_from(payload)
         if not 0 < count <= MAX_PARTS:
@@ -54,7 +81,7 @@ def read_table(payload: bytes) -> tuple[bytes, Sequence[int]]:
         sizes = struct.unpack_from(f"<{count}Q", payload, _COUNT.size)
     except struct.error:
         raise damaged("a table of parts is cut short") from None
-    return payload[_COUNT.size + 8 * count :], sizes
+    return memoryview(payload)[_COUNT.size + 8 * count :], sizes
 
 
 class Block(NamedTuple):

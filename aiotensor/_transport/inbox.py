@@ -72,7 +72,11 @@ class Inbox:
             self.arrivals.append((kind, channel, meta, body, ()))
 
     def frame(self, type_: int, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
-        if type_ == BEGIN:
+        if type_ == framing.WHOLE:
+            body, parts = framing.read_whole(payload)
+            error = self._too_large(len(body) + sum(map(len, parts)))
+            self._finish(_Incoming(kind, channel, meta, body, buffers=list(parts), error=error))
+        elif type_ == BEGIN:
             self._begin(kind, channel, meta, payload)
         elif type_ == SLOT:
             if len(payload) != framing.PIECE.size:
@@ -105,7 +109,7 @@ class Inbox:
             raise framing.damaged("a message began inside another of its channel")
         body, sizes = framing.read_table(payload)
         blocks = deque(framing.plan(sizes))
-        message = _Incoming(kind, channel, meta, body, blocks=blocks)
+        message = _Incoming(kind, channel, meta, bytes(body), blocks=blocks)
         nbytes = len(body) + sum(sizes) % framing.ON_DEVICE
         laid_out = sum(block.size for block in blocks)
         message.error = self._too_large(laid_out if laid_out >= framing.ON_DEVICE else nbytes)

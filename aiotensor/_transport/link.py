@@ -23,7 +23,7 @@ from aiotensor._transport.sockets import Socket, TlsSocket
 from aiotensor._transport.spin import Spinner
 from aiotensor._transport.wire import Wire
 
-READ = 1 << 16
+READ = INLINE + 4096
 CONGESTED = 8 << 20
 
 _pack = HEADER.pack
@@ -169,10 +169,12 @@ class Link:
         self._outbox.pump()
         wire.soon()
         self._changed.set()
+        if not self._outbox.channels:
+            self.expect()
         if wire.error:
             # Replies may still wait in the socket: the reader ends the link after the last.
             self.closed = True
-            self._shutdown(socket.SHUT_RDWR)
+            self._shutdown(socket.SHUT_WR)
         elif self.closed and not self._outbox.channels and wire.written >= wire.queued:
             if self._local:
                 self._lose("it was closed at this end")
@@ -222,6 +224,8 @@ class Link:
         if self._inbox.arrivals:
             self._spinner.heard()
             self._hand_over()
+        elif self._inbox.held:
+            self._spinner.heard()
 
     def _landed(self) -> None:
         if self._inbox.arrivals:
@@ -342,4 +346,6 @@ class Link:
     def _report_loss(self) -> None:
         assert self._error is not None
         self._gone.set()
-        self._receiver.link_lost(self._error)
+        receiver = self._receiver
+        del self._receiver  # What it holds need not wait for the cycle collector.
+        receiver.link_lost(self._error)

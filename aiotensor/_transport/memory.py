@@ -37,6 +37,7 @@ counters: Counter[str] = Counter()
 
 _ADDRESS_SPACE = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_PIECE = 2 * MiB
 _THREADS = min(_CORES, 4)
 
 
@@ -143,29 +144,42 @@ _start_afresh()
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def copy(target: memoryview, source: memoryview) -> None:
-    """Copy between buffers of one size."""
+def copy(
+    target: memoryview, source: memoryview, use_front: Callable[[], int] | None = None
+) -> None:
+    """Copy between buffers of one size, from the back.
+
+    Meanwhile this thread calls `use_front`, which says how many leading bytes need no copy now.
+    """
     nbytes = len(source)
     if nbytes < THREADED:
         target[:] = source
         return
     to, of = np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8)
-    step = -(-nbytes // _THREADS)
-    pieces = deque((to[at : at + step], of[at : at + step]) for at in range(0, nbytes, step))
+    step = _PIECE if use_front else -(-nbytes // _THREADS)
+    pieces = deque((at + step, to[at:][:step], of[at:][:step]) for at in range(0, nbytes, step))
     helping = [_helpers.submit(_copy_pieces, pieces) for _ in range(_helper_count())]
     try:
-        _copy_pieces(pieces)
+        _copy_pieces(pieces, use_front)
     finally:
+        pieces.clear()
         for helper in helping:
             if not helper.cancel():
                 helper.result()
 
 
-def _copy_pieces(pieces: deque[tuple[Bytes, Bytes]]) -> None:
+def _copy_pieces(
+    pieces: deque[tuple[int, Bytes, Bytes]], use_front: Callable[[], int] | None = None
+) -> None:
     """NumPy copies without the GIL. The caller works too, so a busy helper delays nothing."""
-    with suppress(IndexError):
-        while True:
-            np.copyto(*pieces.popleft())
+    used = 0
+    while pieces:
+        before, used = used, use_front() if use_front else 0
+        with suppress(IndexError):  # Another thread took the last.
+            while pieces[0][0] <= used:
+                pieces.popleft()
+            if used == before:
+                np.copyto(*pieces.pop()[1:])
 
 
 def _helper_count() -> int:

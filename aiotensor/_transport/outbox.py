@@ -57,9 +57,19 @@ class Outbox:
     def send(
         self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], copy: bool
     ) -> None:
-        self._check(body, parts)
+        nbytes = self._measure(body, parts)
+        queued = self.nbytes + self._wire.queued - self._wire.written
+        if (self.nbytes or self._wire.blocked) and queued + nbytes > self._limits.max_queued_bytes:
+            raise overloaded(queued, self._limits)
         blocks: list[Outbound] = []
-        if parts:
+        if not parts:
+            length = len(meta) + len(body)
+            opening = framing.HEADER.pack(length, framing.MESSAGE, kind, len(meta), channel)
+            opening += meta + body
+        elif nbytes - len(body) <= framing.INLINE and all(map(_is_plain, parts)):
+            views = [memory.bytes_of(part.tensor) for part in parts]
+            opening = framing.whole(kind, channel, meta, body, views)
+        else:
             sizes = [p.nbytes if p.device is None else p.nbytes | framing.ON_DEVICE for p in parts]
             opening = framing.begin(kind, channel, meta, body, sizes)
             at = 0
@@ -67,19 +77,13 @@ class Outbox:
                 run = parts[at : (at := at + len(block.spans))]
                 outbound = DeviceOutbound if block.on_device else HostOutbound
                 blocks.append(outbound(block, run, copy, self._wire, self._slots))
-        else:
-            opening = framing.HEADER.pack(
-                len(meta) + len(body), framing.MESSAGE, kind, len(meta), channel
-            )
-            opening += meta + body
-        nbytes = len(opening) + sum(block.size for block in blocks)
-        queued = self.nbytes + self._wire.queued - self._wire.written
-        if (self.nbytes or self._wire.blocked) and queued + nbytes > self._limits.max_queued_bytes:
-            raise overloaded(queued, self._limits)
-        message = _Outgoing(kind, channel, opening, blocks, nbytes)
+        if not blocks and channel not in self.channels:
+            self._wire.write(opening)
+            return
+        message = _Outgoing(kind, channel, opening, blocks, nbytes + len(meta) + framing.OVERHEAD)
         queue = self.channels.setdefault(channel, deque())
         queue.append(message)
-        self.nbytes += nbytes
+        self.nbytes += message.nbytes
         try:
             for outgoing in blocks:
                 outgoing.capture()
@@ -87,9 +91,9 @@ class Outbox:
                 self._advance(message)
                 self.pump()
             if copy and queue and queue[-1] is message:
-                self._wire.detach()
                 for outgoing in blocks:
-                    outgoing.stop_borrowing()
+                    outgoing.stop_borrowing(self._push)
+                self._wire.detach()
         except BaseException as error:
             if queue and queue[-1] is message:
                 self._drop(queue.pop())
@@ -99,7 +103,7 @@ class Outbox:
                 raise memory.explain(error, "sender") from error
             raise
 
-    def _check(self, body: bytes, parts: Sequence[Part]) -> None:
+    def _measure(self, body: bytes, parts: Sequence[Part]) -> int:
         if len(body) > framing.INLINE:
             raise CodecError(f"a body of {len(body):,} bytes is over {framing.INLINE:,}")
         if len(parts) > framing.MAX_PARTS:
@@ -110,6 +114,7 @@ class Outbox:
                 f"a message of {nbytes:,} bytes is over the sender's "
                 f"Limits.max_message_bytes of {self._limits.max_message_bytes:,}"
             )
+        return nbytes
 
     def pump(self) -> None:
         """Give turns while the socket takes them."""
@@ -124,6 +129,10 @@ class Outbox:
                 self._advance(message)
                 if wire.blocked:
                     self._next_turn_at = wire.queued
+
+    def _push(self) -> None:
+        self._wire.flush()
+        self.pump()
 
     def _continue(self) -> None:
         self._due = False
@@ -184,7 +193,7 @@ class Outbox:
         message.blocks = []
 
     def withdraw(self, channel: int) -> bool:
-        """Drop a channel's messages with parts. Those without count as sent, so they go now."""
+        """Drop a channel's messages. Those of one frame count as sent, so they go now."""
         for message in (queue := self.channels.pop(channel, deque())):
             if message.blocks:
                 self._drop(message)
@@ -201,6 +210,10 @@ class Outbox:
                 message = queue.pop()
                 message.steps = None
                 self._drop(message)
+
+
+def _is_plain(part: Part) -> bool:
+    return part.device is None and part.tensor.is_contiguous()
 
 
 def overloaded(queued: int, limits: Limits) -> Overloaded:

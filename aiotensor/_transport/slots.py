@@ -55,6 +55,8 @@ class Slots:
         self._loop = asyncio.get_running_loop()
         self._free: defaultdict[Shape, list[Slot]] = defaultdict(list)
         self._lent: dict[int, Slot] = {}
+        self._filling: set[Slot] = set()
+        """Those from `acquire`, whose copies wait for nothing."""
         self._asked: Counter[Shape] = Counter()
         self._owned: Counter[Shape] = Counter()
         self._descriptors: dict[bytes, int] = {}
@@ -89,22 +91,27 @@ class Slots:
         while not any(self._free.get(shape) for shape in shapes):
             if not self._asked[shapes[0]]:
                 self.take(nbytes, True)
-            lent = any(slot.shape in shapes for slot in self._lent.values())
-            if not lent and not self._asked[shapes[0]]:
+            due = any(slot.shape in shapes for slot in (*self._filling, *self._lent.values()))
+            if not due and not self._asked[shapes[0]]:
                 return None
             self._waiters.append(changed := self._loop.create_future())
             yield changed
-        return self.take(nbytes, True)
+        slot = self.take(nbytes, True)
+        assert slot is not None
+        self._filling.add(slot)
+        return slot
 
     def lend(self, slot: Slot, channel: int, nbytes: int) -> None:
         """Announce a slot whose copy is done."""
         slot.recent = True
+        self._filling.discard(slot)
         self._lent[slot.number] = slot
         memory.counters["device_ipc_bytes" if slot.shape[0] else "shared_memory_bytes"] += nbytes
         self._wire.gather(frame(SLOT, channel, PIECE.pack(slot.number, nbytes)))
 
     def put(self, slot: Slot) -> None:
         """Make a slot that nothing is writing to free again."""
+        self._filling.discard(slot)
         if self._closed:
             return
         slot.recent = True

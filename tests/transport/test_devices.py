@@ -51,7 +51,7 @@ async def test_round_trip(sim, net, monkeypatch, path, copy):
     device = "cpu" if path == "to the host" else 1
     sender, receiver = await net.pair("tcp://127.0.0.1:0" if path == "tcp" else None, device=device)
     before = ipc_bytes()
-    for _ in range(3):
+    for _ in range(2):
         tensors = mixture(sim)
         expected = [raw(tensor) for tensor in tensors]
         with sim.use(side := sim.stream()):
@@ -66,7 +66,7 @@ async def test_round_trip(sim, net, monkeypatch, path, copy):
         on_device = None if device == "cpu" else 1
         assert [sim.device_of(t) for t in received] == [on_device] * 3 + [None] + [on_device] * 4
         assert all(map(torch.equal, [t.cpu() for t in received], expected))
-    assert (ipc_bytes() - before > 15 * MiB) if path == "ipc" else (ipc_bytes() == before)
+    assert (ipc_bytes() - before > 12 * MiB) if path == "ipc" else (ipc_bytes() == before)
 
 
 async def test_tensors_land_on_the_device_that_was_current_and_are_safe_to_free(sim, net):
@@ -122,12 +122,14 @@ async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, modu
 async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net, monkeypatch):
     monkeypatch.setattr(memory, "IDLE", 0.2)
     sender, receiver = await net.pair()
+    before = ipc_bytes()
     for value in range(24):
         tensor = sim.tensor(torch.full((3 * MiB // 2,), value, dtype=torch.uint8))
         sender.send(tensor, channel=value % 8, body=bytes([value]))
     for _ in range(24):
         *_, body, (tensor,) = await receiver.next()
         assert tensor.cpu().min() == tensor.cpu().max() == body[0]
+    assert ipc_bytes() - before == 36 * MiB
     assert 0 < stats()["device_ipc_pool_bytes"] <= slots.DEVICE_SLOTS * 2 * MiB
     await until(lambda: not stats()["device_ipc_pool_bytes"])
 

@@ -262,6 +262,7 @@ async def test_damaged_frames_end_in_a_clear_error_and_no_large_allocation(net):
             frame(SLOT, 1, PIECE.pack(1, MiB)),
             frame(framing.RELEASE, 1) + frame(framing.RETURN, 1) + frame(framing.DROP, 1),
             frame(framing.MESSAGE, 2, b"body"),
+            framing.whole(0, 3, b"", b"body", [memoryview(b"part")]),
         ]
     )
     listener = await net.listen(limits=Limits(max_message_bytes=8 * MiB), device="cpu")
@@ -278,7 +279,7 @@ async def test_damaged_frames_end_in_a_clear_error_and_no_large_allocation(net):
             cause = (await (receiver := net.accepted.pop()).lost).__cause__
             assert isinstance(cause, CodecError | ConnectionError), cause
             causes.add(type(cause))
-            assert flips or receiver.queue.qsize() == 3
+            assert flips or receiver.queue.qsize() == 4
             del receiver
         assert tracemalloc.get_traced_memory()[1] < 32 * MiB
     finally:

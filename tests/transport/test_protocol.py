@@ -157,7 +157,7 @@ def test_a_declared_length_allocates_nothing_large(data, type_, length):
     with suppress(CodecError):
         framing.Parser(Recorder()).feed(HEADER.pack(length, type_, 0, 0, 0) + data)
     with suppress(CodecError):
-        framing.read_table(data)
+        framing.read_whole(data)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * framing.CHUNK
