@@ -15,6 +15,7 @@ from aiotensor._errors import (
 )
 
 if TYPE_CHECKING:
+    from aiotensor import dist as dist
     from aiotensor._futures.context import Context as Context
     from aiotensor._futures.context import current_context as current_context
     from aiotensor._futures.context import stream as stream
@@ -41,24 +42,33 @@ if TYPE_CHECKING:
     from aiotensor._rpc.streams import rpc_stream as rpc_stream
     from aiotensor._rpc.target import Target as Target
     from aiotensor._serving.batching import batched as batched
+    from aiotensor._serving.handle import Worker as Worker
+    from aiotensor._serving.pool import Pool as Pool
+    from aiotensor._serving.pool import spawn as spawn
     from aiotensor._transport.limits import Limits as Limits
+    from aiotensor.dist._job import Job as Job
+    from aiotensor.dist._job import join as join
 
 _HOMES = {
     "BlockingPeer": "_rpc.blocking",
     "BlockingStream": "_rpc.blocking",
     "Context": "_futures.context",
     "Future": "_futures.future",
+    "Job": "dist._job",
     "Limits": "_transport.limits",
     "Peer": "_rpc.peer",
+    "Pool": "_serving.pool",
     "RemoteObject": "_rpc.objects",
     "RemoteStream": "_rpc.streams",
     "Server": "_rpc.server",
     "Service": "_rpc.service",
     "Target": "_rpc.target",
+    "Worker": "_serving.handle",
     "connect": "_rpc.peer",
     "connect_sync": "_rpc.blocking",
     "batched": "_serving.batching",
     "current_context": "_futures.context",
+    "join": "dist._job",
     "offload": "_futures.threads",
     "ready": "_futures.future",
     "remote": "_rpc.objects",
@@ -67,6 +77,7 @@ _HOMES = {
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",
+    "spawn": "_serving.pool",
     "stream": "_futures.context",
     "to": "_futures.transfer",
     "to_thread": "_futures.threads",
@@ -85,9 +96,11 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    __all__ += _HOMES
+    __all__ += [*_HOMES, "dist"]
 
     def __getattr__(name: str) -> Any:
+        if name == "dist":
+            return importlib.import_module("aiotensor.dist")
         if name not in _HOMES:
             raise AttributeError(f"module 'aiotensor' has no attribute {name!r}")
         value = getattr(importlib.import_module(f"aiotensor.{_HOMES[name]}"), name)

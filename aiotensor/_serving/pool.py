@@ -1,0 +1,302 @@
+"""`spawn`, and the pool that it gives: routing, and closing down."""
+
+import asyncio
+import contextvars
+import copy
+import operator
+import os
+import secrets
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from math import inf
+from typing import Any, NoReturn, Self, TypeAlias
+
+import torch
+
+from aiotensor import _device
+from aiotensor._errors import CodecError, PeerLost
+from aiotensor._rpc import Caller, Opening, Service, Target
+from aiotensor._serving.handle import Deferred, Family, Worker, services
+from aiotensor._serving.process import Surroundings
+from aiotensor._serving.recipe import Recipe
+from aiotensor._serving.supervisor import Life, Supervisor
+from aiotensor._state import capture, neutral, refuse_mode_decorated_async, start_task
+from aiotensor._transport import Limits
+
+Device: TypeAlias = torch.device | str | int
+
+_CLOSED = "the pool is closed: make calls inside its `async with`, or spawn another"
+
+_open: set["Pool"] = set()
+"""A pool lives until it is closed or its loop ends, whether or not the user still holds it."""
+_restarts_of_closed = 0
+
+
+class Pool(Target):
+    """Supervised worker processes. A call to it goes to the least busy; `pool[i]` is one of them.
+
+    `spawn` makes one.
+    """
+
+    def __init__(self, service: Service, recipe: Recipe) -> None:
+        self._service = service
+        self._recipe = recipe
+        self._loop = asyncio.get_running_loop()
+        with neutral():
+            self._state = capture()
+        self._supervisors: list[Supervisor] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ready: list[Caller] = []
+        self._turn = 0
+        self._lobby: Deferred | None = None
+        """Holds the calls made while no worker is ready, for the first that is."""
+        self._backlogs: dict[Caller, Deferred] = {}
+        """Former lobbies, by the worker that took them over."""
+        self._closing: asyncio.Task[None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._supervisors)
+
+    def __getitem__(self, index: int) -> Worker:
+        """The process that now has this place. If it is still starting, its calls wait for it."""
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"there is no worker {index} in a pool of {len(self)}")
+        return self._supervisors[index].lives[-1].worker
+
+    def __iter__(self) -> Iterator[Worker]:
+        return (supervisor.lives[-1].worker for supervisor in self._supervisors)
+
+    def stats(self) -> dict[str, int]:
+        """How many workers are ready, busy, starting and given up, and how many were replaced."""
+        failed = sum(supervisor.failure is not None for supervisor in self._supervisors)
+        return {
+            "workers": len(self._ready),
+            "workers_busy": sum(self._load(caller) > 0 for caller in self._ready),
+            "workers_starting": 0 if self._closing else len(self) - len(self._ready) - failed,
+            "workers_failed": failed,
+            "worker_restarts": sum(supervisor.restarts for supervisor in self._supervisors),
+        }
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Take no new calls, let those in flight finish, and have the workers exit.
+
+        Whatever is left after `timeout` seconds is killed. The default is `limits.close_timeout`;
+        0 closes abruptly, as does cancelling this.
+        """
+        if self._closing is not None and self._closing.done():
+            return
+        self._check_loop()
+        timeout = self._recipe.family.limits.close_timeout if timeout is None else timeout
+        if self._closing is None:
+            self._closing = self._start(self._close())
+            self._ready = []
+            for supervisor in self._supervisors:
+                supervisor.closing = True
+        try:
+            if timeout > 0:
+                await asyncio.wait([self._closing], timeout=min(timeout, 1e9))
+        finally:
+            self._abort()
+        await asyncio.shield(self._closing)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self.aclose(None if kind is None else 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise CodecError("a pool can't be sent or copied: send one worker, pool[i], or list(pool)")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closing else f"{len(self._ready)} ready"
+        return f"<Pool of {len(self)} workers, {state}>"
+
+    # Routing
+
+    def _route(self) -> Caller:
+        if ready := self._ready:
+            self._turn = turn = (self._turn + 1) % len(ready)
+            caller = ready[turn]
+            if caller.pending or self._backlogs:
+                return min(ready[turn:] + ready[:turn], key=self._load)
+            return caller
+        if self._closing is not None:
+            raise PeerLost(_CLOSED, maybe_ran=False)
+        self._check_loop()
+        if (error := self._hopeless()) is not None:
+            raise error
+        self._lobby = self._lobby or Deferred("a worker of the pool", self._recipe.family)
+        return self._lobby._route()
+
+    def _load(self, caller: Caller) -> int:
+        if self._backlogs and caller in self._backlogs:
+            if waited := self._backlogs[caller].load:
+                return len(caller.pending) + waited
+            del self._backlogs[caller]
+        return len(caller.pending)
+
+    def _changed(self) -> None:
+        lives = [supervisor.lives[-1] for supervisor in self._supervisors if supervisor.ready]
+        ready = {caller: life for life in lives if (caller := life.worker._only) is not None}
+        self._ready = [] if self._closing else list(ready)
+        self._backlogs = {c: peer for c, peer in self._backlogs.items() if c in ready}
+        if self._lobby is None:
+            return
+        for caller, life in ready.items():
+            life.peers.append(self._lobby)
+            self._lobby._resolve(life.address)
+            self._backlogs[caller], self._lobby = self._lobby, None
+            return
+        if (error := self._hopeless()) is not None:
+            self._lobby._resolve(error)
+
+    def _hopeless(self) -> PeerLost | None:
+        failures = [supervisor.failure for supervisor in self._supervisors]
+        if None in failures:
+            return None
+        error = PeerLost(
+            f"the pool has no worker left: a replacement raised {failures[0]!r}", False
+        )
+        error.__cause__ = failures[0]
+        return error
+
+    def _check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise RuntimeError(
+                "this pool belongs to another event loop, thread or process: spawn one here, "
+                "or serve it and connect to that"
+            )
+
+    # Starting and ending
+
+    def _start(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return start_task(coroutine, self._state, loop=self._loop, context=contextvars.Context())
+
+    async def _open(self, devices: list[int | None], surroundings: Surroundings) -> Self:
+        _open.add(self)
+        try:
+            for index, device in enumerate(devices):
+                supervisor = Supervisor(index, device, surroundings, self._recipe, self._changed)
+                self._supervisors.append(supervisor)
+            self._tasks = [self._start(supervisor.start()) for supervisor in self._supervisors]
+            await asyncio.gather(*self._tasks)
+        except BaseException:
+            await self.aclose(0)
+            raise
+        self._tasks = [self._start(supervisor.run()) for supervisor in self._supervisors]
+        for task in self._tasks:
+            task.add_done_callback(self._supervision_ended, context=contextvars.Context())
+        return self
+
+    def _supervision_ended(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() and self._closing is None:  # The loop is ending.
+            self._closing = task
+            self._ready = []
+            self._destroy()
+
+    def _lives(self) -> list[Life]:
+        return [life for supervisor in self._supervisors for life in supervisor.lives]
+
+    async def _close(self) -> None:
+        """Has no deadline of its own: `_abort` makes each of its steps end."""
+        try:
+            # Every worker stays until all are idle, since they may be calling each other.
+            lobby = [self._lobby.aclose(inf)] if self._lobby else []
+            await asyncio.gather(*lobby, *(life.drain(inf) for life in self._lives()))
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.gather(
+                *(life.process.end(inf if life.address else 0) for life in self._lives())
+            )
+        finally:
+            self._destroy()
+
+    def _abort(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._lobby is not None:
+            self._lobby._abort("the pool was closed")
+        for life in self._lives():
+            life.abort("the pool was closed")
+
+    def _destroy(self) -> None:
+        global _restarts_of_closed
+        self._abort()
+        for life in self._lives():
+            life.process.destroy()
+        if self in _open:
+            _open.remove(self)
+            _restarts_of_closed += self.stats()["worker_restarts"]
+
+
+def stats() -> dict[str, int]:
+    """The sums of `Pool.stats` over this process's pools. Closed pools' restarts still count."""
+    names = ("workers", "workers_busy", "workers_starting", "workers_failed", "worker_restarts")
+    figures = [pool.stats() for pool in list(_open)]
+    sums = {name: sum(figure[name] for figure in figures) for name in names}
+    sums["worker_restarts"] += _restarts_of_closed
+    return {"pools": len(figures), **sums}
+
+
+def spawn(
+    n: int,
+    service: Service | None = None,
+    *,
+    devices: Device | Iterable[Device] | None = None,
+    init: Callable[[], object] | None = None,
+    limits: Limits | None = None,
+) -> Opening[Pool]:
+    """Start `n` worker processes. Await it, or use `async with`.
+
+    A worker that dies, is stopped or has a device fault is replaced. No call is ever sent twice.
+
+    Args:
+        service: What the workers expose by name. Any other function or class can be sent to them.
+        devices: The workers' devices, dealt in turn. By default every GPU, or else the CPU.
+        init: Runs in each worker before it takes calls, and may be async. Handlers start from the
+            torch state that it leaves. If it raises, so does this.
+        limits: Bounds on sizes and times, for each worker.
+    """
+    if not isinstance(n, int) or isinstance(n, bool):
+        raise TypeError(f"spawn takes the number of workers first, not a {type(n).__name__}")
+    if n < 1:
+        raise ValueError(f"a pool needs at least 1 worker, not {n}")
+    if not isinstance(service, Service | None):
+        raise TypeError(
+            f"spawn takes an aiotensor.Service, not a {type(service).__name__}; "
+            "a function for each worker to run first goes in init="
+        )
+    if init is not None:
+        if not callable(init):
+            if asyncio.iscoroutine(init):
+                init.close()
+            raise TypeError(f"init= takes a function, as in init=load, not a {type(init).__name__}")
+        refuse_mode_decorated_async(init)
+    dealt = _deal(devices, n)
+    family = Family(secrets.token_hex(8), limits or Limits())
+    recipe = Recipe.of(service or Service(), init, family)
+    # What is exposed later is not in the workers, so it must travel like any other function.
+    known = services[family.key] = copy.copy(service or Service())
+    threads = str(max(1, torch.get_num_threads() // n))
+    surroundings = Surroundings(
+        {"OMP_NUM_THREADS": threads, **os.environ}, os.getcwd(), list(map(str, sys.path))
+    )
+
+    async def start() -> Pool:
+        return await Pool(known, recipe)._open(dealt, surroundings)
+
+    return Opening("spawn", start())
+
+
+def _deal(devices: Device | Iterable[Device] | None, n: int) -> list[int | None]:
+    backend = _device.backend
+    if devices is None:
+        devices = range(backend.device_count()) or "cpu"
+    if isinstance(devices, torch.device | str | int):
+        devices = [devices]
+    indices = [backend.index(device) for device in devices]
+    if not indices:
+        raise ValueError("devices= is empty: name at least one, or leave it out")
+    return [indices[worker % len(indices)] for worker in range(n)]

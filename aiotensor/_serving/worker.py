@@ -1,0 +1,95 @@
+"""The program that a worker process runs."""
+
+import asyncio
+import inspect
+import io
+import logging
+import os
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+
+from aiotensor import _device
+from aiotensor._codec import Codec
+from aiotensor._errors import DeviceError
+from aiotensor._futures.runtime import run
+from aiotensor._rpc import Server, serve
+from aiotensor._serving.handle import services
+from aiotensor._serving.recipe import Recipe, receive, send
+from aiotensor._serving.script import Reducer
+from aiotensor._transport.sockets import track
+
+_CHECK_EVERY = 1.0
+"""A fault is looked for whenever a call fails, and this often for those that fail none."""
+_NEVER = 1e9
+
+
+def main(descriptor: int) -> None:
+    sys.modules["__main__"] = ModuleType("__main__")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed at any time.
+    os.set_inheritable(descriptor, False)
+    with track(socket.socket(fileno=descriptor)) as control, suppress(ConnectionError):
+        run(_work(control))
+
+
+async def _work(control: socket.socket) -> None:
+    recipe, device = await receive(control)
+    try:
+        server = await _prepare(recipe, device)
+    except BaseException as error:
+        await send(control, Codec(trusted=True).encode_error(error))
+        return
+    del recipe
+    await send(control, server.address)
+    watcher = asyncio.create_task(_until_dismissed(control))
+    watcher.add_done_callback(lambda _: server._stopping.set())
+    await server.serve_forever()
+
+
+async def _prepare(recipe: Recipe, device: int | None) -> Server:
+    """Run `init` in this task, so that handlers start from the state that it leaves."""
+    if device:  # Device 0 is current already, and a worker that never uses it needs no context.
+        torch.accelerator.set_device_index(device)
+    service, init = recipe.open(device)
+    services[recipe.family.key] = service
+    if init is not None and inspect.isawaitable(result := init()):
+        await result
+    # A parent that is suspended has not died. If it does die, the guard ends this process.
+    limits = replace(recipe.family.limits, heartbeat_timeout=_NEVER)
+    server = await serve(
+        service, trusted=True, device="cpu" if device is None else None, limits=limits
+    )
+    server._codec.reducer = Reducer(server._codec, parent=False)
+    server.healthy = _devices_work
+    return server
+
+
+async def _until_dismissed(control: socket.socket) -> None:
+    """Return when the parent hangs up or a device faults."""
+    hung_up = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(control, 1))
+    period = _CHECK_EVERY if _device.backend.device_count() else None
+    try:
+        while not hung_up.done() and _devices_work():
+            await asyncio.wait([hung_up], timeout=period)
+    finally:
+        hung_up.cancel()
+
+
+def _devices_work() -> bool:
+    """A fault fails every later call to its device, so one on an idle stream shows it."""
+    backend = _device.backend
+    if backend.placement() is None:
+        return True
+    try:
+        with backend.polling():
+            for device in backend.active_devices():
+                backend.query(backend.record(backend.copy_stream(device)))
+    except (DeviceError, RuntimeError) as error:
+        logging.getLogger("aiotensor").debug("this worker's device has faulted: %s", error)
+        return False
+    return True
