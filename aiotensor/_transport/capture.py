@@ -127,6 +127,9 @@ class HostOutbound(Outbound):
                 continue
             if tensor.is_contiguous():
                 memory.copy(target[start:end], memory.bytes_of(tensor))
+            elif end - start < memory.THREADED:
+                # On a busy host, waiting for torch's OpenMP threads takes far longer than this.
+                memory.gather(target[start:end], tensor)
             else:
                 with neutral():
                     copy_elements(torch.frombuffer(target[start:end], dtype=torch.uint8), tensor)

@@ -168,6 +168,16 @@ def copy(
                 helper.result()
 
 
+def gather(target: memoryview, tensor: torch.Tensor) -> None:
+    """Put a strided host tensor's elements into `target`, in row-major order, on this thread."""
+    width = tensor.element_size()
+    dtype = "c16" if width == 16 else f"u{width}"
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    shape, strides = zip(*[(n, step * width) for n, step in axes if n > 1], strict=True)
+    source = np.ndarray(shape, dtype, _ADDRESS_SPACE, tensor.data_ptr() - 1, strides)
+    np.copyto(np.ndarray(shape, dtype, target), source)
+
+
 def _copy_pieces(
     pieces: deque[tuple[int, Bytes, Bytes]], use_front: Callable[[], int] | None = None
 ) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import contextvars
 import weakref
-from time import monotonic
+from time import monotonic, thread_time
 
 WINDOW = 400e-6
 """How long the loop stays awake for the next message."""
-_LONGEST_REST = 2047
+_LONGEST_REST = 4095
+_TOLERATED = 3e-6
+"""Seconds off the core, for each message caught, up to which the core counts as ours."""
 
 _spinners: "weakref.WeakValueDictionary[object, Spinner]" = weakref.WeakValueDictionary()
 
@@ -16,16 +18,16 @@ class Spinner:
     """Keeps one loop turning, and so polling its sockets and running its other work.
 
     It starts only if the last message came within the window, so sparse traffic never spins.
-    A spin that catches nothing may be keeping the peer off a shared core: each one in a row
-    doubles the number of chances that are passed over.
+    A spin that catches little, or has to share its core, may be keeping the peer waiting: each
+    such spin doubles the number of chances that are passed over.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.spinning = False
         self._loop = loop
         self._context = contextvars.Context()
-        self._since = 0.0
-        self._quick = False
+        self._since = self._off_core = 0.0
+        self._quick = self._late = False
         self._catches = self._rest = self._penalty = 0
 
     @staticmethod
@@ -41,18 +43,24 @@ class Spinner:
             self._rest -= 1
             return
         self.spinning = True
-        self._catches = 0
+        self._catches, self._late = 0, False
+        self._off_core = self._since - thread_time()
         self._loop.call_soon(self._turn, context=self._context)
 
     def heard(self) -> None:
         """A message came."""
         self._quick = quick = monotonic() - self._since < WINDOW
         self._catches += quick
+        self._late |= not quick
 
     def _turn(self) -> None:
-        if monotonic() - self._since < WINDOW:
+        # Two ends that spin on one core answer each other late, but before either's next turn.
+        if monotonic() - self._since < WINDOW and not self._late:
             self._loop.call_soon(self._turn, context=self._context)
             return
         self.spinning = False
-        wasted = self._catches < 3
-        self._rest = self._penalty = min(2 * self._penalty + 1, _LONGEST_REST) if wasted else 0
+        off_core = monotonic() - thread_time() - self._off_core
+        if self._catches < 8 or off_core > self._catches * _TOLERATED:
+            self._rest = self._penalty = min(2 * self._penalty + 1, _LONGEST_REST)
+        else:
+            self._penalty = max(self._penalty - self._catches, 0)

@@ -152,6 +152,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.turn, self.spun = 1.0, None, 0.0
         monkeypatch.setattr(spin, "monotonic", lambda: self.now)
+        monkeypatch.setattr(spin, "thread_time", lambda: self.spun)
 
     def call_soon(self, callback, context):
         self.turn = callback
