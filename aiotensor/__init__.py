@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from aiotensor._futures.threads import offload as offload
     from aiotensor._futures.threads import to_thread as to_thread
     from aiotensor._futures.transfer import to as to
+    from aiotensor._observe.figures import stats as stats
     from aiotensor._rpc.blocking import BlockingPeer as BlockingPeer
     from aiotensor._rpc.blocking import BlockingStream as BlockingStream
     from aiotensor._rpc.blocking import connect_sync as connect_sync
@@ -78,6 +79,7 @@ _HOMES = {
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",
     "spawn": "_serving.pool",
+    "stats": "_observe.figures",
     "stream": "_futures.context",
     "to": "_futures.transfer",
     "to_thread": "_futures.threads",

@@ -4,17 +4,24 @@ import asyncio
 import contextvars
 import threading
 from collections import deque
+from contextlib import suppress
 from time import perf_counter, thread_time
 from typing import Protocol
 
 from aiotensor import _device
 from aiotensor._device import Backend, Event, Stream
 from aiotensor._errors import DeviceError
+from aiotensor._futures.lanes import at_work
 from aiotensor._futures.pace import Pace
 from aiotensor._futures.timer import FineTimer
+from aiotensor._observe import figures, lag
+from aiotensor._observe.census import Census
 
 _BUSY = 45e-6
 """A loop that spends this much CPU between two polls is awake anyway, so polling it is cheap."""
+
+_GENTLE = 500e-6
+"""The shortest sleep while an offloaded function needs the GIL."""
 
 
 class Watcher(Protocol):
@@ -46,6 +53,7 @@ class Poller:
         self._timer: FineTimer | None = None
         self._due = False
         self._cpu_after_poll = 0.0
+        _alive.add(self)
 
     def watch(self, stream: Stream, event: Event, watcher: Watcher) -> None:
         """Tell `watcher` when `event`, the latest so far on `stream`, fires."""
@@ -56,13 +64,16 @@ class Poller:
             key = stream if stream[2] >= 0 else stream[1]
             pace = self._paces.get(key) or self._paces.setdefault(key, Pace())
             queue = self._queues[stream] = _Queue(pace, now)
-            self._poll_soon()
+        self._poll_soon()
         queue.entries.append((event, watcher, now))
 
     def pending(self) -> tuple[int, float]:
-        """How many events are pending, and the age of the oldest in seconds."""
-        queues, now = [queue.entries for queue in self._queues.values()], perf_counter()
-        return sum(map(len, queues)), max((now - queue[0][2] for queue in queues), default=0.0)
+        """How many events are pending, and the age of the oldest in seconds. For any thread."""
+        count, age, now = 0, 0.0, perf_counter()
+        for queue in list(self._queues.values()):
+            with suppress(IndexError):  # The loop has just emptied it.
+                count, age = count + len(queue.entries), max(age, now - queue.entries[0][2])
+        return count, age
 
     def _poll_soon(self) -> None:
         if not self._due:
@@ -92,23 +103,38 @@ class Poller:
                     entries.clear()
                 if not entries:
                     del self._queues[stream]
-                elif delay:
+                else:
                     delay = min(delay, queue.pace.delay(now - queue.head_since))
         for watcher, error in finished:
             watcher._event_fired(error)
         if not self._queues:
             if self._timer is not None:
                 self._timer.stop()
-        elif not delay or self._loop_is_busy():
+        elif not at_work and (not delay or self._loop_is_busy()):
             self._poll_soon()
         else:
             self._timer = self._timer or self._context.copy().run(FineTimer, self.loop, self._tick)
-            self._timer.start(delay)
+            self._timer.start(max(delay, _GENTLE) if at_work else delay)
             self._cpu_after_poll = thread_time()
 
     def _loop_is_busy(self) -> bool:
         previous, self._cpu_after_poll = self._cpu_after_poll, thread_time()
         return self._cpu_after_poll - previous > _BUSY
+
+
+_alive: Census[Poller] = Census()
+
+
+def _figures() -> dict[str, float]:
+    pending = [poller.pending() for poller in _alive.members() if not poller.loop.is_closed()]
+    return {
+        "pending_events": sum(count for count, _ in pending),
+        "oldest_event_age": max((age for _, age in pending), default=0.0),
+    }
+
+
+figures.sources.append(_figures)
+lag.loop_sources.append(lambda: [poller.loop for poller in _alive.members()])
 
 
 class _PerThread(threading.local):

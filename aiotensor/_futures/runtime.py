@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
 
-from aiotensor._state.hooks import turn_off, turn_on
+from aiotensor._observe import lag, telemetry
+from aiotensor._state.hooks import _hooked, turn_off, turn_on
 from aiotensor._state.state import current, switch
 
 T = TypeVar("T")
+
+lag.loop_sources.append(lambda: list(_hooked))
 
 
 def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
@@ -18,6 +22,9 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
 
     The runtime lasts until leftover tasks and generators have ended. The calling thread's state
     is afterwards what it was before.
+
+    `debug` turns on asyncio's debug mode, and logs each line that makes the loop wait for a device.
+    By default `AIOTENSOR_DEBUG` decides.
     """
     if not asyncio.iscoroutine(main):
         raise TypeError(f"aiotensor.run() takes a coroutine, as in run(main()), not {main!r}")
@@ -27,11 +34,14 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             "aiotensor.run() can't be called from a running event loop; "
             "use `async with aiotensor.runtime():` there"
         )
+    if debug is None and debug_by_environment():
+        debug = True
     with current().entered(), contextlib.ExitStack() as stack:
         runner = asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop)
         loop = runner.get_loop()
         scheduler = turn_on(loop)
         stack.callback(turn_off, loop)
+        stack.enter_context(_observed(loop, debug))
 
         async def lead() -> T:
             scheduler.leaders.append(_current_task())
@@ -42,12 +52,14 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
 
 
 @contextlib.asynccontextmanager
-async def runtime() -> AsyncIterator[None]:
+async def runtime(*, debug: bool | None = None) -> AsyncIterator[None]:
     """Make state task-local in a loop that someone else runs, for this task and all others.
 
     Blocks may nest or overlap, and may end in another task than the one that began them.
     Entering yields to the loop once. The last exit leaves the loop as it was, as soon as no
     other task is inside a context.
+
+    `debug` is as for `run`, but leaves asyncio's debug mode to the loop's owner.
     """
     task = _current_task()
     loop, state = task.get_loop(), current()
@@ -57,10 +69,27 @@ async def runtime() -> AsyncIterator[None]:
         # This step, and those already scheduled, were scheduled before the loop was hooked.
         await asyncio.sleep(0)
         switch(current(), state)
-        yield
+        with _observed(loop, debug_by_environment() if debug is None else debug):
+            yield
     finally:
         scheduler.leaders.remove(task)
         turn_off(loop)
+
+
+def _observed(
+    loop: asyncio.AbstractEventLoop, debug: bool | None
+) -> contextlib.AbstractContextManager[None]:
+    telemetry.publish_figures()
+    if not debug:
+        return contextlib.nullcontext()
+    from aiotensor._observe.debug import debugging
+
+    return debugging(loop)
+
+
+def debug_by_environment() -> bool:
+    value = os.environ.get("AIOTENSOR_DEBUG", "").strip().lower()
+    return value not in ("", "0", "false", "no", "off")
 
 
 def _current_task() -> "asyncio.Task[Any]":

@@ -5,11 +5,14 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context
 from math import inf
 from time import monotonic
-from typing import Any, ClassVar
-from weakref import WeakSet
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from aiotensor import _transport
 from aiotensor._codec import Codec
-from aiotensor._errors import AuthError, CodecError, Overloaded, PeerLost
+from aiotensor._errors import AuthError, CodecError, DeadlineExceeded, Overloaded, PeerLost
+from aiotensor._observe import figures, lag
+from aiotensor._observe.census import Census
+from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._rpc import handling
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.caller import Caller
@@ -23,11 +26,14 @@ from aiotensor._rpc.service import Handler
 from aiotensor._state import State, neutral, start_task
 from aiotensor._transport import Limits, Link
 
+if TYPE_CHECKING:
+    from aiotensor._observe.spans import Record
+
 
 class Callee:
     """Runs the requests that arrive on a link."""
 
-    alive: ClassVar[WeakSet["Callee"]] = WeakSet()
+    alive: ClassVar[Census["Callee"]] = Census()
     served_by_closed: ClassVar[int] = 0
 
     def __init__(
@@ -56,6 +62,8 @@ class Callee:
         self._before_error = before_error
         self._deadlines = Deadlines(self.loop, self.running, self.expire)
         self._clock = CallerClock(same_host=link.address.scheme == "unix")
+        self._records: dict[int, Record] = {}
+        """Empty unless OpenTelemetry is in use."""
         self._last = 0
         self._nbytes = 0
         self._draining = False
@@ -79,6 +87,9 @@ class Callee:
         left = self._clock.remaining(request.sent, request.timeout, now)
         if not left > 0:
             self.tell(m.EXPIRED, channel)
+            _record_refusal(
+                kind, request, DeadlineExceeded("it expired on its way, and was not run")
+            )
             return
         name = request.name
         try:
@@ -102,15 +113,22 @@ class Callee:
         except Exception as error:
             # Where in aiotensor it was refused is of no use to the caller.
             self.send_error(channel, error.with_traceback(None), m.NOT_RUN)
+            _record_refusal(kind, request, error)
             return
         if channel > self._last:
             self._last = channel
         context = directory.context.copy()
+        if API in modules and kind <= m.CREATE and (recording := recorder()):
+            name = name or getattr(handler.fn, "__name__", "a function")
+            self._records[channel] = recording.serving(str(name), request.trace, context)
         if kind == m.STREAM:
             feed = self.feeds[channel] = Feed(self, channel, now + left, nbytes, request.window)
+            feed.trace = request.trace
             self._start(feed, feed.run(handler, args, kwargs), context)
             return
         scope = Scope(self, channel, now + left, nbytes)
+        if request.trace is not None:
+            scope.trace = request.trace
         if kind == m.CREATE:
             self.objects[channel] = None
             self._start(scope, handling.create(scope, directory, handler, args, kwargs), context)
@@ -200,6 +218,8 @@ class Callee:
         """The handler has ended."""
         scope.deadline = inf
         self.served += 1
+        if self._records and (record := self._records.pop(scope.channel, None)):
+            record.end(asyncio.CancelledError() if scope.cancelled else None)
         if scope.work is not None:
             scope.work = None
             self._nbytes -= scope.nbytes
@@ -210,7 +230,12 @@ class Callee:
     def expire(self, scope: Scope) -> None:
         if not scope.cancelled:
             self.tell(m.EXPIRED, scope.channel)
+            self._note(scope.channel, DeadlineExceeded("the caller's time ran out"))
             scope.cancel()
+
+    def _note(self, channel: int, error: BaseException) -> None:
+        if (record := self._records.get(channel)) and record.error is None:
+            record.error = error
 
     def reply(self, scope: Scope, value: object) -> None:
         """Send a result. Device tensors are captured on the current streams."""
@@ -227,6 +252,7 @@ class Callee:
             self.send_error(scope.channel, m.undelivered(error))
 
     def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
+        self._note(channel, error)
         if not self.link.closed:
             with neutral():
                 self._before_error()
@@ -265,9 +291,14 @@ class Callee:
             self.link.close()
 
 
-def stats() -> dict[str, int]:
-    """This process's RPC figures. Nothing is spent on them between readings but one counter."""
-    callees, callers = list(Callee.alive), list(Caller.alive)
+def _record_refusal(kind: int, request: m.Request, error: Exception) -> None:
+    if kind <= m.CREATE and (recording := recorder()):
+        recording.serving(request.name or "a function", request.trace, Context()).end(error)
+
+
+def _figures() -> dict[str, int]:
+    """Nothing is spent on these between readings but one counter."""
+    callees, callers = Callee.alive.members(), Caller.alive.members()
     return {
         "calls_in_flight": sum(len(caller.pending) for caller in callers),
         "calls_running": sum(len(callee.running) for callee in callees),
@@ -278,8 +309,18 @@ def stats() -> dict[str, int]:
     }
 
 
+figures.sources += (_figures, _transport.stats)
+lag.loop_sources.append(lambda: [end.loop for end in Callee.alive.members()])
+lag.loop_sources.append(lambda: [end.loop for end in Caller.alive.members()])
+
+
 async def _describe(directory: Directory) -> dict[str, Any]:
-    return {"exposed": await directory.exposed(), "stats": stats()}
+    lag.figures()  # The first reading starts the probe, which then has its first turn.
+    await asyncio.sleep(0)
+    stats = figures.stats()
+    stats["calls_running"] -= 1  # This request is none of the service's work.
+    exposed, workers = await asyncio.gather(directory.exposed(), directory.workers())
+    return {"exposed": exposed, "stats": stats, "workers": workers}
 
 
 async def _release(directory: Directory) -> None:

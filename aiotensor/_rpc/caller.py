@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-from weakref import WeakSet
 
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost
+from aiotensor._observe.census import Census
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.capture import copy_parts, on_device
 from aiotensor._rpc.deadlines import Deadlines
@@ -36,7 +36,7 @@ class _Held(NamedTuple):
 class Caller:
     """Sends requests and takes their answers. Requests made before it has a link wait for one."""
 
-    alive: ClassVar[WeakSet["Caller"]] = WeakSet()
+    alive: ClassVar[Census["Caller"]] = Census()
 
     def __init__(
         self, label: str, names: Names, limits: Limits, retired: Callable[["Caller"], None]
@@ -78,13 +78,14 @@ class Caller:
         call._name = name or getattr(fn, "__name__", "a function")
         options = target._options
         now = monotonic()
-        timeout = options.timeout
+        timeout, trace = options.timeout, call._trace
         scope = current_scope.get()
         if scope is not None:
             timeout = min(timeout, scope.adopt(call) - now)
+            trace = trace or scope.trace
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
-        meta = encode_request((name, now, timeout, target._object, options.window))
+        meta = encode_request((name, now, timeout, target._object, options.window, trace))
         channel = self._channel = self._channel + 1
         link = self.link
         with neutral():
@@ -226,7 +227,7 @@ class Caller:
         self._settle(channel, error)
 
     def link_lost(self, error: PeerLost) -> None:
-        self._retire(error)
+        self.retire(error)
         self.deadlines.close()
         link, calls = self.link, list(self.pending.values())
         self.pending.clear()
@@ -239,19 +240,20 @@ class Caller:
 
     # Closing
 
-    def _retire(self, refusal: PeerLost) -> None:
+    def retire(self, refusal: PeerLost) -> None:
+        """Take no new requests."""
         if self._refusal is None:
             self._refusal = refusal
             self._retired(self)
 
     def _callee_drains(self, last: int) -> None:
         refusal = PeerLost(f"the server at {self.label} is closing")
-        self._retire(refusal)
+        self.retire(refusal)
         for channel in [channel for channel in self.pending if channel > last]:
             self._settle(channel, _lost(refusal, maybe_ran=False))
 
     def drain(self) -> None:
-        self._retire(closed_peer(self.label))
+        self.retire(closed_peer(self.label))
         self._draining = True
         for call in list(self.pending.values()):
             call._wind_down()

@@ -58,6 +58,10 @@ class Directory:
         """What `Service.describe` gives."""
         raise NotImplementedError
 
+    async def workers(self) -> list[dict[str, Any] | None]:
+        """The figures of the processes that do the work, if this one passes it on."""
+        return []
+
     async def release(self) -> None:
         """Called when a remote object's handle is closed."""
 

@@ -1,5 +1,7 @@
 """A request that is in flight, as its maker sees it."""
 
+import asyncio
+from contextvars import Context
 from math import inf
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -8,6 +10,7 @@ from aiotensor._futures.future import Future
 from aiotensor._rpc.messages import Body, Buffers
 
 if TYPE_CHECKING:
+    from aiotensor._observe.spans import Recorder
     from aiotensor._rpc.caller import Caller
 
 
@@ -18,7 +21,24 @@ class Call(Future[Any]):
     _channel = 0
     _name = ""
     _timeout = inf
+    _trace: dict[str, str] | None = None
     deadline = inf
+
+    def _record(self, recorder: "Recorder", fn: object) -> None:
+        """Before it is sent: give this request a span, which ends with it."""
+        name = fn if isinstance(fn, str) else getattr(fn, "__name__", "a function")
+        record, self._trace = recorder.calling(name)
+
+        def end(_: object) -> None:
+            record.name = self._name or name
+            record.end(self._failure())
+
+        # Unlike this class's own method, this makes nobody a consumer of the value.
+        asyncio.Future.add_done_callback(self, end, context=Context())
+
+    def _failure(self) -> BaseException | None:
+        # `exception()` would count as seeing the error, which then would never be logged.
+        return asyncio.CancelledError() if self.cancelled() else self._exception
 
     def cancel(self, msg: Any = None) -> bool:
         if self._caller is not None:

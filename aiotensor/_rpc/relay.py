@@ -1,10 +1,12 @@
 """Serving a target, such as a pool: every request is passed on to it."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextvars import Context
 from functools import partial
 from typing import Any
 
+from aiotensor._errors import AiotensorError
 from aiotensor._rpc.directory import Directory
 from aiotensor._rpc.messages import CALL, STREAM
 from aiotensor._rpc.objects import RemoteObject, remote
@@ -12,6 +14,9 @@ from aiotensor._rpc.pending import Call
 from aiotensor._rpc.service import Handler
 from aiotensor._rpc.streams import rpc_stream
 from aiotensor._rpc.target import Target, request
+
+_PATIENCE = 1.0
+"""One worker whose loop is held must not keep the others' figures from being seen."""
 
 
 class _Relay(Handler):
@@ -44,9 +49,21 @@ class RelayDirectory(Directory):
         exposed: dict[str, Any] = (await self._target.describe())["exposed"]
         return exposed
 
+    async def workers(self) -> list[dict[str, Any] | None]:
+        members = self._owned if isinstance(self._owned, Iterable) else ()
+        return await asyncio.gather(*map(_figures_of, members))
+
     async def release(self) -> None:
         if isinstance(self._owned, RemoteObject):
             await self._owned.aclose()
+
+
+async def _figures_of(member: Target) -> dict[str, Any] | None:
+    try:
+        figures: dict[str, Any] = (await member.with_options(timeout=_PATIENCE).describe())["stats"]
+    except AiotensorError:
+        return None
+    return figures
 
 
 def _call(target: Target, fn: Any, /, *args: Any, **kwargs: Any) -> Call:

@@ -21,6 +21,8 @@ class Scope:
     started = False
     cancelled = False
     """Nobody waits for the reply any more."""
+    trace: dict[str, str] | None = None
+    """The caller's trace context. A process that traces nothing passes it on as it came."""
     _children: "set[Call] | None" = None
 
     def __init__(self, callee: "Callee", channel: int, deadline: float, nbytes: int) -> None:

@@ -10,6 +10,7 @@ from ssl import SSLContext
 from typing import Any, Self
 
 from aiotensor._futures.threads import around
+from aiotensor._observe import telemetry
 from aiotensor._rpc.callee import Callee
 from aiotensor._rpc.directory import Directory, ServiceDirectory
 from aiotensor._rpc.opening import Opening, close_all
@@ -177,6 +178,7 @@ def serve(
         device: Where device tensors in arguments land. By default the current device.
         limits: Bounds on sizes, counts and times.
     """
+    telemetry.publish_figures()
     server = Server(service, allow, trusted, limits or Limits())
 
     async def start() -> Server:

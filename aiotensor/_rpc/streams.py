@@ -36,6 +36,10 @@ class Inbox(Call):
         self.stopped = False
         self.readers: list[asyncio.Future[None]] = []
         self._received = 0
+        self._cut_short: BaseException | None = None
+
+    def _failure(self) -> BaseException | None:
+        return self._cut_short
 
     def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
         assert self._caller is not None
@@ -78,6 +82,7 @@ class Inbox(Call):
         if self._received and isinstance(error, PeerLost):
             error.maybe_ran = True
         self.error = self.error or error
+        self._cut_short = self._cut_short or error
         self._end()
 
     def _expire(self, error: DeadlineExceeded) -> None:
@@ -88,6 +93,8 @@ class Inbox(Call):
         if self.stopped:
             return
         self.stopped = True
+        if not self.done():
+            self._cut_short = error or asyncio.CancelledError()
         self.items.clear()
         self.error = error
         self._wake()

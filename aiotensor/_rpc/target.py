@@ -9,8 +9,10 @@ from time import monotonic
 from types import EllipsisType
 from typing import Any, TypeVar
 
+from aiotensor._observe.telemetry import API, modules, recorder
+from aiotensor._errors import PeerLost
 from aiotensor._rpc.caller import Caller
-from aiotensor._rpc.messages import DESCRIBE, PING
+from aiotensor._rpc.messages import CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.pending import Call
 from aiotensor._rpc.service import Service
@@ -80,7 +82,10 @@ class Target:
         return monotonic() - began
 
     async def describe(self) -> dict[str, Any]:
-        """The callee's exposed signatures under "exposed", and its figures under "stats"."""
+        """The callee's exposed signatures under "exposed", and its figures under "stats".
+
+        A served pool adds each worker's figures under "workers": None for one that is late.
+        """
         description: dict[str, Any] = await request(Call, DESCRIBE, self, "describe", (), {})
         return description
 
@@ -149,8 +154,19 @@ def request(
         )
     call = make(loop=loop)
     try:
+        if API in modules and kind <= CREATE and (recording := recorder()):
+            call._record(recording, fn)
         target = to if isinstance(to, Target) else resolve(to)
-        target._route().send(call, loop, kind, target, fn, args, kwargs)
+        caller = target._route()
+        while True:
+            try:
+                caller.send(call, loop, kind, target, fn, args, kwargs)
+                return call
+            except PeerLost as refusal:
+                # Nothing was sent. The loop has yet to hear of the loss, so the target has too.
+                caller.retire(refusal)
+                if caller is (caller := target._route()):
+                    raise
     except Exception as error:
         call._fail(error)
     except asyncio.CancelledError:

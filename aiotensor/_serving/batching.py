@@ -9,6 +9,7 @@ import itertools
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -22,6 +23,9 @@ from aiotensor._futures.outcome import Outcome, capture_outcome, finished_outcom
 from aiotensor._futures.threads import around, background, is_offloaded, lane_owner
 from aiotensor._futures.transfer import to
 from aiotensor._futures.wrapper import Wrapper
+from aiotensor._observe import figures
+from aiotensor._observe.census import Census
+from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._serving.rows import BadResult, Rows, equality_key, item_key, merge
 from aiotensor._state import State, capture, neutral, refuse_mode_decorated_async, start_task
 
@@ -33,6 +37,21 @@ _COPY_ON_LOOP = 1 << 20
 batch_sizes: Counter[int] = Counter()
 """How many batches of each size this process has run."""
 
+_batchers: Census[_Batcher] = Census()
+
+
+def _figures() -> dict[str, Any]:
+    sizes = dict(sorted(dict(batch_sizes).items()))
+    return {
+        "batch_queue": sum(batcher._queued for batcher in _batchers.members()),
+        "batches": sum(sizes.values()),
+        "batched_calls": sum(size * count for size, count in sizes.items()),
+        "batch_sizes": sizes,
+    }
+
+
+figures.sources.append(_figures)
+
 
 class _Call(Future[Any]):
     """One caller's item, and its row."""
@@ -41,6 +60,8 @@ class _Call(Future[Any]):
     work: Outcome | None
     """The device work behind the arguments."""
     on_cancel: Callable[[_Call], None] | None = None
+    span: Any = None
+    """The caller's, if it is traced."""
 
     def cancel(self, msg: Any | None = None) -> bool:
         cancelled = super().cancel(msg)
@@ -74,6 +95,7 @@ class _Batcher:
         self._queued = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._dispatching = False
+        _batchers.add(self)
 
     def add(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         batched, state = self._batched, capture()
@@ -167,8 +189,9 @@ class _Batcher:
         if not calls:
             return
         try:
-            result = await self._compute(group, calls)
-            rows = await result
+            with self._recorded(calls):
+                result = await self._compute(group, calls)
+                rows = await result
         except Exception as error:
             if len(calls) == 1 or isinstance(error, BadResult | DeviceError):
                 for call in calls:
@@ -190,6 +213,11 @@ class _Batcher:
             return
         await self._run(group, calls[: len(calls) // 2])
         await self._run(group, calls[len(calls) // 2 :])
+
+    def _recorded(self, calls: list[_Call]) -> AbstractContextManager[None]:
+        if API in modules and (recording := recorder()):
+            return recording.batch(self._batched._name, [call.span for call in calls])
+        return nullcontext()
 
     async def _compute(self, group: _Group, calls: list[_Call]) -> Future[Rows]:
         for call in calls:
@@ -253,6 +281,8 @@ class _Batched(Wrapper):
             fn = self._fn.__get__(args[0], type(args[0])) if skipped else self._fn
             batcher = self.batchers[key] = _Batcher(self, fn, key)
         call.item, args = args[skipped], args[skipped + 1 :]
+        if API in modules and (recording := recorder()):
+            call.span = recording.current()
         try:
             work = capture_outcome(
                 (call.item, args, kwargs) if args or kwargs else call.item, False, None

@@ -1,0 +1,1 @@
+"""Figures, traces and debug mode. The floors above report here, so nothing imports upward."""
