@@ -66,13 +66,13 @@ class Heart:
                 self._running = False
                 return False
             self._period = period = min(memory.IDLE, *self._links.values())
-            start = monotonic()
+            start, waited_for = monotonic(), set(self._links)
             self._changed.wait(period)
             links = list(self._links)
         # Time in which this process was itself stopped is not the peer's silence.
         elapsed = min(monotonic() - start, period)
         for link in links:
-            link.beat(elapsed)
+            link.beat(elapsed if link in waited_for else 0.0)
         return True
 
     def _forked(self) -> None:

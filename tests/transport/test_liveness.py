@@ -181,3 +181,14 @@ def test_polling_happens_only_where_it_pays(monkeypatch, gap, shared_core, low, 
     assert low <= clock.spun / (2000 * gap) <= high
     clock.wait(2 * spin.WINDOW)
     assert clock.turn is None
+
+
+async def test_a_new_link_is_not_charged_with_silence_from_before_it(net):
+    server = net.server()
+    await net.connect(server)
+    await asyncio.sleep(0.6)
+    client = await net.connect(server, limits=QUICK)
+    os.kill(server.pid, signal.SIGSTOP)
+    await asyncio.sleep(0.02)
+    os.kill(server.pid, signal.SIGCONT)
+    assert await client.echo() == []
