@@ -88,18 +88,18 @@ def find_arrays(value: object) -> list[Any]:
 
 
 class Tree:
-    """A value's tensors, and the way to a copy of the value with others in their places."""
+    """A value's leaves of some `kinds`, and the way to a copy of the value with others in their places."""
 
-    def __init__(self, value: object) -> None:
-        self.tensors: list[torch.Tensor] = []
+    def __init__(self, value: object, kinds: tuple[type, ...] = (torch.Tensor,)) -> None:
+        self.leaves: list[Any] = []
         self._value = value
         self._items: dict[int, object] = {id(value): value}
         self._holders: dict[int, list[int]] = {}
         stack = [value]
         while stack:
             item: Any = stack.pop()
-            if issubclass(type(item), torch.Tensor):
-                self.tensors.append(item)
+            if issubclass(type(item), kinds):
+                self.leaves.append(item)
             elif type(item) is not types.FunctionType:
                 for held in _contents(item):
                     if type(held) not in _ATOMS:
@@ -108,8 +108,8 @@ class Tree:
                             self._items[id(held)] = held
                             stack.append(held)
 
-    def rebuild(self, replacements: Mapping[int, torch.Tensor]) -> Any:
-        """Copy only what leads to a tensor whose `id` is in `replacements`; share the rest."""
+    def rebuild(self, replacements: Mapping[int, object]) -> Any:
+        """Copy only what leads to a leaf whose `id` is in `replacements`; share the rest."""
         if id(self._value) in replacements:
             return replacements[id(self._value)]
         memo: dict[int, Any] = {**self._items, **replacements}

@@ -21,6 +21,7 @@ import torch
 import uvloop
 
 import aiotensor as at
+from benchmarks.tables import header, row
 
 Wait = Callable[[], Awaitable[Any]]
 
@@ -77,16 +78,6 @@ def ours(stream: torch.cuda.Stream) -> Awaitable[None]:
 def run(wait: Any, work: Any) -> Any:
     """The other ways get a bare loop, and ours pays for its runtime."""
     return (at.run if wait is ours else uvloop.run)(work)
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 async def overruns(

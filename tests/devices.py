@@ -44,9 +44,13 @@ class Real:
             }""",
             "spin",
         )
-        # Loading a kernel, or taking pinned memory, waits for the kernels that are running.
+        # Loading a kernel, making a stream or taking pinned memory may wait for
+        # the kernels that are running.
         self.hold()
         self.release()
+        backend.side_stream(0), backend.copy_stream(0)
+        with backend.branch(backend.current_stream(0)):
+            pass
         for dtype in (torch.float32, torch.int64):
             warm = self.tensor([1, 2], dtype=dtype)
             (warm.clone().fill_(1).add_(1).mul_(2) * 2 + 1).sum().item()

@@ -190,7 +190,12 @@ class Backend(ABC):
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether a copy to or from this host tensor may still be under way."""
-        return self.placement() is not None and tensor.is_cpu and tensor.is_pinned()
+        return (
+            self.placement() is not None
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+            and tensor.is_pinned()
+        )
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         """Flat uint8 device memory, and a handle by which another process can `attach` it.

@@ -1,6 +1,7 @@
 """Worker threads, and the turns that offloaded calls take on them."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future as Turn
@@ -11,13 +12,20 @@ from aiotensor import _device
 from aiotensor._device import Stream
 
 
+at_work: set[int] = set()
+"""The threads that are running an offloaded function. Each torch call there drops the GIL, and a
+loop that polls would take it every time, so loops poll gently while this is not empty."""
+os.register_at_fork(after_in_child=at_work.clear)
+
+
 class Lane:
     """Runs jobs in arrival order. Its threads start on demand and end with it.
 
     A lane keeps its threads because cuDNN's plans and cuBLAS's handles are per thread.
     """
 
-    def __init__(self, threads: int, name: str) -> None:
+    def __init__(self, threads: int, name: str, offloads: bool = True) -> None:
+        self._offloads = offloads
         self._threads = threads
         self._name = name
         self._pid = 0
@@ -47,9 +55,12 @@ class Lane:
         for stream in self._last_streams:
             if self._backend is backend:
                 backend.order(backend.current_stream(stream[1]), stream)
+        if self._offloads:
+            at_work.add(threading.get_ident())
 
     def end_turn(self) -> None:
         """Note where this job left its kernels."""
+        at_work.discard(threading.get_ident())
         backend = self._backend = _device.backend
         placement = backend.placement()
         if self._threads == 1 and placement is not None:

@@ -28,8 +28,8 @@ around: contextvars.ContextVar[Around | None] = contextvars.ContextVar("around",
 """If set, an offloaded function's turn runs `around(fn, args, kwargs)` in place of the call."""
 
 _THREADS = max(32, 2 * (os.cpu_count() or 1))
-_users = Lane(_THREADS, "thread")
-_ours = Lane(_THREADS, "background")
+_users = Lane(_THREADS, "thread", offloads=False)
+_ours = Lane(_THREADS, "background", offloads=False)
 _END = object()
 
 

@@ -12,13 +12,16 @@ HAVE_TIMERFD = hasattr(_libc, "timerfd_create")
 
 
 class FineTimer:
-    """Calls `callback` on the loop once per `start`. Without `timerfd` it is the loop's timer."""
+    """Calls `callback` on the loop after each `start`, and at times once more when restarted.
+
+    Without `timerfd` it is the loop's own timer.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
         self._loop = loop
         self._callback = callback
         self._handle: asyncio.TimerHandle | None = None
-        self._armed = False
+        self._armed = self._restarted = False
         self._when = (ctypes.c_long * 4)()  # struct itimerspec: interval, then first expiry
         flags = os.O_NONBLOCK | os.O_CLOEXEC
         self._fd: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, flags) if HAVE_TIMERFD else -1
@@ -50,14 +53,14 @@ class FineTimer:
             self._fd = -1
 
     def _set(self, nanoseconds: int) -> None:
-        self._armed = nanoseconds > 0
+        self._armed, self._restarted = nanoseconds > 0, True
         self._when[2], self._when[3] = divmod(nanoseconds, 1_000_000_000)
         _libc.timerfd_settime(self._fd, 0, self._when, None)
 
     def _expired(self) -> None:
+        self._restarted = False
         try:
-            os.read(self._fd, 8)
-        except BlockingIOError:  # Restarted or stopped since the loop saw it expire.
-            return
-        self._armed = False
-        self._callback()
+            self._callback()
+        finally:
+            if not self._restarted:  # Setting the timer clears its expiry, which saves a read.
+                self._set(0)

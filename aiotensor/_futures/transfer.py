@@ -23,7 +23,7 @@ _INLINE_BYTES = 2 << 20
 _INLINE_TENSORS = 16
 """Up to this much is copied on the loop, in less time than waking a thread would take."""
 
-_CHUNK = 8 << 20
+_CHUNK = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
 
 InFlight: TypeAlias = deque[tuple[Event, torch.Tensor, torch.Tensor | None]]
@@ -41,7 +41,7 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
     parsed = Tree(tree)
     sources = [
         tensor
-        for tensor in parsed.tensors
+        for tensor in parsed.leaves
         if backend.device_of(tensor) != index or (index is None and not tensor.is_cpu)
     ]
     if not sources:
@@ -65,9 +65,9 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
             future.set_result(finish(moved))
             return future
         held = [_snapshot(tensor.detach(), stage=small) for tensor in sources]
-        if all(tensor.is_cpu for tensor in parsed.tensors):
+        if all(tensor.is_cpu for tensor in parsed.leaves):
             return move_off_loop()
-        taken = ready((held, parsed.tensors))
+        taken = ready((held, parsed.leaves))
 
     def proceed(_: object) -> None:
         if future._inherit_failure(taken) or future.done():

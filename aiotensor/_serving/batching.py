@@ -192,18 +192,16 @@ class _Batcher:
             with self._recorded(calls):
                 result = await self._compute(group, calls)
                 rows = await result
+            large = rows.pinned_bytes > _COPY_ON_LOOP
+            values = await background(rows.finish) if large else rows.finish()
         except Exception as error:
             if len(calls) == 1 or isinstance(error, BadResult | DeviceError):
                 for call in calls:
                     call._fail(error)
                 return
         else:
-            if rows.unfilled_bytes > _COPY_ON_LOOP:
-                await background(rows.finish)
-            else:
-                rows.finish()
             on_device = bool(result.devices)
-            for call, row in zip(calls, rows.values, strict=True):
+            for call, row in zip(calls, values, strict=True):
                 if isinstance(row, Exception):
                     call._fail(row)
                 elif on_device:

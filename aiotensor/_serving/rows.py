@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -10,6 +10,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._state import neutral
+from aiotensor._tree import Tree
 
 
 class BadResult(ValueError):
@@ -70,35 +71,34 @@ def merge(items: list[Any]) -> Any:
 class Rows:
     """A result cut into rows that own their memory, so that the function may reuse its own.
 
-    Pinned memory may be waiting for a copy from a device: its rows are filled by `finish`.
+    Memory is copied at once, unless it is pinned: that may be waiting for a copy from a device.
     """
 
     def __init__(self, result: object, count: int, name: str) -> None:
         self._count, self._name = count, name
-        self._unfilled: list[tuple[Any, Any]] = []
-        self.unfilled_bytes = 0
-        self.values = self._split(result, "its result")
+        self.pinned_bytes = 0
+        self._rows = self._split(result, "its result")
 
-    def finish(self) -> None:
-        """Call this once the device work behind the result is done."""
-        if self._unfilled:
-            with neutral():
-                for row, source in self._unfilled:
-                    row[...] = source
-            self._unfilled.clear()
+    def finish(self) -> Sequence[Any]:
+        """The rows. Call it once the device work behind the result is done."""
+        with neutral():
+            return self._rows()
 
-    def _split(self, value: Any, where: str) -> Sequence[Any]:
+    def _split(self, value: Any, where: str) -> Callable[[], Sequence[Any]]:
         if isinstance(value, torch.Tensor | numpy.ndarray | list):
             size = "no" if getattr(value, "ndim", 1) == 0 else len(value)
             if size != self._count:
                 raise BadResult(
                     f"{self._name} was given a batch of {self._count}, but {where} has {size} rows"
                 )
-            if isinstance(value, torch.Tensor) and not _device.backend.is_pinned(value):
-                return torch.unbind_copy(value)
-            return [self._own(row) for row in value]
+            copy_rows = torch.unbind_copy if isinstance(value, torch.Tensor) else _copy_each
+            if pinned := _pinned_bytes(value):
+                self.pinned_bytes += pinned
+                return lambda: copy_rows(value)
+            rows = copy_rows(value)
+            return lambda: rows
         if value is None:
-            return [None] * self._count
+            return lambda: [None] * self._count
         fields = _fields(value)
         if not fields:
             raise BadResult(
@@ -106,37 +106,33 @@ class Rows:
                 f"{type(value).__name__}: return a tensor or a list, or a tuple, dict or dataclass "
                 "of those"
             )
-        columns = [self._split(field, f"{key!r} of {where}") for key, field in fields.items()]
-        rows = zip(*columns, strict=True)
-        return [_with_fields(value, dict(zip(fields, row, strict=True))) for row in rows]
-
-    def _own(self, row: Any) -> Any:
-        if isinstance(row, torch.Tensor):
-            if not _device.backend.is_pinned(row):
-                return row.clone()
-            owned: Any = torch.empty_like(row)
-        elif isinstance(row, numpy.ndarray):
-            base = row
-            while isinstance(base, numpy.ndarray):
-                base = base.base  # type: ignore[assignment]
-            if not (isinstance(base, torch.Tensor) and _device.backend.is_pinned(base)):
-                return row.copy()
-            owned = numpy.empty_like(row)
-        elif type(row) in (tuple, list, dict) and _holds_arrays(row):
-            fields = _fields(row) or dict(enumerate(row))
-            return _with_fields(row, {key: self._own(field) for key, field in fields.items()})
-        else:
-            return row
-        self._unfilled.append((owned, row))
-        self.unfilled_bytes += row.nbytes
-        return owned
+        columns = {key: self._split(field, f"{key!r} of {where}") for key, field in fields.items()}
+        return lambda: [
+            _with_fields(value, dict(zip(columns, row, strict=True)))
+            for row in zip(*(column() for column in columns.values()), strict=True)
+        ]
 
 
-def _holds_arrays(row: Any) -> bool:
-    kinds = set(map(type, row.values() if type(row) is dict else row))
-    return any(
-        issubclass(kind, torch.Tensor | numpy.ndarray | tuple | list | dict) for kind in kinds
-    )
+_ARRAYS = (torch.Tensor, numpy.ndarray)
+
+
+def _pinned_bytes(value: Any) -> int:
+    total = 0
+    for array in Tree(value, _ARRAYS).leaves:
+        while isinstance(array, numpy.ndarray):
+            array = array.base
+        if isinstance(array, torch.Tensor) and _device.backend.is_pinned(array):
+            total += array.nbytes
+    return total
+
+
+def _copy_each(rows: Any) -> list[Any]:
+    tree = Tree(list(rows), _ARRAYS)
+    copies = {
+        id(array): array.clone() if isinstance(array, torch.Tensor) else array.copy()
+        for array in tree.leaves
+    }
+    return list(tree.rebuild(copies))
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
@@ -150,7 +146,7 @@ def _fields(value: Any) -> Mapping[Any, Any]:
 
 
 def _with_fields(like: Any, fields: dict[Any, Any]) -> Any:
-    if isinstance(like, tuple | list):
+    if isinstance(like, tuple):
         return getattr(like, "_make", type(like))(list(fields.values()))
     row = copy.copy(like)
     for key, field in fields.items():

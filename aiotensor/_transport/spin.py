@@ -5,6 +5,8 @@ import contextvars
 import weakref
 from time import monotonic, thread_time
 
+from aiotensor._futures.lanes import at_work
+
 WINDOW = 400e-6
 """How long the loop stays awake for the next message."""
 _LONGEST_REST = 4095
@@ -37,7 +39,7 @@ class Spinner:
     def expect(self) -> None:
         """A message is likely to come soon."""
         self._since = monotonic()
-        if self.spinning or not self._quick:
+        if self.spinning or not self._quick or at_work:
             return
         if self._rest:
             self._rest -= 1
@@ -55,7 +57,7 @@ class Spinner:
 
     def _turn(self) -> None:
         # Two ends that spin on one core answer each other late, but before either's next turn.
-        if monotonic() - self._since < WINDOW and not self._late:
+        if monotonic() - self._since < WINDOW and not (self._late or at_work):
             self._loop.call_soon(self._turn, context=self._context)
             return
         self.spinning = False

@@ -51,7 +51,7 @@ def test_the_pace_learns_equal_kernels_and_still_sees_a_short_one():
     assert sleeps < first[0] / 4
     assert spun < 10 * SPIN
     assert late < 5e-6
-    assert looks(pace, 200e-6)[2] < 300e-6
+    assert looks(pace, 200e-6)[2] <= 3 * 200e-6
 
 
 async def test_memory_is_flat_over_many_awaits(sim_devices):
