@@ -15,7 +15,7 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures import bridges
 from aiotensor._futures.context import Context
 from aiotensor._futures.entry import in_turn, on_loop, running_loop
-from aiotensor._futures.outcome import NOTHING, Outcome, capture_outcome
+from aiotensor._futures.outcome import NOTHING, Outcome, capture_outcome, finished_outcome
 from aiotensor._futures.poller import poller_of
 from aiotensor._state import State, capture
 
@@ -83,6 +83,10 @@ class Future(asyncio.Future[T]):
             _Base.set_result(self, result)
             if self._listeners:
                 self._tell_listeners()
+
+    def set_finished_result(self, result: T) -> None:
+        """Like `set_result`, on the loop's thread, for a value whose device work is done."""
+        self._publish(finished_outcome(result))
 
     def set_exception(self, exception: type | BaseException) -> None:
         """Fail the future. A `CancelledError` cancels it."""
@@ -248,7 +252,9 @@ class Future(asyncio.Future[T]):
                 self._outcome.keep_for(streams)
             else:
                 self._consumers = streams.union(self._consumers or ())
-        _Base.add_done_callback(self, fn, context=context or contextvars.copy_context())
+        if context is None:  # An empty context is false.
+            context = contextvars.copy_context()
+        _Base.add_done_callback(self, fn, context=context)
 
     def result(self) -> T:
         """As in asyncio. The value is safe to use and to free on the caller's streams."""

@@ -209,3 +209,15 @@ async def test_a_callback_has_the_modes_and_variables_of_whoever_attached_it():
     future.set_result(None)
     assert torch.is_grad_enabled()
     assert await child == (False, "attacher")
+
+
+async def test_a_task_with_no_variables_yet_resumes_in_its_own_context():
+    variable = contextvars.ContextVar("variable")
+
+    async def set_after_awaiting():
+        await at.to_thread(int)
+        variable.set("kept")
+        await asyncio.sleep(0)
+        return variable.get(None)
+
+    assert await asyncio.create_task(set_after_awaiting(), context=contextvars.Context()) == "kept"
