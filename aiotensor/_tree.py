@@ -88,7 +88,7 @@ def find_arrays(value: object) -> list[Any]:
 
 
 class Tree:
-    """A value's leaves of some `kinds`, and the way to a copy of the value with others in their places."""
+    """A value's leaves of some `kinds`, and the way to a copy with others in their places."""
 
     def __init__(self, value: object, kinds: tuple[type, ...] = (torch.Tensor,)) -> None:
         self.leaves: list[Any] = []

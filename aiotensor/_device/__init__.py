@@ -1,8 +1,8 @@
 """One small interface over devices, and the choice of its implementation."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 
 import torch
@@ -20,7 +20,6 @@ __all__ = [
     "backend",
     "placed",
     "use_backend",
-    "with_streams",
 ]
 
 
@@ -60,24 +59,6 @@ def use_backend(replacement: Backend) -> Iterator[None]:
         backend = previous
 
 
-def with_streams(placement: Placement, device: int, streams: Iterable[Stream]) -> Placement:
-    """`placement` with `device` and each of `streams` current."""
-    if placement is None:
-        backend.current_device()
-        placement = backend.placement()
-        assert placement is not None
-    current = list(placement[1])
-    for stream in streams:
-        current[stream[1]] = stream
-    return device, tuple(current)
-
-
-@contextmanager
-def placed(stream: Stream) -> Iterator[None]:
-    """Make `stream` and its device current. Nothing is ordered."""
-    outer = backend.placement()
-    backend.place(with_streams(outer, stream[1], (stream,)))
-    try:
-        yield
-    finally:
-        backend.place(outer)
+def placed(stream: Stream) -> AbstractContextManager[None]:
+    """`Backend.placed`, on the backend in force."""
+    return backend.placed(stream)

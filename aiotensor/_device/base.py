@@ -2,7 +2,7 @@
 
 import builtins
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import cycle
 from typing import Any, NoReturn, TypeAlias
@@ -73,6 +73,19 @@ class Backend(ABC):
     @abstractmethod
     def place(self, placement: Placement) -> None:
         """Make `placement` current on this thread. None means device 0 and default streams."""
+
+    def with_streams(self, around: Placement, device: int, streams: Iterable[Stream]) -> Placement:
+        """`around`, with `device` and each of `streams` current."""
+        current = list(
+            around[1] if around else map(self.current_stream, range(self.device_count()))
+        )
+        for stream in streams:
+            current[stream[1]] = stream
+        return device, tuple(current)
+
+    def placed(self, stream: Stream) -> AbstractContextManager[None]:
+        """Make `stream` and its device current. Nothing is ordered."""
+        return _Placed(self, stream)
 
     @abstractmethod
     def current_device(self) -> int:
@@ -188,6 +201,18 @@ class Backend(ABC):
         """Flat uint8 page-locked host memory. A size not seen before may block for a while."""
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def copy_bytes(
+        self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
+    ) -> None:
+        """Enqueue a copy of a range of bytes between contiguous tensors, pinned if on the host.
+
+        The caller keeps `target` and any host memory until the copy is done.
+        """
+        with self.placed(on):
+            into, of = (each.as_strided((each.numel(),), (1,)) for each in (target, source))
+            into, of = into.view(torch.uint8), of.view(torch.uint8)
+            into[at : at + stop - start].copy_(of[start:stop], non_blocking=True)
+
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether a copy to or from this host tensor may still be under way."""
         return (
@@ -211,6 +236,21 @@ class Backend(ABC):
         This may block behind running kernels. Raises `OSError` if it can't be mapped here.
         """
         raise OSError(f"the {self.name} backend can't map shared device memory")
+
+
+class _Placed:
+    __slots__ = ("backend", "outer", "stream")
+
+    def __init__(self, backend: Backend, stream: Stream) -> None:
+        self.backend, self.stream = backend, stream
+
+    def __enter__(self) -> None:
+        backend = self.backend
+        self.outer = backend.placement()
+        backend.place(backend.with_streams(self.outer, self.stream[1], (self.stream,)))
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.backend.place(self.outer)
 
 
 class HostBackend(Backend):

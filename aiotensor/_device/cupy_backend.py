@@ -57,7 +57,9 @@ class CupyBackend(CudaBackend):
         self._freed: deque[tuple[Event, object]] = deque()
 
     def _handle(self, stream: Stream) -> int:
-        handle = self._handles[stream] = int(self.public_stream(stream).cuda_stream)
+        handle = self._handles.get(stream)
+        if handle is None:
+            handle = self._handles[stream] = int(self.public_stream(stream).cuda_stream)
         return handle
 
     def _on(self, device: int, call: Callable[..., Any], *args: Any) -> Any:
@@ -130,7 +132,7 @@ class CupyBackend(CudaBackend):
             self._on(event.device, runtime.eventSynchronize, event.handle)
 
     def wait(self, stream: Stream, event: Event) -> None:
-        handle = self._handles.get(stream) or self._handle(stream)
+        handle = self._handle(stream)
         if self._count != 1:
             self._on(stream[1], runtime.streamWaitEvent, handle, event.handle)
             return
@@ -187,6 +189,19 @@ class CupyBackend(CudaBackend):
                 if runtime.eventQuery(entry[0].handle) == _NOT_READY:
                     self._freed.appendleft(entry)
                     return
+
+    def copy_bytes(
+        self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
+    ) -> None:
+        if self._count != 1:  # torch orders a copy between devices with the streams of both.
+            super().copy_bytes(target, at, source, start, stop, on)
+            return
+        into, of = target.data_ptr() + at, source.data_ptr() + start
+        handle = self._handle(on)
+        try:
+            runtime.memcpyAsync(into, of, stop - start, runtime.memcpyDefault, handle)
+        except runtime.CUDARuntimeError as error:
+            raise self.fault(0, error) from error
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         self.current_device()

@@ -104,7 +104,7 @@ class SimulatedDevices(Backend):
 
     def use(self, stream: SimulatedStream) -> AbstractContextManager[None]:
         """Like `torch.cuda.stream`: a context in which `stream` and its device are current."""
-        return _device.placed(stream.key)
+        return self.placed(stream.key)
 
     def advance(self, stream: SimulatedStream | None = None) -> None:
         """Finish all work enqueued so far, or that of `stream` and what it waits for."""

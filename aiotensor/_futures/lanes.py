@@ -11,7 +11,6 @@ from typing import Any
 from aiotensor import _device
 from aiotensor._device import Stream
 
-
 at_work: set[int] = set()
 """The threads that are running an offloaded function. Each torch call there drops the GIL, and a
 loop that polls would take it every time, so loops poll gently while this is not empty."""

@@ -62,7 +62,7 @@ class Outcome:
         devices = {device, *self.arrays, *[stream[1] for stream in self.events]}
         if device not in backend.active_devices():
             devices.remove(device)
-        return _device.with_streams(around or origin, device, map(backend.side_stream, devices))
+        return backend.with_streams(around or origin, device, map(backend.side_stream, devices))
 
     def extended(self, streams: Iterable[Stream]) -> "Outcome":
         """This outcome, and what is now enqueued on `streams`."""

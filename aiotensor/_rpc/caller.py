@@ -203,7 +203,7 @@ class Caller:
                     return
                 value = self.codec.decode(body, buffers, call._name)
                 if buffers and on_device(buffers):
-                    call.set_result(value)
+                    call.set_finished_result(value)
                 else:
                     call.set_host_result(value)
             except Exception as error:

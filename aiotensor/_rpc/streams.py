@@ -119,7 +119,7 @@ class _DeviceItem(Future[Any]):
 
     def __init__(self, item: object) -> None:
         super().__init__()
-        self.set_result(item)
+        self.set_finished_result(item)
 
 
 class RemoteStream(Generic[T]):

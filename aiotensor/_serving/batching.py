@@ -19,7 +19,7 @@ import torch
 from aiotensor._errors import DeviceError, Overloaded
 from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import Future, ready, wrap
-from aiotensor._futures.outcome import Outcome, capture_outcome, finished_outcome
+from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.threads import around, background, is_offloaded, lane_owner
 from aiotensor._futures.transfer import to
 from aiotensor._futures.wrapper import Wrapper
@@ -205,7 +205,7 @@ class _Batcher:
                 if isinstance(row, Exception):
                     call._fail(row)
                 elif on_device:
-                    call._publish(finished_outcome(row))
+                    call.set_finished_result(row)
                 else:
                     call.set_host_result(row)
             return

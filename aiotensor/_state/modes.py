@@ -91,8 +91,11 @@ class Sighting:
 
 
 class _ThisThread(threading.local):
+    parts: tuple[tuple[memoryview, ...], list[Sighting]] = fingerprint.BLIND, []
+    """Blind at first: a collection, which reads the modes, may start inside `__init__`."""
+
     def __init__(self) -> None:
-        self.parts: tuple[tuple[memoryview, ...], list[Sighting]] = fingerprint.views(), []
+        self.parts = fingerprint.views(), []
 
 
 _thread = _ThisThread()

@@ -213,8 +213,14 @@ class DeviceOutbound(Outbound):
     def _pack(self, target: torch.Tensor, clear: bool) -> None:
         if clear and sum(part.nbytes for part in self._parts) < self.size:
             target.zero_()
+        backend = _device.backend
         for part, (start, end) in zip(self._parts, self._spans, strict=True):
-            if start < end:
+            if start == end:
+                continue
+            if part.tensor.is_contiguous() and part.device == self._index:
+                stream = backend.current_stream(self._index)
+                backend.copy_bytes(target, start, part.tensor, 0, end - start, stream)
+            else:
                 copy_elements(target[start:end], part.tensor)
 
     def steps(self, channel: int) -> Steps:
@@ -252,6 +258,6 @@ class DeviceOutbound(Outbound):
 
     def _fetch(self, target: torch.Tensor, start: int, end: int) -> asyncio.Future[Any]:
         assert self._source is not None
-        with neutral(), _device.placed(self._stream):
-            target[: end - start].copy_(self._source[start:end], non_blocking=True)
+        with neutral():
+            _device.backend.copy_bytes(target, 0, self._source, start, end, self._stream)
             return self._watch(Fence(self._stream))

@@ -5,6 +5,7 @@ import asyncio
 from aiotensor import _device
 from aiotensor._errors import DeviceError
 from aiotensor._futures.poller import poller_of
+from aiotensor._transport.spin import Spinner
 
 
 class Fence(asyncio.Future[None]):
@@ -14,6 +15,7 @@ class Fence(asyncio.Future[None]):
         event = _device.backend.record(stream)
         super().__init__()
         poller_of(self.get_loop()).watch(stream, event, self)
+        Spinner.of(self.get_loop()).expect_device()
 
     def _event_fired(self, fault: DeviceError | None) -> None:
         if fault is None:

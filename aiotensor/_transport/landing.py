@@ -43,16 +43,14 @@ class Landing:
         if stream is None:
             stream = self._streams[device] = backend.copy_stream(device)
         user = self._placement[1][device] if self._placement else backend.current_stream(device)
-        with neutral(), _device.placed(stream), backend.polling():
+        with neutral(), backend.polling():
             if not targets:
-                targets += [backend.empty(end - start, device) for start, end in block.spans]
+                with backend.placed(stream):
+                    targets += [backend.empty(end - start, device) for start, end in block.spans]
                 for target in targets:
                     backend.keep(target, user)
             for target, (start, end) in zip(targets, block.spans, strict=True):
                 low, high = max(start, at), min(end, at + nbytes)
                 if low < high:
-                    into = (
-                        target if high - low == end - start else target[low - start : high - start]
-                    )
-                    into.copy_(source[low - at : high - at], non_blocking=True)
+                    backend.copy_bytes(target, low - start, source, low - at, high - at, stream)
             return Fence(stream)

@@ -9,6 +9,8 @@ from aiotensor._futures.lanes import at_work
 
 WINDOW = 400e-6
 """How long the loop stays awake for the next message."""
+DEVICE_WINDOW = 2e-3
+"""The same while device tensors travel: a GPU takes 150 µs to turn to another process."""
 _LONGEST_REST = 4095
 _TOLERATED = 3e-6
 """Seconds off the core, for each message caught, up to which the core counts as ours."""
@@ -28,7 +30,8 @@ class Spinner:
         self.spinning = False
         self._loop = loop
         self._context = contextvars.Context()
-        self._since = self._off_core = 0.0
+        self._since = self._off_core = self._device_at = 0.0
+        self._window = WINDOW
         self._quick = self._late = False
         self._catches = self._rest = self._penalty = 0
 
@@ -49,15 +52,22 @@ class Spinner:
         self._off_core = self._since - thread_time()
         self._loop.call_soon(self._turn, context=self._context)
 
+    def expect_device(self) -> None:
+        """A device copy has started, so the next messages will be slower to come."""
+        self._window, self._device_at = DEVICE_WINDOW, monotonic()
+
     def heard(self) -> None:
         """A message came."""
-        self._quick = quick = monotonic() - self._since < WINDOW
+        now = monotonic()
+        self._quick = quick = now - self._since < self._window
+        if now - self._device_at > DEVICE_WINDOW:
+            self._window = WINDOW
         self._catches += quick
         self._late |= not quick
 
     def _turn(self) -> None:
         # Two ends that spin on one core answer each other late, but before either's next turn.
-        if monotonic() - self._since < WINDOW and not (self._late or at_work):
+        if monotonic() - self._since < self._window and not (self._late or at_work):
             self._loop.call_soon(self._turn, context=self._context)
             return
         self.spinning = False

@@ -85,6 +85,20 @@ def test_a_copy_to_pinned_memory_lands_with_its_event(rig):
     assert pinned.item() == 3
 
 
+def test_copy_bytes_runs_on_the_given_stream(rig):
+    backend = rig.backend
+    source, target = rig.tensor([1.0, 2.0, 3.0]), rig.tensor([0.0, 0.0])
+    side = backend.side_stream(0)
+    backend.order(side, backend.current_stream(0))
+    with backend.placed(side):
+        rig.hold()
+        source.mul_(2)
+    backend.copy_bytes(target, 4, source, 8, 12, side)
+    rig.release()
+    backend.order(backend.current_stream(0), side)
+    assert target.tolist() == [0, 6]
+
+
 def test_device_of(rig):
     assert rig.backend.device_of(rig.tensor([1.0])) == 0
     assert rig.backend.device_of(rig.backend.empty(8, 0)) == 0
