@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -52,6 +52,11 @@ class Deferred(Peer):
         if not isinstance(self._outcome, str):
             raise self._outcome  # type: ignore[misc]
         return self._outcome
+
+    @property
+    def _pending(self) -> Sized:
+        """The calls in flight, as they change. There is only ever one connection."""
+        return next((caller.pending for caller in self._callers), ())
 
     def _abort(self, reason: str) -> None:
         self._resolve(PeerLost(reason, maybe_ran=False))

@@ -7,7 +7,7 @@ import operator
 import os
 import secrets
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sized
 from math import inf
 from typing import Any, NoReturn, Self, TypeAlias
 
@@ -15,6 +15,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._errors import CodecError, PeerLost
+from aiotensor._observe import figures
 from aiotensor._rpc import Caller, Opening, Service, Target
 from aiotensor._serving.handle import Deferred, Family, Worker, services
 from aiotensor._serving.process import Surroundings
@@ -50,8 +51,8 @@ class Pool(Target):
         self._turn = 0
         self._lobby: Deferred | None = None
         """Holds the calls made while no worker is ready, for the first that is."""
-        self._backlogs: dict[Caller, Deferred] = {}
-        """Former lobbies, by the worker that took them over."""
+        self._backlogs: dict[Caller, Sized] = {}
+        """What is still in flight from former lobbies, by the worker that took each over."""
         self._closing: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
@@ -118,7 +119,7 @@ class Pool(Target):
         if ready := self._ready:
             self._turn = turn = (self._turn + 1) % len(ready)
             caller = ready[turn]
-            if caller.pending or self._backlogs:
+            if caller.pending or (self._backlogs and self._backlogs.get(caller)):
                 return min(ready[turn:] + ready[:turn], key=self._load)
             return caller
         if self._closing is not None:
@@ -130,23 +131,19 @@ class Pool(Target):
         return self._lobby._route()
 
     def _load(self, caller: Caller) -> int:
-        if self._backlogs and caller in self._backlogs:
-            if waited := self._backlogs[caller].load:
-                return len(caller.pending) + waited
-            del self._backlogs[caller]
-        return len(caller.pending)
+        return len(caller.pending) + len(self._backlogs.get(caller, ()))
 
     def _changed(self) -> None:
         lives = [supervisor.lives[-1] for supervisor in self._supervisors if supervisor.ready]
         ready = {caller: life for life in lives if (caller := life.worker._only) is not None}
         self._ready = [] if self._closing else list(ready)
-        self._backlogs = {c: peer for c, peer in self._backlogs.items() if c in ready}
+        self._backlogs = {c: calls for c, calls in self._backlogs.items() if c in ready}
         if self._lobby is None:
             return
         for caller, life in ready.items():
             life.peers.append(self._lobby)
             self._lobby._resolve(life.address)
-            self._backlogs[caller], self._lobby = self._lobby, None
+            self._backlogs[caller], self._lobby = self._lobby._pending, None
             return
         if (error := self._hopeless()) is not None:
             self._lobby._resolve(error)
@@ -234,10 +231,13 @@ class Pool(Target):
 def stats() -> dict[str, int]:
     """The sums of `Pool.stats` over this process's pools. Closed pools' restarts still count."""
     names = ("workers", "workers_busy", "workers_starting", "workers_failed", "worker_restarts")
-    figures = [pool.stats() for pool in list(_open)]
-    sums = {name: sum(figure[name] for figure in figures) for name in names}
+    each = [pool.stats() for pool in list(_open)]
+    sums = {name: sum(own[name] for own in each) for name in names}
     sums["worker_restarts"] += _restarts_of_closed
-    return {"pools": len(figures), **sums}
+    return {"pools": len(each), **sums}
+
+
+figures.sources.append(stats)
 
 
 def spawn(

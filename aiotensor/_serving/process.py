@@ -94,6 +94,7 @@ class Process:
     def killed_if_stopped(self, timeout: float) -> Iterator[None]:
         """Stands in for heartbeats, while there is no link to carry them."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def look(stopped_for: int) -> None:
             nonlocal timer

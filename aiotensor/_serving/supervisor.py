@@ -144,7 +144,8 @@ class Supervisor:
                 # One that was told to stop, or has faulted, still answers the calls that it runs.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._recipe.family.limits.close_timeout):
-                        await life.worker.wait_lost()
+                        for peer in life.peers:
+                            await peer.wait_lost()
             await life.process.end(_EXIT_GRACE)
             if life.address:
                 cause = life.worker._gone and life.worker._gone.__cause__

@@ -89,7 +89,9 @@ def _devices_work() -> bool:
         with backend.polling():
             for device in backend.active_devices():
                 backend.query(backend.record(backend.copy_stream(device)))
-    except (DeviceError, RuntimeError) as error:
-        logging.getLogger("aiotensor").debug("this worker's device has faulted: %s", error)
+    except (DeviceError, torch.AcceleratorError) as error:
+        logging.getLogger("aiotensor").error("process %d stops serving: %s", os.getpid(), error)
         return False
+    except RuntimeError:  # This thread is capturing a graph.
+        pass
     return True

@@ -25,8 +25,9 @@ def load():
     torch.set_grad_enabled(False)
 
 
-async def load_later():
+async def load_later(weights):
     await asyncio.sleep(0)
+    state["weights"] = weights.add_(1)
     load()
 
 

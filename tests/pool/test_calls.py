@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import threading
+from functools import partial
 
 import pytest
 import pytest_asyncio
@@ -19,7 +20,10 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def pool():
-    async with at.spawn(2, served.service, init=served.load_later, devices="cpu") as pool:
+    weights = torch.arange(1 << 18)
+    opening = at.spawn(2, served.service, init=partial(served.load_later, weights), devices="cpu")
+    weights.zero_()
+    async with opening as pool:
         yield pool
 
 
@@ -31,6 +35,11 @@ async def test_each_worker_is_a_process_that_ran_init_once(pool):
     assert await at.rpc_call(pool[1], os.getenv, "AIOTENSOR_WORKER") == "1"
     with pytest.raises(IndexError, match="no worker 2 in a pool of 2"):
         pool[2]
+
+
+async def test_init_is_copied_at_spawn_with_its_tensors(pool):
+    weights = await at.rpc_call(pool, lambda: served.state["weights"])
+    assert torch.equal(weights, torch.arange(1 << 18) + 1)
 
 
 async def test_handlers_start_from_the_state_after_init(pool):
@@ -125,7 +134,7 @@ async def test_figures(pool):
         "workers_failed": 0,
         "worker_restarts": 0,
     }
-    assert (pools.stats()["pools"], pools.stats()["workers"]) == (1, 2)
+    assert (at.stats()["pools"], at.stats()["workers"]) == (1, 2)
 
 
 async def test_workers_are_dealt_over_the_devices():

@@ -105,8 +105,9 @@ async def test_a_replacement_that_keeps_failing_is_given_up(tmp_path, monkeypatc
     flag, before = tmp_path / "flag", children()
     async with at.spawn(1, served.service, init=partial(served.load_unless, flag)) as pool:
         flag.touch()
-        with pytest.raises(at.PeerLost):
-            await at.rpc_call(pool, os._exit, 1)
+        os.kill(pool[0].pid, signal.SIGKILL)
+        # The loop is held, so the next call is the first to find that the worker is dead.
+        os.waitid(os.P_PID, pool[0].pid, os.WEXITED | os.WNOWAIT)
         for _ in ("a call that waited", "a later one"):
             with pytest.raises(at.PeerLost, match="no such checkpoint") as lost:
                 await at.rpc_call(pool, "pid")
