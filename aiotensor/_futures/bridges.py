@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import inspect
-import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +18,7 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.context import Context
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.outcome import capture_signal
+from aiotensor._futures.work import follow_work
 from aiotensor._state import State, capture, start_task
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def feed(future: Future[Any], source: Any) -> None:
         # Unlike `value`, `wait` orders the callback's streams after the torch future's events.
         source.add_done_callback(lambda done: settle(future, done.wait))
     elif isinstance(source, _WORK):
-        _feed_work(future, source)
+        follow_work(source, future.get_loop(), partial(settle, future))
     elif isinstance(source, concurrent.futures.Future):
         future._depend(source)
         source.add_done_callback(partial(_copy_result, future, capture()))
@@ -124,23 +123,6 @@ def _abandon(future: Future[Any], source: object, task: asyncio.Task[None]) -> N
             source.close()  # It may never have started.
     elif (error := task.exception()) is not None:
         future._fail(error)
-
-
-def _feed_work(future: Future[Any], work: Any) -> None:
-    try:
-        feed(future, work.get_future())
-    except RuntimeError:
-        # Gloo's point-to-point works have no future, and progress only inside `wait`. That may
-        # take for ever, so it gets neither a pooled thread nor a say in the interpreter's exit.
-        def wait() -> Any:
-            work.wait()
-            with suppress(RuntimeError):
-                return work.result()
-
-        args = (settle, future, wait)
-        threading.Thread(
-            target=capture().call, args=args, name="aiotensor-work", daemon=True
-        ).start()
 
 
 def to_torch(future: Future[T]) -> torch.futures.Future[T]:

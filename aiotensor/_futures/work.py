@@ -1,0 +1,160 @@
+"""When a `dist.Work` is really over, and whether it succeeded.
+
+Backends tell this in three ways. Gloo's collectives have a truthful future. Its point-to-point
+works and `reduce_scatter` have none, and finish only inside `wait`. NCCL's future is done from the
+start, and an aborted kernel ends like any other, so its works are polled and their verdict read.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+import torch
+
+from aiotensor import _device
+from aiotensor._device import HostBackend, Stream
+from aiotensor._errors import DeviceError
+from aiotensor._futures.entry import on_loop
+from aiotensor._futures.poller import Poller
+from aiotensor._state import capture
+
+Callback: TypeAlias = Callable[[Callable[[], Any]], object]
+"""Is given a function, to be called at once, that returns the result or raises the error."""
+
+_SPARE_THREADS = 8
+_TIMEOUT = 1  # c10d's WorkResult, in which 0 is success
+
+_idle: list[SimpleQueue[Callable[[], object]]] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def on_own_thread(job: Callable[[], object]) -> None:
+    """Run a job that waits for other ranks: it delays no other job, nor the interpreter's exit."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="aiotensor-dist", daemon=True).start()
+    inbox.put(job)
+
+
+def _serve(inbox: SimpleQueue[Callable[[], object]]) -> None:
+    while True:
+        inbox.get()()
+        if len(_idle) >= _SPARE_THREADS:
+            return
+        _idle.append(inbox)
+
+
+def when_over(work: Any, callback: Callback) -> None:
+    """Call back on some thread, whose streams are ordered after a work that the host drives."""
+    try:
+        signal = work.get_future()
+    except RuntimeError:
+
+        def wait() -> None:
+            work.wait()
+
+        on_own_thread(partial(capture().call, callback, wait))
+    else:
+        signal.add_done_callback(lambda done: callback(done.value))
+
+
+def follow_work(work: Any, loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
+    """Call back once the data of any backend's work is there."""
+    on_device = None if _device.backend.placement() is None else DeviceWork.of(work, [])
+    if on_device is None:
+        when_over(work, callback)
+        return
+
+    def outputs(check: Callable[[], None]) -> Any:
+        check()
+        return work.get_future().value()
+
+    # No stream may wait for it early: NCCL then frees its inputs for their own stream to reuse.
+    alone = (id(work), 0, -1)
+    on_loop(loop, on_device.watch, loop, alone, lambda check: callback(partial(outputs, check)))
+
+
+class DeviceWork:
+    """A work that is a kernel on its backend's own stream."""
+
+    __slots__ = ("_callback", "_failures", "_verdict", "_work")
+
+    def __init__(self, work: Any, verdict: Any, failures: list[int]) -> None:
+        self._work = work
+        self._verdict = verdict
+        self._failures = failures
+
+    @classmethod
+    def of(cls, work: Any, failures: list[int]) -> "DeviceWork | None":
+        """None if the host drives `work`.
+
+        A group's works share `failures`: after one has failed, the rest may end with no data.
+        """
+        try:
+            return cls(work, work.get_future_result(), failures)
+        except RuntimeError:
+            return None
+
+    def _failed(self) -> bool:
+        if not self._failures and self._verdict.done() and (code := self._verdict.value()):
+            self._failures.append(int(code))
+        return bool(self._failures)
+
+    def is_over(self) -> bool:
+        try:
+            return self._work.is_completed() or self._failed()
+        except RuntimeError:  # The device has faulted, and `check` will say so.
+            return True
+
+    def check(self) -> None:
+        """Raise why a work that is over has failed, if it has. Only then may this block."""
+        completed = self._work.is_completed()
+        if not self._failed():
+            self._work.wait()
+            return
+        if self._failures[0] == _TIMEOUT:
+            raise torch.distributed.DistBackendError(
+                "a collective of this group timed out: a rank is dead, silent or never called it"
+            )
+        if completed:
+            self._work.wait()  # It raises the cause, unless the watchdog has seen that first.
+        raise torch.distributed.DistBackendError(
+            "a collective of this group met a communication error: a rank is dead or cut off"
+        )
+
+    def watch(self, loop: asyncio.AbstractEventLoop, line: Stream, callback: Callback) -> None:
+        """On the loop: call back with `check` once it is over. One line's works end in order."""
+        self._callback = callback
+        poller = _pollers.get(loop)
+        if poller is None:
+            for closed in [other for other in list(_pollers) if other.is_closed()]:
+                _pollers.pop(closed, None)
+            poller = _pollers[loop] = Poller(loop, _WorksAsEvents())
+        poller.watch(line, self, self)
+
+    def _event_fired(self, fault: DeviceError | None) -> None:
+        if self._failed():
+            on_own_thread(partial(self._callback, self.check))
+        else:
+            with _device.backend.polling():
+                self._callback(self.check)
+
+
+class _WorksAsEvents(HostBackend):
+    """As much of a backend as a poller needs."""
+
+    def query(self, event: DeviceWork) -> bool:  # type: ignore[override]
+        return event.is_over()
+
+    def polling(self) -> AbstractContextManager[object]:
+        return _device.backend.polling()
+
+
+_pollers: dict[asyncio.AbstractEventLoop, Poller] = {}

@@ -1,0 +1,177 @@
+"""Issuing one tensor collective in its turn, and settling its future truthfully."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from aiotensor import _device
+from aiotensor._futures.entry import on_loop
+from aiotensor._futures.future import Future
+from aiotensor._futures.outcome import Outcome
+from aiotensor._futures.work import DeviceWork, when_over
+from aiotensor._state import capture, neutral
+from aiotensor.dist._queue import IssueQueue, find_group, queue_of
+from aiotensor.dist._steps import Steps, Worker, back_on, suspend
+
+Operand: TypeAlias = torch.Tensor | list[torch.Tensor] | None
+
+_WARM_KINDS = 4096
+
+
+def issue(
+    name: str,
+    call: Callable[..., Any],
+    operands: tuple[Operand, ...],
+    output: Operand,
+    group: Any,
+    *,
+    root: Hashable = None,
+    peer: Hashable = None,
+) -> Future[Any]:
+    """A future for `output`, once the work from `call(*operands, group=group)` is over."""
+    future: Future[Any] = Future()
+    collective = _Collective(name, call, operands, output, find_group(group), future)
+    if collective.group is None:
+        call(*operands, group=group)  # torch warns, and does nothing.
+        future.set_result(output)
+    elif collective.device is None:
+        Steps(collective.run_on_host(), future, name)
+    else:
+        Steps(collective.run_on_device(collective.device, root, peer), future, name)
+    return future
+
+
+def _tensors_in(operand: object, name: str) -> list[torch.Tensor]:
+    if operand is None:
+        return []
+    tensors = list(operand) if isinstance(operand, list) else [operand]
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(
+                f"{name} takes tensors and lists of them, not a {type(tensor).__name__}; "
+                "other values go through broadcast_object and its kin"
+            )
+    return tensors
+
+
+class _Collective:
+    """Holds every tensor until the work is over, whatever becomes of the future."""
+
+    def __init__(
+        self,
+        name: str,
+        call: Callable[..., Any],
+        operands: tuple[Operand, ...],
+        output: Operand,
+        group: Any,
+        future: Future[Any],
+    ) -> None:
+        self.name, self.call, self.group, self.future = name, call, group, future
+        self.tensors = [tensor for each in operands for tensor in _tensors_in(each, name)]
+        self.operands = [list(each) if isinstance(each, list) else each for each in operands]
+        self.output, self.written = output, _tensors_in(output, name)
+        self.device = _device.backend.device_of(self.tensors[0]) if self.tensors else None
+        self.state = capture()
+        self.stand_ins: dict[int, torch.Tensor] = {}
+
+    def _start(self) -> Any:
+        # Gloo takes any strides for contiguous ones, and reads and writes the wrong elements.
+        for tensor in self.tensors:
+            if tensor.layout is torch.strided and not tensor.is_contiguous():
+                with neutral():
+                    self.stand_ins[id(tensor)] = tensor.detach().contiguous()
+        operands = map(self._dense, self.operands) if self.stand_ins else self.operands
+        return self.call(*operands, group=self.group)
+
+    def _dense(self, operand: Operand) -> Any:
+        if isinstance(operand, list):
+            return [self._dense(tensor) for tensor in operand]
+        return self.stand_ins.get(id(operand), operand)
+
+    def _copy_back(self) -> None:
+        with neutral(), torch.inference_mode():
+            for tensor in self.written:
+                if (stand_in := self.stand_ins.get(id(tensor))) is not None:
+                    tensor.copy_(stand_in)
+
+    async def run_on_host(self) -> None:
+        """Also for a device that no backend of ours drives: that belongs to the caller's thread."""
+        queue, loop = queue_of(self.group), self.future.get_loop()
+        await queue.turn()
+        try:
+            if self.tensors and not self.tensors[0].is_cpu:
+                await back_on(loop)
+            work = self.state.call(self._start)
+        finally:
+            queue.release()
+        await suspend(partial(self.state.call, when_over, work))
+        if self.stand_ins:
+            self._copy_back()
+        on_loop(loop, self.future.set_host_result, self.output)
+
+    async def run_on_device(self, device: int, root: Hashable, peer: Hashable) -> None:
+        """On the group's stream, so that the caller's neither waits for it nor delays it later."""
+        backend, queue = _device.backend, queue_of(self.group)
+        inputs = [backend.record(stream) for stream in backend.working_streams(device)]
+        await queue.turn()
+        try:
+            stream = queue.stream(device, peer)
+            for event in inputs:
+                backend.wait(stream, event)
+            state = self.state.placed(_device.backend.with_streams(self.state.placement, device, [stream]))
+            # NCCL connects when it first meets a peer or an algorithm, and blocks until all have.
+            sizes = [(tensor.dtype, tensor.numel()) for tensor in self.tensors]
+            kind = (self.name, device, root, peer, *sizes)
+            if kind not in queue.warm:
+                await Worker().enter()
+            work = state.call(self._start)
+            if len(queue.warm) >= _WARM_KINDS:
+                queue.warm.clear()
+            queue.warm.add(kind)
+            if state.call(self._follow_kernel, work, queue, device):
+                return
+        finally:
+            queue.release()
+        await suspend(partial(state.call, when_over, work))
+        self._copy_back()
+        on_loop(self.future.get_loop(), self.future._publish, self._outcome(device))
+
+    def _outcome(self, device: int) -> Outcome:
+        """The output, once the current stream is past this point."""
+        backend = _device.backend
+        stream = backend.current_stream(device)
+        arrays = {device: self.written} if self.written else {}
+        return Outcome(self.output, self.state.placement, arrays, {stream: backend.record(stream)})
+
+    def _follow_kernel(self, work: Any, queue: IssueQueue, device: int) -> bool:
+        """If `work` is a kernel, the future is set now, and done when that has succeeded."""
+        kernel = DeviceWork.of(work, queue.failures)
+        if kernel is None:
+            return False
+        work.block_current_stream()
+        if self.stand_ins:
+            self._copy_back()
+        loop = self.future.get_loop()
+        on_loop(loop, self._publish, loop, self._outcome(device), kernel)
+        return True
+
+    def _publish(
+        self, loop: asyncio.AbstractEventLoop, outcome: Outcome, kernel: DeviceWork
+    ) -> None:
+        [stream] = outcome.events
+        self.future._publish(outcome)
+        self.future._unfired += 1  # The verdict counts as one more event.
+        kernel.watch(loop, stream, self._judge)
+
+    def _judge(self, check: Callable[[], None]) -> None:
+        loop = self.future.get_loop()
+        try:
+            check()
+        except Exception as error:
+            error.add_note(f"in aiotensor.dist.{self.name}")
+            on_loop(loop, self.future._fail, error)
+        else:
+            on_loop(loop, self.future._event_fired, None)

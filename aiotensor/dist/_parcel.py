@@ -1,0 +1,132 @@
+"""A value as two runs of bytes, one in host memory and one on a device."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from aiotensor import _device
+from aiotensor._codec import Codec, Part
+from aiotensor._device import Event
+from aiotensor._errors import CodecError
+from aiotensor._transport import memory
+from aiotensor._transport.capture import copy_elements
+from aiotensor._tree import Tree
+
+_ALIGN = 16
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[int, bool]], bool]).decode
+
+
+def host_bytes(nbytes: int) -> memoryview:
+    """Private memory with unknown content. NumPy asks for huge pages, which fault far less."""
+    return np.empty(nbytes, np.uint8).data
+
+
+def _starts(at: int, sizes: Iterable[int]) -> list[int]:
+    """Where each part begins, and last where they end. Any dtype may begin at any of these."""
+    return [*accumulate((size + -size % _ALIGN for size in sizes), initial=at + -at % _ALIGN)]
+
+
+class Parcel:
+    """A snapshot of a value.
+
+    `host` is a manifest and then the host parts; `device` is the device parts, complete when
+    `packed` fires. Tensors on a `foreign` type of device travel as host tensors.
+    """
+
+    __slots__ = ("device", "host", "packed")
+
+    def __init__(self, codec: Codec, value: Any, foreign: str | None) -> None:
+        abroad: list[torch.Tensor] = []
+        if foreign is not None:
+            tree = Tree(value)
+            moved = {id(t): _moved(t, "cpu") for t in tree.tensors if t.device.type == foreign}
+            if abroad := list(moved.values()):
+                value = [tree.rebuild(moved), abroad]
+        body, parts = codec.encode(value)
+        layout = [(part.nbytes, part.device is not None) for part in parts]
+        manifest = _encode((body, layout, bool(abroad)))
+        self.host = memoryview(bytearray(_LENGTH.pack(len(manifest)) + manifest))
+        self.device: torch.Tensor | None = None
+        self.packed: Event = None
+        if on_host := [part for part in parts if part.device is None]:
+            self._pack_host(on_host)
+        if on_device := [part for part in parts if part.device is not None and part.nbytes]:
+            self._pack_device(on_device)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return len(self.host), 0 if self.device is None else len(self.device)
+
+    def _pack_host(self, parts: Sequence[Part]) -> None:
+        head, at = self.host, len(self.host)
+        *starts, end = _starts(at, [part.nbytes for part in parts])
+        self.host = host = host_bytes(end)
+        host[:at] = head
+        for start, part in zip(starts, parts, strict=True):
+            host[at:start] = bytes(start - at)
+            at = start + part.nbytes
+            if part.tensor.is_contiguous():
+                memory.copy(host[start:at], memory.bytes_of(part.tensor))
+            else:
+                copy_elements(torch.frombuffer(host[start:at], dtype=torch.uint8), part.tensor)
+        host[at:] = bytes(end - at)
+
+    def _pack_device(self, parts: Sequence[Part]) -> None:
+        backend, device = _device.backend, parts[0].device
+        assert device is not None
+        *starts, end = _starts(0, [part.nbytes for part in parts])
+        self.device = backend.empty(end, device).zero_()
+        for start, part in zip(starts, parts, strict=True):
+            copy_elements(self.device[start : start + part.nbytes], part.tensor)
+        self.packed = backend.record(backend.current_stream(device))
+
+
+class Delivery:
+    """A parcel's host bytes, at the receiver."""
+
+    def __init__(self, host: memoryview, origin: str) -> None:
+        self._host, self._origin = host, origin
+        try:
+            self._at = _LENGTH.size + _LENGTH.unpack_from(host)[0]
+            self._body, self._layout, self.abroad = _decode(host[_LENGTH.size : self._at])
+        except (struct.error, msgspec.DecodeError) as error:
+            raise CodecError(f"{origin} is damaged: {error}") from None
+        self.uses_device = any(on_device for _, on_device in self._layout)
+
+    def open(self, codec: Codec, device: torch.Tensor, foreign: str | None) -> Any:
+        """The value. Each part gets its own memory, so that keeping one doesn't keep the rest."""
+        buffers: list[memoryview | torch.Tensor] = []
+        runs: Any = self._host, memory.bytes_of(device) if device.is_cpu else device
+        starts = [
+            iter(_starts(at, [nbytes for nbytes, where in self._layout if where == on_device]))
+            for on_device, at in enumerate((self._at, 0))
+        ]
+        for nbytes, on_device in self._layout:
+            start = next(starts[on_device])
+            source = runs[on_device][start : start + nbytes]
+            if len(source) != nbytes:
+                raise CodecError(f"{self._origin} is damaged: a part is cut short")
+            if isinstance(source, memoryview):
+                buffers.append(copy := host_bytes(nbytes))
+                memory.copy(copy, source)
+            else:
+                buffers.append(source.clone())
+        value = codec.decode(self._body, buffers, self._origin)
+        if not self.abroad:
+            return value
+        value, tensors = value
+        return Tree(value).rebuild({id(t): _moved(t, foreign or "cpu") for t in tensors})
+
+
+def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    moved = tensor.detach().to(device)
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(moved, tensor.requires_grad)
+    return moved.requires_grad_(tensor.requires_grad and tensor.is_leaf)

@@ -1,0 +1,129 @@
+"""A group's issue queue. Backends pair collectives by the order in which ranks issue them."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from aiotensor import _device
+from aiotensor._device import Stream
+from aiotensor._futures.entry import in_turn, on_loop
+from aiotensor._futures.future import Future
+from aiotensor._futures.work import Callback
+from aiotensor.dist._steps import NOTHING, suspend
+
+gate: ContextVar[Callable[["IssueQueue", Callback], None] | None] = ContextVar("gate", default=None)
+"""If set, it takes each collective that is called, and decides when that enters its queue."""
+
+
+class IssueQueue:
+    """A first-come lock that any thread may take or pass on, and what goes with one group."""
+
+    def __init__(self, config: Callable[[], str]) -> None:
+        self.failures: list[int] = []
+        self.warm: set[Hashable] = set()
+        """The kinds of device collective that have been issued before."""
+        self._config = config
+        self._backends: dict[str, str] = {}
+        self._lock = threading.Lock()
+        self._taken = False
+        self._waiting: deque[Callback] = deque()
+        self._streams: dict[Hashable, Stream] = {}
+
+    @property
+    def backends(self) -> dict[str, str]:
+        """The backend's name for each type of device that the group takes."""
+        if not self._backends:
+            pairs = (pair.partition(":") for pair in self._config().split(","))
+            self._backends = {kind: name for kind, _, name in pairs}
+        return self._backends
+
+    def stream(self, device: int, peer: Hashable = None) -> Stream:
+        """Where the holder issues and awaits device work. Each peer has a stream of its own."""
+        key = device, peer, _device.backend
+        if key not in self._streams:
+            self._streams[key] = _device.backend.new_stream(device)
+        return self._streams[key]
+
+    async def turn(self) -> None:
+        """Wait to hold the queue. The holder must `release` it."""
+        await suspend(partial(gate.get() or IssueQueue.enter, self))
+
+    def enter(self, resume: Callback) -> None:
+        """Call `resume` when those before it have released the queue."""
+        with self._lock:
+            if self._taken:
+                self._waiting.append(resume)
+                return
+            self._taken = True
+        resume(NOTHING)
+
+    def release(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                self._taken = False
+                return
+            resume = self._waiting.popleft()
+        in_turn(resume, NOTHING)
+
+    def drained(self) -> Future[None]:
+        """Done once all that is in the queue now has been issued."""
+        future: Future[None] = Future()
+
+        def reached(_: object) -> None:
+            self.release()
+            on_loop(future.get_loop(), future.set_host_result, None)
+
+        self.enter(reached)
+        return future
+
+
+_queues: weakref.WeakKeyDictionary[Any, IssueQueue] = weakref.WeakKeyDictionary()
+
+
+def find_group(group: Any) -> Any:
+    """The process group that a `group=` argument means, or None if this rank is not in it."""
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise RuntimeError(
+                "there is no default process group: run under torchrun inside `async with "
+                "aiotensor.join():`, or call torch.distributed.init_process_group first"
+            )
+    elif group == dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    elif not hasattr(group, "allreduce"):
+        raise TypeError(f"group= takes a process group, not a {type(group).__name__}")
+    return group
+
+
+def queue_of(group: Any) -> IssueQueue:
+    queue = _queues.get(group)
+    if queue is None:
+        known = weakref.ref(group)
+        queue = _queues.setdefault(group, IssueQueue(lambda: dist.get_backend_config(known())))
+    return queue
+
+
+def device_for(group: Any) -> int:
+    """The device on which this rank takes part in `group`."""
+    if group.bound_device_id is not None:
+        return int(group.bound_device_id.index)
+    placement = _device.backend.placement()
+    return 0 if placement is None else placement[0]
+
+
+def rank_in(group: Any, rank: int | None, group_rank: int | None = None) -> int:
+    """The place in `group` of a rank that is named globally, or by that place."""
+    if (rank is None) == (group_rank is None):
+        raise ValueError("name the rank once: either globally, or by its place in the group")
+    if rank is not None:
+        group_rank = dist.get_group_rank(group, rank)
+    if group_rank not in range(group.size()):
+        raise ValueError(f"there is no rank {group_rank!r} in a group of {group.size()}")
+    return int(group_rank or 0)

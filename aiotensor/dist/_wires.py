@@ -1,0 +1,146 @@
+"""One round of bytes through a group, on the kind of device that its backend needs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from aiotensor import _device
+from aiotensor._futures.work import DeviceWork
+from aiotensor._state import State
+from aiotensor._transport.memory import size_class
+from aiotensor.dist._parcel import host_bytes
+from aiotensor.dist._queue import IssueQueue
+from aiotensor.dist._steps import Worker, back_on, over
+
+
+@dataclass(slots=True)
+class Round:
+    """A collective of equal runs of bytes. Inputs are complete, and padded here to `size`."""
+
+    call: Callable[[list[Tensor], list[Tensor]], Any]
+    inputs: Sequence[Tensor]
+    outputs: int
+    size: int
+
+
+Arrival: TypeAlias = Callable[[], Awaitable[list[Tensor]]]
+"""Waits for a round that has been issued, and gives its complete outputs."""
+
+
+def _on_host(nbytes: int) -> Tensor:
+    return torch.frombuffer(host_bytes(nbytes), dtype=torch.uint8)
+
+
+def _padded(source: Tensor, target: Tensor) -> Tensor:
+    target[: len(source)].copy_(source)
+    target[len(source) :].zero_()
+    return target
+
+
+def _host_inputs(inputs: Sequence[Tensor], size: int) -> list[Tensor]:
+    return [
+        source if source.is_cpu and len(source) == size else _padded(source, _on_host(size))
+        for source in inputs
+    ]
+
+
+class Wire:
+    """Host memory. `state` has default modes."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    async def issue(self, round: Round) -> Arrival:
+        """The caller holds the queue, and is on a worker thread unless the round is small."""
+        work, outputs = self._state.call(self._start, round)
+
+        async def arrive() -> list[Tensor]:
+            await over(work)
+            return outputs
+
+        return arrive
+
+    def _start(self, round: Round) -> tuple[Any, list[Tensor]]:
+        outputs = [_on_host(round.size) for _ in range(round.outputs)]
+        return round.call(_host_inputs(round.inputs, round.size), outputs), outputs
+
+
+class DeviceWire(Wire):
+    """One of our devices. A worker thread issues and waits, since NCCL may block at either."""
+
+    def __init__(self, state: State, worker: Worker, queue: IssueQueue, device: int) -> None:
+        super().__init__(state)
+        self._worker = worker
+        self._queue, self._index = queue, device
+
+    async def issue(self, round: Round) -> Arrival:
+        backend, device = _device.backend, self._index
+        await self._worker.enter()
+        stream = self._queue.stream(device)
+        with self._state.entered(), _device.placed(stream), backend.polling():
+            inputs = [self._move(source, round.size) for source in round.inputs]
+            outputs = [backend.empty(round.size, device) for _ in range(round.outputs)]
+            work = round.call(inputs, outputs)
+            kernel = DeviceWork.of(work, self._queue.failures)
+            if kernel is None:
+                work.wait()
+            else:
+                work.block_current_stream()
+            ended = backend.record(stream)
+
+        async def arrive() -> list[Tensor]:
+            await self._worker.enter()
+            with self._state.entered(), backend.polling():
+                backend.synchronize(ended)
+                if kernel is not None:
+                    kernel.check()
+            inputs.clear()
+            return outputs
+
+        return arrive
+
+    def _move(self, source: Tensor, size: int) -> Tensor:
+        backend = _device.backend
+        if len(source) == size and backend.device_of(source) == self._index:
+            return source
+        return _padded(source, backend.empty(size, self._index))
+
+
+class ForeignWire(Wire):
+    """A device that no backend of ours drives, such as XLA's.
+
+    Its replicas may be threads, so only the caller's thread may trace for it. It may be lazy, so a
+    round runs only once every rank, its source too, reads a result back.
+    """
+
+    def __init__(
+        self, state: State, worker: Worker, loop: asyncio.AbstractEventLoop, kind: str
+    ) -> None:
+        super().__init__(state)
+        self._worker = worker
+        self._loop, self._kind = loop, kind
+
+    async def issue(self, round: Round) -> Arrival:
+        size = size_class(round.size)  # Each new size is compiled.
+        await back_on(self._loop)
+        with self._state.entered():
+            inputs = [source.to(self._kind) for source in _host_inputs(round.inputs, size)]
+            outputs = [
+                torch.zeros(size, dtype=torch.uint8, device=self._kind)
+                for _ in range(round.outputs)
+            ]
+            work = round.call(inputs, outputs)
+        await over(work)
+        await back_on(self._loop)
+        results = self._state.call(torch.stack, outputs or inputs)
+        await self._worker.enter()
+        arrived = list(self._state.call(results.cpu))[: round.outputs]
+
+        async def arrive() -> list[Tensor]:
+            return arrived
+
+        return arrive
