@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import MethodType
+from types import MethodDescriptorType, MethodType
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -65,8 +65,6 @@ def _wait(notice: Notice, cause: Cause, original: Any, /, *args: Any, **kwargs: 
 
 def _copy(notice: Notice, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if torch.compiler.is_compiling():
-        return result
     source, backend = args[1] if name == "copy_" and len(args) > 1 else args[0], _device.backend
     if (
         type(source) in (torch.Tensor, torch.nn.Parameter)
@@ -81,8 +79,8 @@ def _copy(notice: Notice, name: str, original: Any, /, *args: Any, **kwargs: Any
     return result
 
 
-class _StandIn:
-    """Equal to its original, since tensor subclasses keep tables of torch's methods."""
+class StandIn:
+    """Equal to its original, since subclasses and the compiler keep tables of torch's methods."""
 
     def __init__(self, original: Any, around: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original, updated=())
@@ -94,6 +92,11 @@ class _StandIn:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The compiler's table, made once, takes whatever is an instance of this class."""
+        return MethodDescriptorType if type(self._original) is MethodDescriptorType else StandIn
+
     def __eq__(self, other: object) -> bool:
         return bool(self._original == getattr(other, "_original", other))
 
@@ -104,7 +107,7 @@ class _StandIn:
 @contextmanager
 def _wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     own = vars(owner).get(name)
-    setattr(owner, name, _StandIn(getattr(owner, name), around))
+    setattr(owner, name, StandIn(getattr(owner, name), around))
     try:
         yield
     finally:
@@ -142,6 +145,7 @@ def _sync_debug_mode(notice: Notice) -> Iterator[None]:
     finally:
         if ours:
             _C._cuda_set_sync_debug_mode(0)
-        for each in (filters, warnings.filters):  # `catch_warnings` swaps the list for a copy.
+        current: Any = warnings.filters
+        for each in (filters, current):  # `catch_warnings` swaps the list for a copy.
             with suppress(ValueError):
                 each.remove(entry)

@@ -105,6 +105,7 @@ def _notice(cause: Cause) -> None:
 
 
 hide_from_compiler(_notice)
+hide_from_compiler(blocking.StandIn.__call__)
 
 
 def _callers() -> list[FrameType]:

@@ -31,10 +31,9 @@ def _observe(name: str, options: metrics.CallbackOptions) -> list[metrics.Observ
     return [metrics.Observation(stats()[name])]
 
 
-for _name, _figure in FIGURES.items():
-    _create = (
-        _meter.create_observable_counter
-        if _figure.kind == "total"
-        else _meter.create_observable_gauge
-    )
-    _create(f"aiotensor.{_name}", [partial(_observe, _name)], _figure.unit, _figure.meaning)
+for _name, (_kind, _unit, _meaning) in FIGURES.items():
+    _settings = f"aiotensor.{_name}", [partial(_observe, _name)], _unit, _meaning
+    if _kind == "total":
+        _meter.create_observable_counter(*_settings)
+    else:
+        _meter.create_observable_gauge(*_settings)
