@@ -1,5 +1,6 @@
 """Simulated devices, whose work stays pending until a test advances it."""
 
+import asyncio
 import itertools
 import secrets
 import threading
@@ -14,7 +15,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._device.base import Backend, Event, Placement, Stream
-from aiotensor._device.simulated_ledger import Access, Block, Clock, Queue, merge, user_line
+from aiotensor._device.simulated_ledger import Access, Block, Clock, Queue, here, merge
 from aiotensor._device.simulated_tensor import SimulatedTensor, home, plain
 from aiotensor._errors import DeviceError
 
@@ -78,6 +79,7 @@ class SimulatedDevices(Backend):
         self._queues: defaultdict[Stream, Queue] = defaultdict(Queue)
         self._seen_by_host: Clock = {}
         self._returned: defaultdict[Stream, list[tuple[Block, str, Clock]]] = defaultdict(list)
+        self._found_pending = 0
         self._faulted: set[int] = set()
         self._shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self._exit = ExitStack()
@@ -111,6 +113,12 @@ class SimulatedDevices(Backend):
         with self._lock:
             for key in list(self._queues) if stream is None else [stream.key]:
                 self._finish(self._queues[key].clock)
+
+    async def until_waited_for(self) -> None:
+        """Return once some future is waiting for work that is still pending."""
+        seen = self._found_pending
+        while self._found_pending == seen:
+            await asyncio.sleep(0.001)
 
     def fault(self, device: int = 0) -> None:
         """Break `device` for good, as a device-side assert does."""
@@ -155,6 +163,7 @@ class SimulatedDevices(Backend):
                 self._finish(event.clock)
             late = [key for key, step in event.clock.items() if self._queues[key].finished < step]
             self._check(event.device, *(key[1] for key in late))
+            self._found_pending += bool(late)
             if not late:
                 merge(self._seen_by_host, event.clock)
             return not late
@@ -228,7 +237,7 @@ class SimulatedDevices(Backend):
         effect: Callable[[], None] | None = None,
     ) -> None:
         """Enqueue a kernel on the current stream; `effect` happens when it finishes."""
-        stream, place = self.current_stream(device), user_line()
+        stream, place = self.current_stream(device), here()
         with self._lock:
             queue = self._step(stream)
             step = queue.clock[stream]
@@ -243,7 +252,7 @@ class SimulatedDevices(Backend):
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
         """`target.copy_(source)`, where at least one of them is on a device."""
-        to, origin, place = self.device_of(target), self.device_of(source), user_line()
+        to, origin, place = self.device_of(target), self.device_of(source), here()
         data, into = plain(source).clone(), plain(target)
         if to is None:
             assert origin is not None
@@ -297,9 +306,9 @@ class SimulatedDevices(Backend):
                 merge(kept_until, self._queues[stream].clock)
             if block.stream in self._trunks:
                 # A branch waits for its trunk before it allocates again, so judge it then.
-                self._returned[block.stream].append((block, user_line(), kept_until))
+                self._returned[block.stream].append((block, here(), kept_until))
             else:
-                self._reuse(block, user_line(), kept_until)
+                self._reuse(block, here(), kept_until)
 
     def _reuse(self, block: Block, place: str, clock: Clock) -> None:
         assert block.stream is not None

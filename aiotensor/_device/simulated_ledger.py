@@ -3,34 +3,20 @@
 Order is kept in vector clocks, so a missing wait is found on every run, whatever the timing.
 """
 
-import sysconfig
-import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import torch
 
 from aiotensor._device.base import Stream
+from aiotensor._device.places import user_line
 
 Clock = dict[Stream, int]
 """For each stream, how many of its steps come before."""
 
-_NOT_THE_USER = (
-    str(Path(__file__).parents[1]) + "/",
-    str(Path(torch.__file__).parent) + "/",
-    sysconfig.get_path("stdlib") + "/asyncio/",
-    sysconfig.get_path("stdlib") + "/contextlib.py",
-)
 
-
-def user_line() -> str:
-    """The innermost line on this thread's stack that is not aiotensor's, torch's or asyncio's."""
-    for frame, line in traceback.walk_stack(None):
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USER):
-            return f"{frame.f_code.co_filename}:{line}"
-    return "aiotensor"
+def here() -> str:
+    """Where the running code is, as a report names it."""
+    return user_line() or "aiotensor"
 
 
 def merge(clock: Clock, other: Clock) -> None:

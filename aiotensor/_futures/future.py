@@ -44,6 +44,7 @@ class Future(asyncio.Future[T]):
     _outcome: Outcome | None = None
     _unfired = 0
     _awaited = False
+    _handed_on = False
     _yielding = False
     _listeners: list[Callable[[Future[T]], object]] | None = None
     _consumers: set[Stream] | None = None
@@ -150,6 +151,8 @@ class Future(asyncio.Future[T]):
         self._unfired -= 1
         if fault is not None:
             self._fail(fault)
+            if self._handed_on and not self.cancelled():
+                self.exception()  # Seen: the work that was ordered after it fails as well.
         elif not self._unfired:
             self._finish()
 
@@ -181,6 +184,7 @@ class Future(asyncio.Future[T]):
         elif source.done() and (error := source.exception()) is not None:
             self._fail(error)
         else:
+            source._handed_on = True
             return False
         return True
 
@@ -279,6 +283,7 @@ class Future(asyncio.Future[T]):
         outcome = self._outcome
         if outcome is None or self.done():
             return self.result()
+        self._handed_on = True
         outcome.hand_over(wait=True)
         value: T = outcome.value
         return value

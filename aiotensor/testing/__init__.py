@@ -1,5 +1,24 @@
-"""Tools for testing async tensor code without a GPU."""
+"""Tools for testing async tensor code without a GPU. Importing this imports no torch."""
 
-from aiotensor._device.simulated import SimulatedDevices
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["SimulatedDevices"]
+if TYPE_CHECKING:
+    from aiotensor._device.simulated import SimulatedDevices
+    from aiotensor.testing._leaks import LeakWarning
+    from aiotensor.testing._servers import Servers
+
+__all__ = ["LeakWarning", "Servers", "SimulatedDevices"]
+
+_HOMES = {
+    "LeakWarning": "testing._leaks",
+    "Servers": "testing._servers",
+    "SimulatedDevices": "_device.simulated",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'aiotensor.testing' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"aiotensor.{_HOMES[name]}"), name)

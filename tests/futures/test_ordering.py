@@ -1,6 +1,7 @@
 """The device side of futures, on simulated devices and on each real backend."""
 
 import asyncio
+import gc
 import threading
 import weakref
 
@@ -292,3 +293,12 @@ async def test_a_fault_fails_what_is_pending_on_that_device_alone(sim_devices):
     errors = await asyncio.gather(*doomed, return_exceptions=True)
     assert [type(error) for error in errors] == [at.DeviceError] * 5
     assert (await healthy).item() == 1
+
+
+async def test_a_fault_is_logged_only_where_nobody_took_the_value(sim_devices, logged):
+    await at.ready().ordered()
+    at.ready().then(str).then(str)
+    sim_devices.fault()
+    await turns()
+    gc.collect()
+    assert [type(context["exception"]) for context in logged] == [at.DeviceError]

@@ -16,7 +16,6 @@ import httpx
 import pytest
 import pytest_asyncio
 import torch
-import trio
 import uvicorn
 import uvloop
 from starlette.applications import Starlette
@@ -87,6 +86,7 @@ def test_misuse_is_named():
         at.run(pause)
     with pytest.raises(RuntimeError, match="asyncio task"):
         in_runtime(None).send(None)
+    trio = pytest.importorskip("trio")
     with pytest.raises(RuntimeError, match="trio is not supported"):
         trio.run(in_runtime, None)
 
