@@ -12,7 +12,7 @@ import torch
 import trustme
 
 import aiotensor as at
-from aiotensor._commands import checkup
+from aiotensor._commands import checkup, serving
 from aiotensor._transport import segments
 from tests.observe.support import APPS, COMMAND, environment, served
 
@@ -85,6 +85,20 @@ async def test_a_served_pool_drains_on_sigterm_and_leaves_nothing(tmp_path):
         os.kill(worker, 0)
 
 
+async def test_without_workers_a_device_fault_ends_the_server(sim_devices, tmp_path):
+    service, address = at.Service(), f"unix://{tmp_path}/s"
+    service.expose(lambda: sim_devices.tensor([1]).item(), name="compute")
+    plan = serving.Plan("app:service", address, 0, None, None, [], 10, None)
+    running = asyncio.create_task(serving._serve(plan, service, None, []))
+    async with at.connect(address, wait=10) as peer:
+        assert await at.rpc_call(peer, "compute") == 1
+        sim_devices.fault(0)
+        with pytest.raises(at.DeviceError):
+            await at.rpc_call(peer, "compute")
+    with pytest.raises(at.DeviceError, match="restart"):
+        await running
+
+
 def test_inspect_shows_signatures_and_figures_as_plain_text(shop, command, monkeypatch):
     status, out, _ = command("inspect", shop.address)
     assert status == 0
@@ -152,7 +166,7 @@ def in_apps(monkeypatch, tmp_path):
         ("serve crashes:service", 1, "importing crashes raised ModuleNotFoundError"),
         ("serve shop:servce", 1, "did you mean 'service'?"),
         ("serve shop:who", 1, "must be an aiotensor.Service, but its type is function"),
-        ("serve shop --init laod", 1, "did you mean 'load'?"),
+        ("serve shop --init brokn", 1, "did you mean 'broken'?"),
         ("serve shop --init broken", 1, "broken raised FileNotFoundError: no weights at /nowhere"),
         ("serve shop --workers 1 --devices 99", 1, "can't use device 99"),
         ("serve shop --address 127.0.0.1:80", 1, "write unix://PATH or tcp://HOST:PORT"),

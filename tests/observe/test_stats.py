@@ -8,6 +8,7 @@ import torch
 import aiotensor as at
 from aiotensor._observe import lag
 from aiotensor._observe.figures import FIGURES
+from aiotensor._rpc import relay
 from tests.rpc.waiting import until
 
 
@@ -68,6 +69,23 @@ async def test_a_served_pool_describes_itself_and_each_worker(shop):
     assert (described["stats"]["pools"], described["stats"]["workers"]) == (1, 1)
     [worker] = described["workers"]
     assert worker["batch_sizes"][4] >= 1 and not described["stats"]["batches"]
+
+
+async def test_a_late_worker_hides_nobody_elses_figures(monkeypatch):
+    class Pair(at.Peer):
+        def __iter__(self):
+            return iter([self, late])
+
+    monkeypatch.setattr(relay, "_PATIENCE", 0.3)
+    async with (
+        at.serve(at.Service()) as worker,
+        at.Peer(asyncio.Event().wait) as late,
+        Pair(worker.address) as pair,
+        at.serve(pair) as front,
+        at.connect(front.address) as peer,
+    ):
+        prompt, missing = (await peer.describe())["workers"]
+    assert prompt["clients"] >= 2 and missing is None
 
 
 async def test_loop_lag_shows_a_block_while_it_lasts_and_afterwards():
