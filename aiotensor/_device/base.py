@@ -33,6 +33,7 @@ class Backend(ABC):
     def __init__(self) -> None:
         self._side_streams: dict[int, Iterator[Stream]] = {}
         self._copy_streams: dict[int, Iterator[Stream]] = {}
+        self._indices: dict[object, int] = {}
         self._branches: dict[Stream, dict[Stream, int]] = {}
         self._trunks: dict[Stream, Stream] = {}
 
@@ -42,6 +43,10 @@ class Backend(ABC):
 
     def index(self, device: torch.device | str | int) -> int | None:
         """The index that a user's spelling of a device means now; None for the CPU."""
+        try:
+            return self._indices[device]
+        except KeyError:
+            spelling = device
         if isinstance(device, int):
             named, index = f"device {device}", device
         else:
@@ -50,10 +55,12 @@ class Backend(ABC):
                 return None
             if device.type != self.type or not self.device_count():
                 raise ValueError(f"can't use {device}: this process has no such device")
-            named = str(device)
-            index = self.current_device() if device.index is None else device.index
+            if device.index is None:
+                return self.current_device()
+            named, index = str(device), device.index
         if not 0 <= index < self.device_count():
             raise ValueError(f"can't use {named}: this process has {self.device_count()} devices")
+        self._indices[spelling] = index
         return index
 
     # Where work goes

@@ -78,7 +78,9 @@ class CupyBackend(CudaBackend):
         return stream_key(torch.cuda.ExternalStream(handle, device))
 
     def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
-        streams = [self.current_stream(device)]
+        streams = [
+            _C._cuda_getCurrentStream(device) if self._count else self.current_stream(device)
+        ]
         theirs = cupy.cuda.get_current_stream(device)
         if theirs.ptr or (arrays and cupy.ndarray in map(type, arrays)):
             stream = self._name_of(theirs, device)
@@ -92,29 +94,25 @@ class CupyBackend(CudaBackend):
             return stream_key(torch.cuda.default_stream(device))
         return stream_key(torch.cuda.ExternalStream(cupy_stream.ptr, device))
 
-    def record(self, stream: Stream) -> Event:
-        if self._count != 1:
-            return self._on(stream[1], self._record, stream)
+    def record(self, stream: Stream, on_its_device: bool = False) -> Event:
+        device = stream[1]
+        if self._count != 1 and not on_its_device:
+            return self._on(device, self.record, stream, True)
         try:
-            return self._record(stream)
-        except runtime.CUDARuntimeError as error:
-            raise self.fault(0, error) from error
-
-    def _record(self, stream: Stream) -> Event:
-        try:
-            handle = self._handles[stream]
-            pool = self._free_events[stream[1]]
+            handle, pool = self._handles[stream], self._free_events[device]
         except KeyError:
-            handle = self._handle(stream)
-            pool = self._free_events.setdefault(stream[1], [])
-        if handle and runtime.streamIsCapturing(handle):
-            raise RuntimeError(CAPTURING)
+            handle, pool = self._handle(stream), self._free_events.setdefault(device, [])
         try:
-            raw = pool.pop()
-        except IndexError:
-            raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
-        event = _Event(raw, stream[1], pool)
-        runtime.eventRecord(raw, handle)
+            if handle and runtime.streamIsCapturing(handle):
+                raise RuntimeError(CAPTURING)
+            try:
+                raw = pool.pop()
+            except IndexError:
+                raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            event = _Event(raw, device, pool)
+            runtime.eventRecord(raw, handle)
+        except runtime.CUDARuntimeError as error:
+            raise self.fault(device, error) from error
         return event
 
     def query(self, event: Event) -> bool:

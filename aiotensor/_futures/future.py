@@ -26,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _Base: Any = asyncio.Future
+_get_running_loop = asyncio._get_running_loop
 
 
 class Future(asyncio.Future[T]):
@@ -56,7 +57,7 @@ class Future(asyncio.Future[T]):
         devices: Iterable[torch.device | str | int] | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        _Base.__init__(self, loop=loop or running_loop("an aiotensor future"))
+        _Base.__init__(self, loop=loop or _get_running_loop() or running_loop("a future"))
         if devices is not None:
             named = [devices] if isinstance(devices, str | int | torch.device) else devices
             self._allowed = [i for i in map(_device.backend.index, named) if i is not None]
@@ -137,11 +138,11 @@ class Future(asyncio.Future[T]):
         self._outcome = outcome
         if self._consumers and outcome.arrays:
             outcome.keep_for(self._consumers)
-        if outcome.events:
-            self._unfired = len(outcome.events)
+        if events := outcome.events:
+            self._unfired = len(events)
             poller = poller_of(self._loop)
-            for stream, event in outcome.events.items():
-                poller.watch(stream, event, self)
+            for stream in events:
+                poller.watch(stream, events[stream], self)
         else:
             self._finish()
         if self._listeners:
@@ -163,8 +164,7 @@ class Future(asyncio.Future[T]):
         if self.done():
             self._outcome = None
             return
-        if outcome.events:
-            self._outcome = Outcome(outcome.value, outcome.placement, outcome.arrays, NOTHING)
+        outcome.events = NOTHING
         _Base.set_result(self, outcome.value)
 
     def _fail(self, error: BaseException) -> None:

@@ -9,7 +9,7 @@ from aiotensor._tree import find_arrays
 
 
 class Outcome:
-    """What a future holds from *set* on. It never changes, so futures can share it."""
+    """What a future holds from *set* on. Futures may share it: its events fire for all."""
 
     __slots__ = ("arrays", "events", "placement", "value")
 
@@ -36,16 +36,18 @@ class Outcome:
     def hand_over(self, wait: bool) -> None:
         """Make the value safe to free on the current streams and, with `wait`, to use on them."""
         backend = _device.backend
+        events = self.events if wait else NOTHING
         devices: Collection[int] = self.arrays
-        if wait and self.events:
-            devices = {backend.current_device(), *devices, *[key[1] for key in self.events]}
+        if events:
+            devices = {backend.current_device(), *devices}
+            for source in events:
+                devices.add(source[1])
         for device in devices:
             arrays = self.arrays.get(device, ())
             for stream in backend.working_streams(device, arrays):
-                if wait:
-                    for source, event in self.events.items():
-                        if source != stream:
-                            backend.wait(stream, event)
+                for source in events:
+                    if source != stream:
+                        backend.wait(stream, events[source])
                 for array in arrays:
                     backend.keep(array, stream)
 

@@ -64,7 +64,8 @@ class Poller:
             key = stream if stream[2] >= 0 else stream[1]
             pace = self._paces.get(key) or self._paces.setdefault(key, Pace())
             queue = self._queues[stream] = _Queue(pace, now)
-        self._poll_soon()
+        if not self._due:
+            self._poll_soon()
         queue.entries.append((event, watcher, now))
 
     def pending(self) -> tuple[int, float]:
