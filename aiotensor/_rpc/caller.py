@@ -51,6 +51,8 @@ class Caller:
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self._names = names
         self._retired = retired
+        self._whose = ""
+        """What the link's errors begin with, if the callee is known by more than its address."""
         self._channel = 0
         self._held: dict[int, _Held] = {}
         self._held_bytes = 0
@@ -119,7 +121,9 @@ class Caller:
 
     def attach(self, link: Link) -> None:
         self.link = link
-        self.label = str(link.address)
+        address = str(link.address)
+        self._whose = "" if address in self.label else f"{self.label}: "
+        self.label = f"{self.label} at {address}" if self._whose else address
         self._send_clock()
         held, self._held = self._held, {}
         for channel, (state, kind, meta, body, parts, _) in held.items():
@@ -227,6 +231,8 @@ class Caller:
         self._settle(channel, error)
 
     def link_lost(self, error: PeerLost) -> None:
+        if self._whose:
+            error = _lost(error, maybe_ran=error.maybe_ran, whose=self._whose)
         self.retire(error)
         self.deadlines.close()
         link, calls = self.link, list(self.pending.values())
@@ -243,7 +249,7 @@ class Caller:
     def retire(self, refusal: PeerLost) -> None:
         """Take no new requests."""
         if self._refusal is None:
-            self._refusal = refusal
+            self._refusal = _lost(refusal, maybe_ran=False)  # A traceback would keep arguments.
             self._retired(self)
 
     def _callee_drains(self, last: int) -> None:
@@ -281,8 +287,8 @@ class Caller:
         self.link_lost(error)
 
 
-def _lost(cause: PeerLost, *, maybe_ran: bool) -> PeerLost:
-    error = PeerLost(str(cause), maybe_ran)
+def _lost(cause: PeerLost, *, maybe_ran: bool, whose: str = "") -> PeerLost:
+    error = PeerLost(whose + str(cause), maybe_ran)
     error.__cause__ = cause.__cause__
     return error
 

@@ -69,11 +69,16 @@ class RemoteObject(Target, Generic[T]):
 def on_collection(
     owner: object, loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any
 ) -> Callable[[], object]:
-    """Run `callback` on `loop` once `owner` is collected, or when the result is called."""
+    """Run a method on `loop` once `owner` is collected, or when the result is called.
+
+    The method's object is held weakly: an error that it keeps may lead back to `owner`.
+    """
+    reference = weakref.WeakMethod(callback)
 
     def schedule() -> None:
-        with suppress(RuntimeError):  # The loop is closed.
-            loop.call_soon_threadsafe(callback, *args)
+        if (method := reference()) is not None:
+            with suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(method, *args)
 
     finalizer = weakref.finalize(owner, schedule)
     finalizer.atexit = False

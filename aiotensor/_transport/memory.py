@@ -193,11 +193,7 @@ def _copy_pieces(
 
 
 def _helper_count() -> int:
-    return _THREADS - 1 if _can_start_threads() else 0
-
-
-def _can_start_threads() -> bool:
-    return threading.main_thread().is_alive()
+    return _THREADS - 1 if threading.main_thread().is_alive() else 0
 
 
 def off_loop(fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
@@ -207,5 +203,6 @@ def off_loop(fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
 
 def dispose(garbage: list[Any]) -> None:
     """Empty `garbage` off the loop, since unmapping is slow."""
-    if garbage and _can_start_threads():
-        _helpers.submit(garbage.clear)
+    if garbage:
+        with suppress(RuntimeError):  # The interpreter is exiting.
+            _helpers.submit(garbage.clear)

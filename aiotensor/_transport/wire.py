@@ -24,6 +24,11 @@ class _WithDescriptor(bytes):
     descriptor: int
 
 
+def _bare(error: OSError) -> OSError:
+    """A copy to keep: the traceback and context of `error` hold the sender's frames."""
+    return type(error)(*error.args)
+
+
 class Wire:
     """Frames gather on the loop, then pass through the backlog, which the heartbeat thread shares.
 
@@ -66,7 +71,7 @@ class Wire:
                         sent = self._sock.send(data)
                     except OSError as error:
                         if not isinstance(error, BlockingIOError):
-                            self.error = error
+                            self.error = _bare(error)
                     self.written += sent
                     if sent == len(data):
                         self.burst_ends = monotonic() + BURST
@@ -182,7 +187,7 @@ class Wire:
         except BlockingIOError:
             return
         except OSError as error:
-            self.error = error
+            self.error = _bare(error)
         if self.error or not self._open:
             self._discard()
 
