@@ -3,7 +3,6 @@
 import zlib
 
 import torch
-from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
@@ -13,6 +12,9 @@ class Encoder:
     """all-MiniLM-L6-v2; with `seeded`, its architecture with seeded weights and no download."""
 
     def __init__(self, seeded: bool = False) -> None:
+        # Here, so that a process with no model is spared seconds of imports.
+        from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
+
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.tokenizer = None if seeded else AutoTokenizer.from_pretrained(NAME)
         if seeded:

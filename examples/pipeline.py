@@ -1,0 +1,30 @@
+"""Image classification in two stages, whose activations go from worker to worker."""
+
+import itertools
+
+import images
+import stages
+import web
+from fastapi import FastAPI, Request, Response
+
+import aiotensor as at
+
+app = FastAPI(openapi_url=None)
+turns = itertools.count()
+
+
+@app.post("/classify")
+async def classes(request: Request) -> Response:
+    image, top = await images.read(request)
+    seconds = request.app.state.pools[1]
+    then = seconds[next(turns) % len(seconds)]  # Asked for each time: it may have been replaced.
+    with web.while_connected(request):
+        # A worker that is still starting has no address to send.
+        await then.with_options(timeout=request.app.state.timeout).ping()
+        result = await at.rpc_call(web.workers(request), stages.begin, image, then, top)
+    return web.json_response({"classes": result["classes"]})
+
+
+if __name__ == "__main__":
+    options = web.arguments(__doc__, images.CONNECTIONS).parse_args()
+    web.run(app, options, lambda: stages.spawn(options.workers))
