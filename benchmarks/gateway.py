@@ -1,8 +1,8 @@
 """The embeddings gateway beside LitServe, on the CPU. Run: python -m benchmarks.gateway
 
 Both serve all-MiniLM-L6-v2 with the same model code, batch limit and HTTP stack. Each client sends
-one sentence, checks the reply against a direct call, and sends the next. The gateway has its
-defaults; LitServe runs in several tunings, and the ratios are to its best in each measure.
+one sentence, checks the reply against a direct call, and sends the next. LitServe runs in several
+tunings. The ratios compare the gateway's defaults with LitServe's best in each measure.
 """
 
 import argparse
@@ -177,11 +177,13 @@ def report(results: dict[str, dict[int, Figures]]) -> None:
         for name, row in rows.items():
             times = f"{row.median * 1e3:.1f}", f"{row.p99 * 1e3:.1f}"
             table.add_row(str(clients), name, f"{row.rate:.0f}", *times)
-        ours = rows.pop("aiotensor")
-        rates, medians, tails = zip(*rows.values(), strict=True)
+        ours = rows["aiotensor"]
+        rates, medians, tails = zip(*(rows[str(tuning)] for tuning in TUNINGS), strict=True)
         gains = ours.rate / max(rates), min(medians) / ours.median, min(tails) / ours.p99
         cells = (f"{gain:.2f}x" for gain in gains)
-        table.add_row(str(clients), "gain over LitServe's best", *cells, end_section=True)
+        table.add_row(
+            str(clients), "the default's gain over LitServe's best", *cells, end_section=True
+        )
     Console(width=110).print(table)
 
 
@@ -197,7 +199,10 @@ def main() -> None:
         return
 
     work, cores = workload(), torch.get_num_threads()
-    servers = {"aiotensor": running(["examples/gateway.py"], cores)}
+    servers = {
+        "aiotensor": running(["examples/gateway.py"], cores),
+        "aiotensor: spare cores 1": running(["examples/gateway.py"], max(1, cores - 1)),
+    }
     for index, tuning in enumerate(TUNINGS):
         arguments = ["-m", "benchmarks.gateway", "--tuning", str(index)]
         threads = max(1, (cores - tuning.spare_cores) // tuning.workers)
