@@ -59,7 +59,7 @@ def feed(future: Future[Any], source: Any) -> None:
         # Unlike `value`, `wait` orders the callback's streams after the torch future's events.
         source.add_done_callback(lambda done: settle(future, done.wait))
     elif isinstance(source, _WORK):
-        follow_work(source, future.get_loop(), partial(settle, future))
+        follow_work(source, future, partial(settle, future))
     elif isinstance(source, concurrent.futures.Future):
         future._depend(source)
         source.add_done_callback(partial(_copy_result, future, capture()))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -22,6 +22,9 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.poller import Poller
 from aiotensor._state import capture
+
+if TYPE_CHECKING:
+    from aiotensor._futures.future import Future
 
 Callback: TypeAlias = Callable[[Callable[[], Any]], object]
 """Is given a function, to be called at once, that returns the result or raises the error."""
@@ -65,20 +68,26 @@ def when_over(work: Any, callback: Callback) -> None:
         signal.add_done_callback(lambda done: callback(done.value))
 
 
-def follow_work(work: Any, loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
-    """Call back once the data of any backend's work is there."""
-    on_device = None if _device.backend.placement() is None else DeviceWork.of(work, [])
-    if on_device is None:
+def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:
+    """Settle `future` once the data of any backend's work is there.
+
+    For a work that the host drives, that is left to `callback`.
+    """
+    kernel = None if _device.backend.placement() is None else DeviceWork.of(work, [])
+    if kernel is None:
         when_over(work, callback)
         return
+    loop = future.get_loop()
 
-    def outputs(check: Callable[[], None]) -> Any:
-        check()
-        return work.get_future().value()
+    def ended(check: Callable[[], None]) -> None:
+        try:
+            check()
+            on_loop(loop, future.set_finished_result, work.get_future().value())
+        except Exception as error:
+            future.set_exception(error)
 
     # No stream may wait for it early: NCCL then frees its inputs for their own stream to reuse.
-    alone = (id(work), 0, -1)
-    on_loop(loop, on_device.watch, loop, alone, lambda check: callback(partial(outputs, check)))
+    on_loop(loop, kernel.watch, loop, (id(work), 0, -1), ended)
 
 
 class DeviceWork:

@@ -7,7 +7,7 @@ device bytes. Every rank reads from its frames which of those follow, and how lo
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,22 +25,15 @@ from aiotensor._transport.memory import bytes_of
 from aiotensor.dist._parcel import Delivery, Parcel
 from aiotensor.dist._queue import device_for, queue_of
 from aiotensor.dist._steps import Worker, back_on
-from aiotensor.dist._wires import Arrival, DeviceWire, ForeignWire, Round, Wire
+from aiotensor.dist._wires import Arrival, DeviceWire, ForeignWire, Pattern, Round, Wire, to_host
 
 _FRAME = 2048
 _MAGIC = b"aiot"
 _HEAD = struct.Struct("<4sH?xQQ")  # magic, version, failed, longest host and device bytes
 _ROOM = _FRAME - _HEAD.size
+_LIGHT = 128 << 10
+"""So few host bytes are handled on any thread, in less time than waking a worker takes."""
 _NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
-
-
-class Pattern(NamedTuple):
-    """This rank's part in a round."""
-
-    call: Callable[[list[Tensor], list[Tensor]], Any]
-    sources: Sequence[int]
-    """The group rank that each output comes from."""
-    inputs: int = 1
 
 
 def _tensor(data: memoryview | bytearray) -> Tensor:
@@ -77,7 +70,7 @@ class Exchange:
             self._wire = DeviceWire(state, self._worker, self._queue, self._device)
         elif "cpu" not in backends:
             self._foreign = next(iter(backends))
-            self._wire = ForeignWire(state, self._worker, future.get_loop(), self._foreign)
+            self._wire = ForeignWire(state, self._worker, future.get_loop(), group, self._foreign)
 
     async def run(
         self,
@@ -90,21 +83,21 @@ class Exchange:
             sent = self._frames(first, values)
         await self._queue.turn()
         try:
-            arrive = await self._wire.issue(Round(first.call, sent, len(first.sources), _FRAME))
+            arrive = await self._wire.issue(Round(first, sent, _FRAME))
             frames = await arrive()
             if type(self._wire) is DeviceWire:
-                frames = self._copying(self._device).call(_to_host, frames)
+                frames = self._copying(self._device).call(to_host, frames)
             host_size, device_size = self._read(frames or sent, first.sources)
             arrivals = await self._issue_rest(second, host_size, device_size)
         finally:
             self._queue.release()
-        rest = [await arrive() if arrive else [] for arrive in arrivals]
+        host, device = [await arrive() if arrive else [] for arrive in arrivals]
         self._parcels.clear()
-        if any(rest) and self._foreign is None:
+        if self._foreign is None and (device_size or host_size * len(second.sources) > _LIGHT):
             await self._worker.enter()
-        else:
+        elif type(self._wire) is not DeviceWire:
             await back_on(self._future.get_loop())
-        self._deliver(second.sources, frames, *rest, result=result)
+        self._deliver(second.sources, frames, host, device, result)
 
     def _frames(self, pattern: Pattern, values: Callable[[], Sequence[Any]]) -> list[Tensor]:
         try:
@@ -140,11 +133,12 @@ class Exchange:
         arrivals: list[Arrival | None] = [None, None]
         if host_size <= _ROOM and not device_size:
             return arrivals
-        await self._worker.enter()
-        outputs, backend = len(pattern.sources), _device.backend
+        if device_size or host_size * len(self._parcels) > _LIGHT:
+            await self._worker.enter()
+        backend = _device.backend
         if host_size > _ROOM:
             inputs = [_tensor(parcel.host) for parcel in self._parcels]
-            arrivals[0] = await self._wire.issue(Round(pattern.call, inputs, outputs, host_size))
+            arrivals[0] = await self._wire.issue(Round(pattern, inputs, host_size))
         if device_size:
             state = self._state
             for parcel in self._parcels:
@@ -156,7 +150,7 @@ class Exchange:
             if self._device is not None:
                 wire = DeviceWire(state, self._worker, self._queue, self._device)
             inputs = [_NO_BYTES if p.device is None else p.device for p in self._parcels]
-            arrivals[1] = await wire.issue(Round(pattern.call, inputs, outputs, device_size))
+            arrivals[1] = await wire.issue(Round(pattern, inputs, device_size))
         return arrivals
 
     def _copying(self, device: int | None) -> State:
@@ -164,7 +158,9 @@ class Exchange:
         if device is None:
             return self._state
         stream = _device.backend.copy_stream(device)
-        return self._state.placed(_device.backend.with_streams(self._state.placement, device, [stream]))
+        return self._state.placed(
+            _device.backend.with_streams(self._state.placement, device, [stream])
+        )
 
     def _deliver(
         self,
@@ -176,7 +172,7 @@ class Exchange:
     ) -> None:
         backend, skip = _device.backend, 0 if host else _HEAD.size
         if host and not host[0].is_cpu:
-            host = self._copying(self._device).call(_to_host, host)
+            host = self._copying(self._device).call(to_host, host)
         deliveries = [
             Delivery(bytes_of(data)[skip:], f"the value of rank {source} in {self._name}")
             for source, data in zip(sources, host or frames, strict=False)
@@ -203,8 +199,3 @@ class Exchange:
                 self._future.set_result(result(values))
                 return
         on_loop(self._future.get_loop(), self._future.set_host_result, result(values))
-
-
-def _to_host(tensors: list[Tensor]) -> list[Tensor]:
-    with _device.backend.polling():
-        return list(torch.stack(tensors).cpu()) if tensors else []

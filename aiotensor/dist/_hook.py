@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from aiotensor import _device
 from aiotensor._futures.bridges import is_pending
@@ -113,8 +113,8 @@ _this_thread = _PerThread()
 
 
 def comm_hook(
-    async_fn: Callable[[S, dist.GradBucket], Coroutine[Any, Any, torch.Tensor]],
-) -> Callable[[S, dist.GradBucket], torch.futures.Future[torch.Tensor]]:
+    async_fn: Callable[[S, GradBucket], Coroutine[Any, Any, torch.Tensor]],
+) -> Callable[[S, GradBucket], torch.futures.Future[torch.Tensor]]:
     """Make `async def hook(state, bucket) -> Tensor` fit `register_comm_hook`.
 
     It may await aiotensor's futures that it makes itself. What it raises comes out of `backward()`.
@@ -123,7 +123,7 @@ def comm_hook(
     if not any(map(inspect.iscoroutinefunction, (async_fn, type(async_fn).__call__))):
         raise TypeError(f"comm_hook takes an `async def hook(state, bucket)`, not {async_fn!r}")
 
-    def hook(state: S, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def hook(state: S, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         rotation = _this_thread.rotation = _this_thread.rotation or _Rotation()
         if not rotation.buckets:
             # DDP may skip its last bucket. Outside a backward pass, as for `join`, it never does.

@@ -1,6 +1,7 @@
 """Issuing one tensor collective in its turn, and settling its future truthfully."""
 
 import asyncio
+import operator
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from aiotensor._futures.future import Future
 from aiotensor._futures.outcome import Outcome
 from aiotensor._futures.work import DeviceWork, when_over
 from aiotensor._state import capture, neutral
+from aiotensor.dist._poll import LARGEST, soon_over
 from aiotensor.dist._queue import IssueQueue, find_group, queue_of
 from aiotensor.dist._steps import Steps, Worker, back_on, suspend
 
@@ -44,7 +46,7 @@ def issue(
     return future
 
 
-def _tensors_in(operand: object, name: str) -> list[torch.Tensor]:
+def _tensors_in(operand: Operand, name: str) -> list[torch.Tensor]:
     if operand is None:
         return []
     tensors = list(operand) if isinstance(operand, list) else [operand]
@@ -70,17 +72,27 @@ class _Collective:
         future: Future[Any],
     ) -> None:
         self.name, self.call, self.group, self.future = name, call, group, future
-        self.tensors = [tensor for each in operands for tensor in _tensors_in(each, name)]
-        self.operands = [list(each) if isinstance(each, list) else each for each in operands]
-        self.output, self.written = output, _tensors_in(output, name)
+        self.tensors: list[torch.Tensor] = []
+        self.operands: list[Operand] = []
+        self.output = output
+        self.written: list[torch.Tensor] = []
+        for operand in operands:
+            tensors = _tensors_in(operand, name)
+            self.tensors += tensors
+            self.operands.append(tensors if isinstance(operand, list) else operand)
+            if operand is output:
+                self.written = tensors
         self.device = _device.backend.device_of(self.tensors[0]) if self.tensors else None
-        self.state = capture()
+        self.nbytes = 0
         self.stand_ins: dict[int, torch.Tensor] = {}
 
     def _start(self) -> Any:
         # Gloo takes any strides for contiguous ones, and reads and writes the wrong elements.
         for tensor in self.tensors:
-            if tensor.layout is torch.strided and not tensor.is_contiguous():
+            if tensor.layout is not torch.strided:
+                continue
+            self.nbytes += tensor.nbytes
+            if not tensor.is_contiguous():
                 with neutral():
                     self.stand_ins[id(tensor)] = tensor.detach().contiguous()
         operands = map(self._dense, self.operands) if self.stand_ins else self.operands
@@ -100,14 +112,20 @@ class _Collective:
     async def run_on_host(self) -> None:
         """Also for a device that no backend of ours drives: that belongs to the caller's thread."""
         queue, loop = queue_of(self.group), self.future.get_loop()
-        await queue.turn()
+        as_caller: Callable[..., Any] = operator.call
+        if not queue.take():
+            as_caller = capture().call
+            await queue.turn()
         try:
             if self.tensors and not self.tensors[0].is_cpu:
                 await back_on(loop)
-            work = self.state.call(self._start)
+            work = as_caller(self._start)
         finally:
             queue.release()
-        await suspend(partial(self.state.call, when_over, work))
+        if self.nbytes <= LARGEST:
+            await suspend(partial(as_caller, soon_over, work, loop))
+        else:
+            await suspend(partial(as_caller, when_over, work))
         if self.stand_ins:
             self._copy_back()
         on_loop(loop, self.future.set_host_result, self.output)
@@ -115,13 +133,15 @@ class _Collective:
     async def run_on_device(self, device: int, root: Hashable, peer: Hashable) -> None:
         """On the group's stream, so that the caller's neither waits for it nor delays it later."""
         backend, queue = _device.backend, queue_of(self.group)
+        caller = capture()
+        self.placement = caller.placement
         inputs = [backend.record(stream) for stream in backend.working_streams(device)]
         await queue.turn()
         try:
             stream = queue.stream(device, peer)
             for event in inputs:
                 backend.wait(stream, event)
-            state = self.state.placed(_device.backend.with_streams(self.state.placement, device, [stream]))
+            state = caller.placed(backend.with_streams(caller.placement, device, [stream]))
             # NCCL connects when it first meets a peer or an algorithm, and blocks until all have.
             sizes = [(tensor.dtype, tensor.numel()) for tensor in self.tensors]
             kind = (self.name, device, root, peer, *sizes)
@@ -135,7 +155,7 @@ class _Collective:
                 return
         finally:
             queue.release()
-        await suspend(partial(state.call, when_over, work))
+        await suspend(lambda resume: state.call(when_over, work, resume))
         self._copy_back()
         on_loop(self.future.get_loop(), self.future._publish, self._outcome(device))
 
@@ -144,7 +164,7 @@ class _Collective:
         backend = _device.backend
         stream = backend.current_stream(device)
         arrays = {device: self.written} if self.written else {}
-        return Outcome(self.output, self.state.placement, arrays, {stream: backend.record(stream)})
+        return Outcome(self.output, self.placement, arrays, {stream: backend.record(stream)})
 
     def _follow_kernel(self, work: Any, queue: IssueQueue, device: int) -> bool:
         """If `work` is a kernel, the future is set now, and done when that has succeeded."""

@@ -144,7 +144,9 @@ class Job:
     async def _listen(self) -> Entry:
         here, everyone = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
         has_secret = bool(self._secret and self._secret.strip())
-        several_hosts = here != everyone if here and everyone else has_secret
+        # Another launcher doesn't say, so go by whether the caller has provided for several.
+        provided = has_secret and self._server_ssl is not None
+        several_hosts = here != everyone if here and everyone else provided
         if several_hosts and not has_secret:
             raise _needs_secret()
         self._servers.append(local := await serve(self._service, **self._common))
@@ -231,7 +233,7 @@ class Job:
 def _needs_secret() -> AuthError:
     return AuthError(
         "a job on several hosts needs a secret: give every rank the same secret= or "
-        "AIOTENSOR_SECRET"
+        "AIOTENSOR_SECRET, and ssl="
     )
 
 
@@ -240,7 +242,7 @@ def _choose_device() -> None:
     backend = _device.backend
     if backend.placement() is None and backend.device_count() > 1:
         device = int(os.environ.get("LOCAL_RANK", "0")) % backend.device_count()
-        backend.place(_device.backend.with_streams(None, device, ()))
+        backend.place(backend.with_streams(None, device, ()))
 
 
 def _start_group(roster: Roster, timeout: timedelta | None) -> None:
@@ -248,9 +250,7 @@ def _start_group(roster: Roster, timeout: timedelta | None) -> None:
     native = dist.Backend.default_device_backend_map.get(kind)
     if _device.backend.device_count() and native not in (None, "gloo"):
         backends = f"cpu:gloo,{kind}:{native}"
-    # NCCL blocks on its store, which must not stop the roster's.
-    store = dist.PrefixStore("group", roster.store.clone())
-    dist.init_process_group(backends, None, timeout, roster.size, roster.rank, store)
+    dist.init_process_group(backends, None, timeout, roster.size, roster.rank, roster.group_store())
 
 
 def join(

@@ -13,9 +13,10 @@ from torch.distributed import ProcessGroup
 
 from aiotensor._codec import Codec
 from aiotensor._futures.future import Future
-from aiotensor.dist._exchange import Exchange, Pattern
+from aiotensor.dist._exchange import Exchange
 from aiotensor.dist._queue import find_group, rank_in
 from aiotensor.dist._steps import Steps
+from aiotensor.dist._wires import Pattern
 
 T = TypeVar("T")
 
@@ -43,8 +44,8 @@ def broadcast_object(
             return dist.broadcast((inputs or outputs)[0], src, group, async_op=True)
 
         if root == group.rank():
-            return (pattern := Pattern(call, ())), pattern, lambda: [obj], lambda _: obj
-        return (pattern := Pattern(call, (root,), inputs=0)), pattern, list, _only
+            return (pattern := Pattern(call, (), 1, root)), pattern, lambda: [obj], lambda _: obj
+        return (pattern := Pattern(call, (root,), 0, root)), pattern, list, _only
 
     return _start("broadcast_object", plan, group, allow, trusted)
 
@@ -107,7 +108,7 @@ def scatter_object(
             return objs
 
         sends = root == group.rank()
-        pattern = Pattern(call, (root,), inputs=size if sends else 0)
+        pattern = Pattern(call, (root,), size if sends else 0, root, shares=size)
         return pattern, pattern, values if sends else list, _only
 
     return _start("scatter_object", plan, group, allow, trusted)

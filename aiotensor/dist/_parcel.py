@@ -46,7 +46,7 @@ class Parcel:
         abroad: list[torch.Tensor] = []
         if foreign is not None:
             tree = Tree(value)
-            moved = {id(t): _moved(t, "cpu") for t in tree.tensors if t.device.type == foreign}
+            moved = {id(t): _moved(t, "cpu") for t in tree.leaves if t.device.type == foreign}
             if abroad := list(moved.values()):
                 value = [tree.rebuild(moved), abroad]
         body, parts = codec.encode(value)

@@ -50,9 +50,18 @@ class IssueQueue:
             self._streams[key] = _device.backend.new_stream(device)
         return self._streams[key]
 
+    def take(self) -> bool:
+        """Hold the queue, if that needs no wait. The holder must `release` it."""
+        if gate.get() is not None:
+            return False
+        with self._lock:
+            free, self._taken = not self._taken, True
+        return free
+
     async def turn(self) -> None:
-        """Wait to hold the queue. The holder must `release` it."""
-        await suspend(partial(gate.get() or IssueQueue.enter, self))
+        """Wait to hold the queue."""
+        if not self.take():
+            await suspend(partial(gate.get() or IssueQueue.enter, self))
 
     def enter(self, resume: Callback) -> None:
         """Call `resume` when those before it have released the queue."""

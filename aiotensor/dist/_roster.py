@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from aiotensor._futures.bridges import settle
 from aiotensor._futures.future import Future
@@ -74,13 +76,17 @@ class Roster:
     @classmethod
     async def open(cls, timeout: timedelta | None) -> Self:
         """Find the store, and meet every other rank there."""
-        world = dist.group.WORLD
+        world: Any = dist.group.WORLD
         if world is not None and (shared := world.get_group_store()) is not None:
             store, rank, size = await off_loop(shared.clone), dist.get_rank(), dist.get_world_size()
         else:
             store, rank, size = await off_loop(_launcher_store, timeout)
-        store = dist.PrefixStore("aiotensor", store)
-        return cls(dist.PrefixStore(await _agree_on_prefix(store, rank, size), store), rank, size)
+        store = PrefixStore("aiotensor", store)
+        return cls(PrefixStore(await _agree_on_prefix(store, rank, size), store), rank, size)
+
+    def group_store(self) -> Any:
+        """A store for a process group. NCCL blocks on it, so it has a connection of its own."""
+        return PrefixStore("group", self.store.clone())
 
     async def publish(self, entry: Entry) -> None:
         await off_loop(self.store.set, f"rank/{self.rank}", msgspec.json.encode(entry))
@@ -113,7 +119,7 @@ class Roster:
 def _launcher_store(timeout: timedelta | None) -> tuple[Any, int, int]:
     """Kept for good: without torchrun this is the server on rank 0, which the others still need."""
     options: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
-    found: tuple[Any, int, int] = next(dist.rendezvous("env://", **options))
+    found: tuple[Any, int, int] = next(rendezvous("env://", **options))
     return found
 
 

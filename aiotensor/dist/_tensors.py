@@ -128,7 +128,7 @@ def _all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Any) -> Any:
 
 
 class _FlatAllToAll:
-    """Gloo exchanges lists only from torch 2.10 on, and only of equal sizes."""
+    """Gloo's own exchange of lists is missing in torch 2.9, and later takes equal sizes only."""
 
     def __init__(self, outputs: list[Tensor], inputs: list[Tensor], group: Any) -> None:
         self._outputs = outputs

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from aiotensor import _device
@@ -17,13 +17,24 @@ from aiotensor.dist._queue import IssueQueue
 from aiotensor.dist._steps import Worker, back_on, over
 
 
-@dataclass(slots=True)
-class Round:
-    """A collective of equal runs of bytes. Inputs are complete, and padded here to `size`."""
+class Pattern(NamedTuple):
+    """This rank's part in a round."""
 
     call: Callable[[list[Tensor], list[Tensor]], Any]
+    sources: Sequence[int]
+    """The group rank that each output comes from."""
+    inputs: int = 1
+    root: int | None = None
+    """The group rank that sends, if only one does."""
+    shares: int = 1
+    """How many inputs that rank has: one for all ranks, or one for each."""
+
+
+class Round(NamedTuple):
+    """A collective of equal runs of bytes. Inputs are complete, and padded here to `size`."""
+
+    pattern: Pattern
     inputs: Sequence[Tensor]
-    outputs: int
     size: int
 
 
@@ -33,6 +44,14 @@ Arrival: TypeAlias = Callable[[], Awaitable[list[Tensor]]]
 
 def _on_host(nbytes: int) -> Tensor:
     return torch.frombuffer(host_bytes(nbytes), dtype=torch.uint8)
+
+
+def to_host(runs: list[Tensor]) -> list[Tensor]:
+    """Blocks, once for many short runs and once for each long one."""
+    with _device.backend.polling():
+        if len(runs) > 1 and len(runs[0]) < 1 << 16:
+            return list(torch.stack(runs).cpu())
+        return [_on_host(len(run)).copy_(run) for run in runs]
 
 
 def _padded(source: Tensor, target: Tensor) -> Tensor:
@@ -65,8 +84,8 @@ class Wire:
         return arrive
 
     def _start(self, round: Round) -> tuple[Any, list[Tensor]]:
-        outputs = [_on_host(round.size) for _ in range(round.outputs)]
-        return round.call(_host_inputs(round.inputs, round.size), outputs), outputs
+        outputs = [_on_host(round.size) for _ in round.pattern.sources]
+        return round.pattern.call(_host_inputs(round.inputs, round.size), outputs), outputs
 
 
 class DeviceWire(Wire):
@@ -83,8 +102,8 @@ class DeviceWire(Wire):
         stream = self._queue.stream(device)
         with self._state.entered(), _device.placed(stream), backend.polling():
             inputs = [self._move(source, round.size) for source in round.inputs]
-            outputs = [backend.empty(round.size, device) for _ in range(round.outputs)]
-            work = round.call(inputs, outputs)
+            outputs = [backend.empty(round.size, device) for _ in round.pattern.sources]
+            work = round.pattern.call(inputs, outputs)
             kernel = DeviceWork.of(work, self._queue.failures)
             if kernel is None:
                 work.wait()
@@ -113,34 +132,41 @@ class DeviceWire(Wire):
 class ForeignWire(Wire):
     """A device that no backend of ours drives, such as XLA's.
 
-    Its replicas may be threads, so only the caller's thread may trace for it. It may be lazy, so a
-    round runs only once every rank, its source too, reads a result back.
+    Its replicas may be threads, so only the caller's thread may trace for it. It may be lazy, so
+    every rank, a source too, traces the same graph and reads the result back.
     """
 
     def __init__(
-        self, state: State, worker: Worker, loop: asyncio.AbstractEventLoop, kind: str
+        self, state: State, worker: Worker, loop: asyncio.AbstractEventLoop, group: Any, kind: str
     ) -> None:
         super().__init__(state)
-        self._worker = worker
-        self._loop, self._kind = loop, kind
+        self._worker, self._loop, self._group, self._kind = worker, loop, group, kind
 
     async def issue(self, round: Round) -> Arrival:
-        size = size_class(round.size)  # Each new size is compiled.
         await back_on(self._loop)
-        with self._state.entered():
-            inputs = [source.to(self._kind) for source in _host_inputs(round.inputs, size)]
-            outputs = [
-                torch.zeros(size, dtype=torch.uint8, device=self._kind)
-                for _ in range(round.outputs)
-            ]
-            work = round.call(inputs, outputs)
+        work, traced = self._state.call(self._start, round)
         await over(work)
         await back_on(self._loop)
-        results = self._state.call(torch.stack, outputs or inputs)
+        result = self._state.call(torch.cat, traced)
         await self._worker.enter()
-        arrived = list(self._state.call(results.cpu))[: round.outputs]
+        with self._state.entered():
+            runs = list(result.cpu().split(size_class(round.size)))
+        if round.pattern.shares > 1:
+            runs = [runs[self._group.rank()]]
 
         async def arrive() -> list[Tensor]:
-            return arrived
+            return runs[: len(round.pattern.sources)]
 
         return arrive
+
+    def _start(self, round: Round) -> tuple[Any, list[Tensor]]:
+        pattern, group = round.pattern, self._group
+        size = size_class(round.size)  # Each new size is compiled.
+        if round.inputs:
+            sent = torch.cat(_host_inputs(round.inputs, size)).to(self._kind)
+        else:
+            sent = _on_host(size * pattern.shares).zero_().to(self._kind)
+        if pattern.root is not None:
+            return dist.broadcast(sent, None, group, True, pattern.root), [sent]
+        outputs = [torch.zeros_like(sent) for _ in range(group.size())]
+        return dist.all_gather(outputs, sent, group, async_op=True), outputs

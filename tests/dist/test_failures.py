@@ -1,0 +1,178 @@
+"""Dead and silent ranks, subgroups, bad arguments, and random programs, on Gloo."""
+
+import asyncio
+import os
+import signal
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import aiotensor as at
+from tests.dist import ranks
+
+WAITS = {
+    "all_reduce": lambda group: at.dist.all_reduce(torch.ones(1), group=group),
+    "reduce_scatter": lambda group: at.dist.reduce_scatter(
+        torch.ones(1), [torch.ones(1)] * 2, group=group
+    ),
+    "all_to_all": lambda group: at.dist.all_to_all([torch.ones(1)] * 2, [torch.ones(1)] * 2, group),
+    "recv": lambda group: at.dist.recv(torch.ones(1), 1, group),
+    "broadcast_object": lambda group: at.dist.broadcast_object(None, 1, group=group),
+    "wrap": lambda group: at.wrap(dist.all_reduce(torch.ones(1), group=group, async_op=True)),
+    "wrap recv": lambda group: at.wrap(dist.irecv(torch.ones(1), 1, group)),
+}
+
+
+async def lose_rank_one(rank, size, signals, dies):
+    groups = {
+        name: dist.new_group(timeout=timedelta(seconds=20 if dies else 1.5)) for name in WAITS
+    }
+    if rank == 1:
+        await ranks.signalled(signals, "waiting" if dies else "failed")
+        os.kill(os.getpid(), signal.SIGKILL)
+    started = [start(groups[name]) for name, start in WAITS.items()]
+    started.append(at.dist.barrier(groups["broadcast_object"]))  # Queued behind a failure.
+    signals.set("waiting", "")
+    errors = await asyncio.gather(*started, return_exceptions=True)
+    signals.set("failed", "")
+    return errors
+
+
+@pytest.mark.parametrize(("dies", "cause"), [(True, "by peer"), (False, "Timed out")])
+def test_a_dead_or_silent_rank_is_an_error_with_its_cause(dies, cause):
+    errors, _ = ranks.in_group(partial(lose_rank_one, dies=dies), 2)
+    *direct, queued = errors
+    assert isinstance(queued, RuntimeError)
+    for name, error in zip(WAITS, direct, strict=True):
+        assert isinstance(error, RuntimeError) and cause in str(error), name
+        assert name.startswith("wrap") or error.__notes__ == [f"in aiotensor.dist.{name}"]
+
+
+async def subgroup(rank, size, signals):
+    group = dist.new_group([1, 3])
+    if rank not in (1, 3):
+        with pytest.warns(UserWarning, match="group"):
+            assert (await at.dist.all_reduce(torch.ones(1), group=group)).item() == 1
+        with pytest.warns(UserWarning, match="group"):
+            return await at.dist.broadcast_object("x", 3, group=group)
+    results = [
+        await at.dist.broadcast_object(rank, 3, group=group),
+        await at.dist.gather_object(rank, 3, group=group),
+        await at.dist.scatter_object(["a", "b"], 3, group=group),
+        (await at.dist.broadcast(torch.tensor(rank), group=group, group_src=1)).item(),
+    ]
+    if rank == 1:
+        await at.dist.send(torch.tensor(5), 3, group)
+    else:
+        results.append((await at.dist.recv(torch.tensor(0), group=group)).item())
+    return results
+
+
+async def subgroup_beside_a_held_world(rank, size, signals):
+    if rank in (1, 3):
+        world = at.dist.all_gather_object(rank)
+    result = await subgroup(rank, size, signals)
+    signals.set(f"done {rank}", "")
+    if rank not in (1, 3):
+        await ranks.signalled(signals, "done 1", "done 3")
+        world = at.dist.all_gather_object(rank)
+    assert await world == [0, 1, 2, 3]
+    return result
+
+
+def test_a_subgroup_takes_global_ranks_and_has_its_own_queue():
+    outcomes = ranks.in_group(subgroup_beside_a_held_world, 4)
+    assert outcomes == [None, [3, None, "a", 3], None, [3, [1, 3], "b", 3, 5]]
+
+
+async def ring(rank, size, signals):
+    """More transfers wait at once than any pool has threads."""
+    received = [at.dist.recv(torch.zeros(1), (rank - 1) % size, tag=tag) for tag in range(80)]
+    for tag in reversed(range(80)):
+        await at.dist.send(torch.tensor([tag + 0.0]), (rank + 1) % size, tag=tag)
+        assert (await received[tag]).item() == tag
+
+
+def test_waiting_transfers_never_starve_each_other():
+    assert ranks.in_group(ring, 3) == [None] * 3
+
+
+async def mistakes(rank, size, signals):
+    x = torch.ones(1)
+    for kind, message, call in [
+        (TypeError, "broadcast_object", lambda: at.dist.broadcast("2023", 0)),
+        (TypeError, "process group", lambda: at.dist.all_reduce(x, group="world")),
+        (ValueError, "no rank 2", lambda: at.dist.send(x, 2)),
+        (ValueError, "itself", lambda: at.dist.recv(x, rank)),
+        (ValueError, "no rank -1", lambda: at.dist.broadcast_object(x, -1)),
+        (ValueError, "one for each rank", lambda: at.dist.all_to_all([x], [x])),
+        (RuntimeError, "output", lambda: at.dist.all_gather([x], x)),
+    ]:
+        with pytest.raises(kind, match=message):
+            await call()
+    return (await at.dist.all_reduce(x)).item()
+
+
+def test_bad_arguments_name_their_cause_and_leave_the_queue_free():
+    assert ranks.in_group(mistakes, 2) == [2, 2]
+
+
+def test_a_hook_must_be_async():
+    with pytest.raises(TypeError, match="async def"):
+        at.dist.comm_hook(lambda state, bucket: None)
+
+
+def random_programs(rank, size, signals):
+    """Every rank draws the same programs, and awaits at places of its own."""
+    sizes = st.sampled_from([0, 1, 1990, 2010, 2030, 16_385, 70_000])
+    step = st.tuples(
+        st.sampled_from(["broadcast", "all_gather", "gather", "scatter", "tensor"]),
+        st.integers(0, size - 1),
+        st.lists(sizes, min_size=size, max_size=size),
+        st.sets(st.integers(0, size - 1)),
+    )
+
+    async def run(program):
+        started, wanted = [], []
+        for n, (kind, root, lengths, pausing) in enumerate(program):
+            values = [bytes([n + r]) * length for r, length in enumerate(lengths)]
+            if kind == "tensor":
+                future = at.dist.all_reduce(torch.tensor([n])).then(torch.Tensor.item)
+                expected = n * size
+            elif kind == "broadcast":
+                future, expected = at.dist.broadcast_object(values[rank], root), values[root]
+            elif kind == "all_gather":
+                future, expected = at.dist.all_gather_object(values[rank]), values
+            elif kind == "gather":
+                future = at.dist.gather_object(values[rank], root)
+                expected = values if rank == root else None
+            else:
+                future, expected = at.dist.scatter_object(values, root), values[rank]
+            started.append(future)
+            wanted.append(expected)
+            if rank in pausing:
+                await future
+        assert await asyncio.gather(*started) == wanted
+
+    @settings(
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=30,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.lists(step, min_size=3, max_size=10))
+    def check(program):
+        asyncio.run(run(program))
+
+    check()
+
+
+def test_random_programs_never_mix_their_data():
+    assert ranks.in_group(random_programs, 3) == [None] * 3
