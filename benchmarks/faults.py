@@ -267,11 +267,11 @@ def _growth(before: dict[str, int], after: dict[str, int]) -> list[str]:
 
 
 def _leftovers() -> set[str]:
-    """This process's children, and the files that could be ours."""
-    tasks = Path("/proc/self/task").glob("*/children")
+    """The processes that this thread has started, and the files that could be ours."""
+    children = Path("/proc/thread-self/children").read_text().split()
     places = Path("/dev/shm"), Path(tempfile.gettempdir())
     files = {str(path) for place in places for path in place.glob("aiotensor*")}
-    return files | {f"process {pid}" for path in tasks for pid in path.read_text().split()}
+    return files | {f"process {pid}" for pid in children}
 
 
 async def run(calls: int, faults: int, seed: int, workers: int = 3) -> Report:

@@ -22,6 +22,7 @@ def start(tmp_path):
         environment = {
             **os.environ,
             "TMPDIR": str(tmp_path),
+            "PYTHONPATH": os.pathsep.join(sys.path),
             "PYTHONWARNINGS": "always::ResourceWarning",
         }
         environment.pop("PYTHONUNBUFFERED", None)

@@ -52,6 +52,12 @@ async def test_a_killed_worker_is_replaced_while_the_other_takes_its_calls(tmp_p
         assert not running(child)
         assert f"worker 0 (pid {old.pid}) was ended by signal 9" in caplog.text
 
+        call = at.rpc_call(other, asyncio.sleep, 0.2, "finished")
+        await other.ping()
+        os.kill(other.pid, signal.SIGTERM)
+        await until(lambda: pool[1] is not other)
+        assert await call == "finished"
+
 
 async def test_stopped_workers_are_replaced_and_calls_wait_for_one():
     limits = at.Limits(heartbeat_timeout=1)
