@@ -29,21 +29,30 @@ from benchmarks.tables import header, row
 DEVICE, DTYPE = "cuda", torch.float16
 CLIENTS, BATCH = 256, 64
 TOKENS = 32
-SECONDS = 2.0
+SECONDS = 1.5
 
 Model = Callable[[torch.Tensor], torch.Tensor]
 Call = Callable[[torch.Tensor], Awaitable[torch.Tensor]]
 
 
-def resnet(layout: torch.memory_format) -> Model:
+def resnet() -> Model:
     torch.manual_seed(0)
-    model = resnet50(zero_init_residual=True).to(DEVICE, DTYPE, memory_format=layout).eval()
+    model = resnet50(zero_init_residual=True).to(DEVICE, DTYPE).eval()
+    return torch.inference_mode()(lambda images: model(images.to(DEVICE, non_blocking=True)))
 
-    @torch.inference_mode()
-    def forward(images: torch.Tensor) -> torch.Tensor:
-        return model(images.to(DEVICE, non_blocking=True).contiguous(memory_format=layout))
 
-    return forward
+def graphed(model: Model, example: torch.Tensor) -> Model:
+    """`model` as a CUDA graph of a full batch, which takes the host no time to launch."""
+    inputs, graph = example.to(DEVICE), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = model(inputs)
+
+    def replay(batch: torch.Tensor) -> torch.Tensor:
+        inputs[: len(batch)].copy_(batch, non_blocking=True)
+        graph.replay()
+        return outputs[: len(batch)]
+
+    return replay
 
 
 def minilm() -> Model:
@@ -113,7 +122,7 @@ async def saturate(
 
     clients = asyncio.gather(*map(client, items))
     while served < 8 * CLIENTS and not clients.done():
-        await asyncio.sleep(SECONDS / 2)
+        await asyncio.sleep(0.2)
     start, before = time.perf_counter(), served
     while (sent := time.perf_counter()) < start + SECONDS:
         await ping()
@@ -122,6 +131,7 @@ async def saturate(
     rate, running = (served - before) / (time.perf_counter() - start), False
     error = (torch.stack(await clients) - expected).float().norm(dim=1)
     assert (error < 0.02 * expected.float().norm(dim=1)).all(), "a client got a wrong result"
+    assert error.median() < 0.3 * (expected - expected.mean(0)).float().norm(dim=1).median()
     return rate, float(numpy.percentile(pings, 99)) * 1e3
 
 
@@ -148,37 +158,36 @@ def reference(model: Model, items: torch.Tensor) -> torch.Tensor:
     return torch.cat([model(batch).cpu() for batch in items.split(BATCH)])
 
 
-def images(layout: torch.memory_format) -> None:
-    model = resnet(layout)
-    items = torch.randn(CLIENTS, 3, 224, 224).to(DTYPE) * torch.rand(CLIENTS, 3, 1, 1).to(DTYPE)
+def images(label: str, model: Model, items: torch.Tensor, lanes: int) -> None:
     expected, resident = reference(model, items), items[:BATCH].to(DEVICE)
     start = time.perf_counter()
-    for _ in range(99):
+    for _ in range(49):
         model(resident)
     model(resident).cpu()
-    ceiling = 100 * BATCH / (time.perf_counter() - start)
+    ceiling = 50 * BATCH / (time.perf_counter() - start)
 
     async def measure(make: Callable[[], Call]) -> tuple[float, float]:
         return await saturate(make(), items, expected, partial(asyncio.sleep, 0))
 
-    header(
-        f"ResNet-50, `{layout}`",
-        "Images a second",
-        "Of the ceiling",
-        "p99 of a turn of the loop, ms",
-    )
+    header(label, "Images a second", "Of the ceiling", "p99 of a turn of the loop, ms")
     row("data already on the device", f"{ceiling:,.0f}", "100%", "")
     for name, run, make in (
         ("aiotensor", at.run, partial(ours, model)),
         ("aiotensor, `device=`", at.run, partial(ours, model, device=DEVICE)),
         ("by hand, blocking", uvloop.run, partial(ByHand, model, 0)),
-        ("by hand, three `to_thread` lanes", uvloop.run, partial(ByHand, model, 3)),
+        (f"by hand, `to_thread`, {lanes} at a time", uvloop.run, partial(ByHand, model, lanes)),
     ):
         rate, ping = run(measure(make))
         row(name, f"{rate:,.0f}", f"{rate / ceiling:.0%}", f"{ping:.1f}")
-    show_lone(
-        "ResNet-50", at.run(lone({"direct": direct(model), "batched": ours(model)}, items[0]))
-    )
+
+
+def resnets() -> None:
+    model, shades = resnet(), torch.rand(CLIENTS, 3, 1, 1)
+    items = (torch.randn(CLIENTS, 3, 224, 224) * shades).to(DTYPE)
+    images("ResNet-50", model, items, lanes=3)
+    ways = {"direct": direct(model), "batched": ours(model)}
+    show_lone("ResNet-50", at.run(lone(ways, items[0])))
+    images("ResNet-50 as a CUDA graph", graphed(model, items[:BATCH]), items, lanes=1)
 
 
 def show_lone(model: str, times: dict[str, float]) -> None:
@@ -187,11 +196,18 @@ def show_lone(model: str, times: dict[str, float]) -> None:
         row(name, f"{value:.2f}", f"{value - times['direct']:+.2f}")
 
 
-def serve_ours(pipe: Connection) -> None:
+def serve_ours(pipe: Connection, in_front: bool = False) -> None:
+    """`in_front` only batches, for a server that then has a GIL to itself for the model."""
     service = at.Service()
-    service.expose(ours(minilm()))
 
     async def main() -> None:
+        if not in_front:
+            model = minilm()
+            service.expose(ours(model))
+            service.expose(at.offload(lambda batch: model(batch).cpu()), name="whole")
+        else:
+            peer = await at.connect(pipe.recv())
+            service.expose(at.batched(BATCH)(partial(at.rpc_call, peer, "whole")), name="forward")
         async with at.serve(service) as server:
             pipe.send(server.address)
             await server.serve_forever()
@@ -271,10 +287,11 @@ async def our_client(address: str) -> AsyncIterator[tuple[Call, Callable[[], Awa
         yield partial(at.rpc_call, peer, "forward"), peer.ping
 
 
-def embeddings(addresses: list[Connection]) -> None:
+def embeddings(our_pipe: Connection, grpc_pipe: Connection, front_pipe: Connection) -> None:
     model, items = minilm(), torch.randint(1000, 30000, (CLIENTS, TOKENS))
     expected = reference(model, items)
-    our_address, grpc_address = (pipe.recv() for pipe in addresses)
+    our_address, grpc_address = our_pipe.recv(), grpc_pipe.recv()
+    front_pipe.send(our_address)
 
     async def measure(client: Any) -> tuple[float, float]:
         async with client as (call, ping):
@@ -288,6 +305,7 @@ def embeddings(addresses: list[Connection]) -> None:
     header("MiniLM-sized, in another process", "Requests a second", "Ping p99, ms")
     for name, run, client in (
         ("aiotensor", at.run, our_client(our_address)),
+        ("aiotensor, batched in a process in front", at.run, our_client(front_pipe.recv())),
         ("grpc.aio, batched by hand, `to_thread`", uvloop.run, grpc_client(grpc_address)),
     ):
         rate, ping = run(measure(client))
@@ -299,21 +317,22 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
     context = multiprocessing.get_context("spawn")
-    pipes = [context.Pipe() for _ in range(2)]
+    pipes = [context.Pipe() for _ in range(3)]
     servers = [
         context.Process(target=serve, args=(theirs,), daemon=True)
-        for serve, (_, theirs) in zip((serve_ours, serve_grpc), pipes, strict=True)
+        for serve, (_, theirs) in zip(
+            (serve_ours, serve_grpc, partial(serve_ours, in_front=True)), pipes, strict=True
+        )
     ]
     for server, (_, theirs) in zip(servers, pipes, strict=True):
         server.start()
         theirs.close()
     try:
-        embeddings([mine for mine, _ in pipes])
+        embeddings(*(mine for mine, _ in pipes))
     finally:
         for server in servers:
             server.kill()
-    images(torch.contiguous_format)
-    images(torch.channels_last)
+    resnets()
 
 
 if __name__ == "__main__":

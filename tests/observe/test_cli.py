@@ -196,7 +196,8 @@ def test_debug_shows_the_traceback(command, in_apps, monkeypatch):
 
 
 def doctor(command):
-    status, out, _ = command("doctor", "--json")
+    status, out, errors = command("doctor", "--json")
+    assert out, errors
     return status, {each["check"]: (each["status"], each["detail"]) for each in json.loads(out)}
 
 
