@@ -6,10 +6,14 @@ start, and an aborted kernel ends like any other, so its works are polled and th
 """
 
 import asyncio
+import atexit
 import os
 import threading
+import time
+import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -30,10 +34,16 @@ Callback: TypeAlias = Callable[[Callable[[], Any]], object]
 """Is given a function, to be called at once, that returns the result or raises the error."""
 
 _SPARE_THREADS = 8
+_NO_TAG = 2**31 - 1
 _TIMEOUT = 1  # c10d's WorkResult, in which 0 is success
 
 _idle: list[SimpleQueue[Callable[[], object]]] = []
+_awaited: set[object] = set()
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_awaited.clear)
+
+groups_in_use: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The groups, beside the default one, on which a wait may be left at exit."""
 
 
 def on_own_thread(job: Callable[[], object]) -> None:
@@ -56,16 +66,44 @@ def _serve(inbox: SimpleQueue[Callable[[], object]]) -> None:
 
 def when_over(work: Any, callback: Callback) -> None:
     """Call back on some thread, whose streams are ordered after a work that the host drives."""
+
+    def tell(get: Callable[[], Any]) -> None:
+        try:
+            callback(get)
+        finally:
+            _awaited.discard(token)
+
+    def wait() -> None:
+        work.wait()
+
+    _awaited.add(token := object())
     try:
         signal = work.get_future()
     except RuntimeError:
-
-        def wait() -> None:
-            work.wait()
-
-        on_own_thread(partial(capture().call, callback, wait))
+        on_own_thread(partial(capture().call, tell, wait))
     else:
-        signal.add_done_callback(lambda done: callback(done.value))
+        signal.add_done_callback(lambda done: tell(done.value))
+
+
+@atexit.register
+def _end_waits() -> None:
+    """A wait that ends while the interpreter shuts down aborts the process, so end them first.
+
+    Gloo can't cancel, but a receive that times out fails all that waits on its group.
+    """
+    if not (_awaited or groups_in_use):
+        return
+    groups: set[Any] = {*groups_in_use, torch.distributed.group.WORLD} - {None}
+    for group in groups:
+        if _awaited and group.size() > 1:
+            with suppress(RuntimeError):
+                unsent = group.recv([torch.empty(1)], (group.rank() + 1) % group.size(), _NO_TAG)
+                unsent.wait(timedelta(milliseconds=1))
+    for _ in range(50):
+        ended = not _awaited
+        time.sleep(0.02)  # The threads that called back have yet to let go of the interpreter.
+        if ended:
+            return
 
 
 def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:

@@ -174,7 +174,7 @@ class Exchange:
         if host and not host[0].is_cpu:
             host = self._copying(self._device).call(to_host, host)
         deliveries = [
-            Delivery(bytes_of(data)[skip:], f"the value of rank {source} in {self._name}")
+            Delivery(data, skip, f"the value of rank {source} in {self._name}")
             for source, data in zip(sources, host or frames, strict=False)
         ]
         target = None

@@ -1,7 +1,10 @@
 """A value as two runs of bytes, one in host memory and one on a device."""
 
+import ctypes
+import mmap
 import struct
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +21,8 @@ from aiotensor._transport.capture import copy_elements
 from aiotensor._tree import Tree
 
 _ALIGN = 16
+_LENT = 256 << 10
+_madvise = ctypes.PyDLL(None).madvise
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[int, bool]], bool]).decode
@@ -89,40 +94,64 @@ class Parcel:
 
 
 class Delivery:
-    """A parcel's host bytes, at the receiver."""
+    """A parcel's host bytes, at the receiver, which owns them."""
 
-    def __init__(self, host: memoryview, origin: str) -> None:
-        self._host, self._origin = host, origin
+    def __init__(self, host: torch.Tensor, skip: int, origin: str) -> None:
+        self._tensor, self._skip, self._origin = host, skip, origin
+        self._host = data = memory.bytes_of(host)[skip:]
         try:
-            self._at = _LENGTH.size + _LENGTH.unpack_from(host)[0]
-            self._body, self._layout, self.abroad = _decode(host[_LENGTH.size : self._at])
+            self._at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+            self._body, self._layout, self._abroad = _decode(data[_LENGTH.size : self._at])
         except (struct.error, msgspec.DecodeError) as error:
             raise CodecError(f"{origin} is damaged: {error}") from None
         self.uses_device = any(on_device for _, on_device in self._layout)
 
     def open(self, codec: Codec, device: torch.Tensor, foreign: str | None) -> Any:
-        """The value. Each part gets its own memory, so that keeping one doesn't keep the rest."""
+        """The value. Keeping one of its tensors doesn't keep the memory of the rest."""
+        buffers = self._buffers(device, lend=foreign is None) if self._layout else []
+        value = codec.decode(self._body, buffers, self._origin)
+        if not self._abroad:
+            return value
+        value, tensors = value
+        return Tree(value).rebuild({id(t): _moved(t, foreign or "cpu") for t in tensors})
+
+    def _buffers(self, device: torch.Tensor, lend: bool) -> list[memoryview | torch.Tensor]:
+        """Large host parts stay where they arrived, and give their pages back when freed."""
         buffers: list[memoryview | torch.Tensor] = []
         runs: Any = self._host, memory.bytes_of(device) if device.is_cpu else device
         starts = [
             iter(_starts(at, [nbytes for nbytes, where in self._layout if where == on_device]))
             for on_device, at in enumerate((self._at, 0))
         ]
+        base = self._tensor.data_ptr() + self._skip
+        edges = [base]
         for nbytes, on_device in self._layout:
             start = next(starts[on_device])
             source = runs[on_device][start : start + nbytes]
             if len(source) != nbytes:
                 raise CodecError(f"{self._origin} is damaged: a part is cut short")
-            if isinstance(source, memoryview):
+            if not isinstance(source, memoryview):
+                buffers.append(source.clone())
+            elif lend and not on_device and nbytes >= _LENT:
+                edges += base + start, base + start + nbytes
+                rest = self._tensor.numpy()[self._skip + start :]
+                buffers.append(memory.lease(rest, nbytes, partial(_give_back, *edges[-2:])))
+            else:
                 buffers.append(copy := host_bytes(nbytes))
                 memory.copy(copy, source)
-            else:
-                buffers.append(source.clone())
-        value = codec.decode(self._body, buffers, self._origin)
-        if not self.abroad:
-            return value
-        value, tensors = value
-        return Tree(value).rebuild({id(t): _moved(t, foreign or "cpu") for t in tensors})
+        if len(edges) > 1:
+            edges.append(base + len(self._host))
+            for low, high in zip(edges[::2], edges[1::2], strict=True):
+                _give_back(low, high)
+        return buffers
+
+
+def _give_back(low: int, high: int) -> None:
+    """Free the whole pages between two addresses, whose content nobody will read again."""
+    low += -low % mmap.PAGESIZE
+    high -= high % mmap.PAGESIZE
+    if low < high:
+        _madvise(ctypes.c_void_p(low), ctypes.c_size_t(high - low), mmap.MADV_DONTNEED)
 
 
 def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:

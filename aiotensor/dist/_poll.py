@@ -37,14 +37,14 @@ class _Poll:
             return False
         self._busy = True
         deadline = perf_counter() + _WINDOW
-        self.loop.call_soon(self._look, signal, callback, deadline, context=self._context)
+        self.loop.call_soon(self._look, work, signal, callback, deadline, context=self._context)
         return True
 
-    def _look(self, signal: Any, callback: Callback, deadline: float) -> None:
+    def _look(self, work: Any, signal: Any, callback: Callback, deadline: float) -> None:
         os.sched_yield()  # Gloo's threads may be waiting for this core.
         done, late = signal.done(), perf_counter() > deadline
         if not (done or late):
-            self.loop.call_soon(self._look, signal, callback, deadline, context=self._context)
+            self.loop.call_soon(self._look, work, signal, callback, deadline, context=self._context)
             return
         self._busy = False
         self._rest = self._penalty if late else 0
@@ -52,7 +52,7 @@ class _Poll:
         if done:
             callback(signal.value)
         else:
-            signal.add_done_callback(lambda over: callback(over.value))
+            when_over(work, callback)
 
 
 class _PerThread(threading.local):

@@ -14,7 +14,7 @@ from aiotensor import _device
 from aiotensor._device import Stream
 from aiotensor._futures.entry import in_turn, on_loop
 from aiotensor._futures.future import Future
-from aiotensor._futures.work import Callback
+from aiotensor._futures.work import Callback, groups_in_use
 from aiotensor.dist._steps import NOTHING, suspend
 
 gate: ContextVar[Callable[["IssueQueue", Callback], None] | None] = ContextVar("gate", default=None)
@@ -114,6 +114,7 @@ def find_group(group: Any) -> Any:
 def queue_of(group: Any) -> IssueQueue:
     queue = _queues.get(group)
     if queue is None:
+        groups_in_use.add(group)
         known = weakref.ref(group)
         queue = _queues.setdefault(group, IssueQueue(lambda: dist.get_backend_config(known())))
     return queue

@@ -140,9 +140,10 @@ class _FlatAllToAll:
             self._work: Any = dist.all_to_all_single(
                 self._received, sent, self._sizes, sizes, group, async_op=True
             )
+        self._unpacked = self._work.get_future().then(self._unpack)
 
     def get_future(self) -> Any:
-        return self._work.get_future().then(self._unpack)
+        return self._unpacked
 
     def get_future_result(self) -> Any:
         return self._work.get_future_result()

@@ -194,11 +194,14 @@ async def wrapped_works_are_truthful(me):
 
 @check(TENSORS)
 async def cancelling_never_withdraws(me):
-    x = me.tensor([1.0])
+    x, key = me.tensor([1.0]), f"{me.label}/cancelled"
+    if me.rank != 1:
+        await ranks.signalled(me.signals, key)
     first = at.dist.broadcast_object(bytes(5000), 0, group=me.group)
     second = at.dist.all_reduce(x, group=me.group)
     if me.rank == 1:
         assert first.cancel() and second.cancel()
+        me.signals.set(key, "")
     else:
         await second
     assert await at.dist.all_gather_object(me.rank, group=me.group) == list(range(me.size))
@@ -249,6 +252,9 @@ class Note:
 @check(OBJECTS)
 async def a_string_and_a_list_with_a_device_tensor(me):
     text = await at.dist.broadcast_object("2023" if me.rank == 0 else None, 0, group=me.group)
+    # The source has done its part by now, and doesn't need a later read to run its graph.
+    me.signals.set(f"{me.label}/got/{me.rank}", "")
+    await ranks.signalled(me.signals, *(f"{me.label}/got/{rank}" for rank in range(me.size)))
     value = [1, me.tensor([1.5, 2.5]), torch.arange(3)] if me.rank == 1 else None
     one, there, here = await at.dist.broadcast_object(value, src=1, group=me.group)
     assert (text, one, there.cpu().tolist(), here.tolist()) == ("2023", 1, [1.5, 2.5], [0, 1, 2])

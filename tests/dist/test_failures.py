@@ -1,10 +1,13 @@
 """Dead and silent ranks, subgroups, bad arguments, and random programs, on Gloo."""
 
 import asyncio
+import mmap
 import os
 import signal
+import sys
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import aiotensor as at
+from aiotensor._futures import work
 from tests.dist import ranks
 
 WAITS = {
@@ -53,6 +57,24 @@ def test_a_dead_or_silent_rank_is_an_error_with_its_cause(dies, cause):
         assert name.startswith("wrap") or error.__notes__ == [f"in aiotensor.dist.{name}"]
 
 
+async def leave_waiting(rank, size, signals):
+    """Rank 1 stays connected and silent, so only rank 0's own exit can end these waits."""
+    groups = {name: dist.new_group() for name in WAITS if not name.startswith("wrap")}
+    if rank == 1:
+        return await ranks.signalled(signals, "ended")
+    started = [WAITS[name](groups.get(name)) for name in WAITS]
+    await asyncio.sleep(0.05)
+    assert not any(future.done() for future in started)
+    work._end_waits()
+    errors = await asyncio.wait_for(asyncio.gather(*started, return_exceptions=True), 5)
+    signals.set("ended", "")
+    return [isinstance(error, RuntimeError) for error in errors]
+
+
+def test_waits_are_ended_before_the_interpreter_shuts_down():
+    assert ranks.in_group(leave_waiting, 2) == [[True] * len(WAITS), None]
+
+
 async def subgroup(rank, size, signals):
     group = dist.new_group([1, 3])
     if rank not in (1, 3):
@@ -88,6 +110,26 @@ async def subgroup_beside_a_held_world(rank, size, signals):
 def test_a_subgroup_takes_global_ranks_and_has_its_own_queue():
     outcomes = ranks.in_group(subgroup_beside_a_held_world, 4)
     assert outcomes == [None, [3, None, "a", 3], None, [3, [1, 3], "b", 3, 5]]
+
+
+async def keep_one_tensor(rank, size, signals):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    def tensors():
+        return [torch.full(((1 << 20) + n if n % 2 else 9000 + n,), n) for n in range(16)]
+
+    got = await at.dist.broadcast_object(None if rank else tensors(), 0)
+    before, kept = resident(), got[6:9]
+    got.clear()
+    freed = before - resident()
+    assert all(map(torch.equal, kept, tensors()[6:9]))
+    return freed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_kept_tensor_is_intact_and_does_not_keep_the_rest():
+    assert ranks.in_group(keep_one_tensor, 2)[1] > 50 << 20  # Seven tensors of 8 MiB
 
 
 async def ring(rank, size, signals):

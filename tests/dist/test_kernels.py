@@ -70,6 +70,11 @@ async def test_a_verdict_fails_the_future_whether_or_not_the_kernel_ends(
     sim_devices.synchronize(group.stream.record_event())
 
 
+async def test_an_objects_bytes_are_read_only_after_their_kernel(sim_devices, group):
+    assert await at.dist.all_gather_object("x" * 5000) == ["x" * 5000]
+    assert not sim_devices.races
+
+
 async def test_kernels_behind_a_failed_one_fail_too(sim_devices, group):
     first = at.dist.all_reduce(sim_devices.tensor([1.0]))
     group.works[0].verdict.set_result(TIMEOUT)
