@@ -1,7 +1,5 @@
 """Image classification in two stages, whose activations go from worker to worker."""
 
-import itertools
-
 import images
 import stages
 import web
@@ -10,17 +8,13 @@ from fastapi import FastAPI, Request, Response
 import aiotensor as at
 
 app = FastAPI(openapi_url=None)
-turns = itertools.count()
 
 
 @app.post("/classify")
 async def classes(request: Request) -> Response:
     image, top = await images.read(request)
-    seconds = request.app.state.pools[1]
-    then = seconds[next(turns) % len(seconds)]  # Asked for each time: it may have been replaced.
+    then = request.app.state.pools[1].pick()
     with web.while_connected(request):
-        # A worker that is still starting has no address to send.
-        await then.with_options(timeout=request.app.state.timeout).ping()
         result = await at.rpc_call(web.workers(request), stages.begin, image, then, top)
     return web.json_response({"classes": result["classes"]})
 

@@ -16,7 +16,8 @@ import torch
 from aiotensor import _device
 from aiotensor._errors import CodecError, PeerLost
 from aiotensor._observe import figures
-from aiotensor._rpc import Caller, Opening, Service, Target
+from aiotensor._rpc import Caller, Opening, Options, Service, Target
+from aiotensor._rpc.target import seconds
 from aiotensor._serving.handle import Deferred, Family, Worker, services
 from aiotensor._serving.process import Surroundings
 from aiotensor._serving.recipe import Recipe
@@ -39,7 +40,9 @@ class Pool(Target):
     `spawn` makes one.
     """
 
-    def __init__(self, service: Service, recipe: Recipe) -> None:
+    def __init__(self, service: Service, recipe: Recipe, landing: Device | None) -> None:
+        self._landing = landing
+        self._options = Options(recipe.family.timeout)
         self._service = service
         self._recipe = recipe
         self._loop = asyncio.get_running_loop()
@@ -66,6 +69,13 @@ class Pool(Target):
 
     def __iter__(self) -> Iterator[Worker]:
         return (supervisor.lives[-1].worker for supervisor in self._supervisors)
+
+    def pick(self) -> Worker:
+        """The worker that a call made now would go to; if none is ready, one that is starting."""
+        if self._ready:
+            caller = self._route()
+            return next(worker for worker in self if worker._only is caller)
+        return min(self, key=lambda worker: (worker._gone is not None, worker.load))
 
     def stats(self) -> dict[str, int]:
         """How many workers are ready, busy, starting and given up, and how many were replaced."""
@@ -127,7 +137,9 @@ class Pool(Target):
         self._check_loop()
         if (error := self._hopeless()) is not None:
             raise error
-        self._lobby = self._lobby or Deferred("a worker of the pool", self._recipe.family)
+        self._lobby = self._lobby or Deferred(
+            "a worker of the pool", self._recipe.family, self._landing
+        )
         return self._lobby._route()
 
     def _load(self, caller: Caller) -> int:
@@ -174,7 +186,9 @@ class Pool(Target):
         _open.add(self)
         try:
             for index, device in enumerate(devices):
-                supervisor = Supervisor(index, device, surroundings, self._recipe, self._changed)
+                supervisor = Supervisor(
+                    index, device, surroundings, self._recipe, self._landing, self._changed
+                )
                 self._supervisors.append(supervisor)
             self._tasks = [self._start(supervisor.start()) for supervisor in self._supervisors]
             await asyncio.gather(*self._tasks)
@@ -205,7 +219,7 @@ class Pool(Target):
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.gather(
-                *(life.process.end(inf if life.address else 0) for life in self._lives())
+                *(life.process.end(inf if life.was_ready else 0) for life in self._lives())
             )
         finally:
             self._destroy()
@@ -246,6 +260,8 @@ def spawn(
     *,
     devices: Device | Iterable[Device] | None = None,
     init: Callable[[], object] | None = None,
+    device: Device | None = None,
+    timeout: float | None = 300,
     limits: Limits | None = None,
 ) -> Opening[Pool]:
     """Start `n` worker processes. Await it, or use `async with`.
@@ -257,6 +273,8 @@ def spawn(
         devices: The workers' devices, dealt in turn. By default every GPU, or else the CPU.
         init: Runs in each worker before it takes calls, and may be async. Handlers start from the
             torch state that it leaves. If it raises, so does this.
+        device: Where device tensors in replies land, in this process. By default its current one.
+        timeout: Seconds for each call, also through a handle that is sent on; None is no limit.
         limits: Bounds on sizes and times, for each worker.
     """
     if not isinstance(n, int) or isinstance(n, bool):
@@ -275,7 +293,9 @@ def spawn(
             raise TypeError(f"init= takes a function, as in init=load, not a {type(init).__name__}")
         refuse_mode_decorated_async(init)
     dealt = _deal(devices, n)
-    family = Family(secrets.token_hex(8), limits or Limits())
+    if device is not None:
+        _device.backend.index(device)
+    family = Family(secrets.token_hex(8), limits or Limits(), Options(seconds(timeout)).timeout)
     recipe = Recipe.of(service or Service(), init, family)
     # What is exposed later is not in the workers, so it must travel like any other function.
     known = services[family.key] = copy.copy(service or Service())
@@ -285,7 +305,7 @@ def spawn(
     )
 
     async def start() -> Pool:
-        return await Pool(known, recipe)._open(dealt, surroundings)
+        return await Pool(known, recipe, device)._open(dealt, surroundings)
 
     return Opening("spawn", start())
 

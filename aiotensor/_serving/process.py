@@ -3,6 +3,7 @@
 Each worker is in a process group of its own, which Ctrl-C does not reach. The group's leader is a
 guard that waits on a socket and kills the group when the parent's end closes. That takes no signal
 handler, no GIL and no particular thread of the parent, and covers the worker's own children.
+The guard also tells the worker of each SIGTERM that it gets, which shows that it was sent to all.
 """
 
 import asyncio
@@ -22,14 +23,17 @@ INDEX_VARIABLE = "AIOTENSOR_WORKER"
 
 _GUARD = """# aiotensor: ends a worker with its parent
 import os, signal
-for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
-    signal.signal(number, signal.SIG_IGN)
-os.read(0, 1)
-os.killpg(0, signal.SIGKILL)"""
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"!"))
+try:
+    os.read(0, 1)
+finally:
+    os.killpg(0, signal.SIGKILL)"""
 
 _WORKER = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from aiotensor._serving.worker import main; main(int(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from aiotensor._serving.worker import main; main(*map(int, sys.argv[1:3]))"
 )
 
 _TO_DIE = 5.0
@@ -56,14 +60,22 @@ class Process:
         self.destroy = weakref.finalize(self, _destroy, os.getpid(), self._children, cleanup)
         """Kill the group, wait for it, and clean up. Blocks, unless `end` has returned."""
         try:
-            with self._pair() as (_, theirs):
+            tells, hears = socket.socketpair()
+            with (
+                tells,
+                hears,
+                self._pair() as (_, lifeline),
+                self._pair() as (self.control, theirs),
+            ):
                 guard = [sys.executable, "-ISc", _GUARD]
-                self._children.append(Popen(guard, stdin=theirs.fileno(), process_group=0))
-            with self._pair() as (self.control, theirs):
+                self._children.append(
+                    Popen(guard, stdin=lifeline.fileno(), stdout=tells.fileno(), process_group=0)
+                )
+                passed = theirs.fileno(), hears.fileno()
                 self._worker = Popen(
-                    [sys.executable, "-c", _WORKER, str(theirs.fileno()), *surroundings.path],
+                    [sys.executable, "-c", _WORKER, *map(str, passed), *surroundings.path],
                     stdin=DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=passed,
                     process_group=self._children[0].pid,
                     cwd=surroundings.directory,
                     env={**surroundings.environment, INDEX_VARIABLE: str(index)},

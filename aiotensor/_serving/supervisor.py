@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,10 +9,11 @@ from pathlib import Path
 
 from aiotensor._codec import Codec
 from aiotensor._errors import PeerLost
-from aiotensor._serving.handle import Deferred, Worker
+from aiotensor._rpc.peer import Device
+from aiotensor._serving.handle import Deferred, Family, Gate, Identity, Worker
 from aiotensor._serving.process import Process, Surroundings
 from aiotensor._serving.recipe import Recipe, receive, send
-from aiotensor._transport import Address
+from aiotensor._transport import unix
 
 PAUSES = (0.0, 0.25, 0.5, 1.0, 2.0)
 """Before each attempt to start a replacement. If the last one fails too, the place stays empty."""
@@ -26,10 +26,17 @@ _log = logging.getLogger("aiotensor")
 class Life:
     """One process, from its start to its end."""
 
-    def __init__(self, index: int, surroundings: Surroundings, recipe: Recipe) -> None:
-        self.process = Process(index, surroundings)
-        self.worker = Worker(index, self.process.pid, recipe.family)
-        self.address = ""
+    def __init__(
+        self, index: int, surroundings: Surroundings, family: Family, landing: Device
+    ) -> None:
+        self.process = process = Process(index, surroundings)
+        address = unix.private_address(process.cleanup)
+        if address.socket_name == address.path:  # A worker that is killed leaves its file.
+            process.cleanup.callback(Path(address.path).unlink, missing_ok=True)
+        self.address = str(address)
+        self.was_ready = False
+        identity = Identity(index, process.pid, self.address, family)
+        self.worker = Worker(identity, Gate(process.cleanup), landing)
         self.peers: list[Deferred] = [self.worker]
         """The handle, then a peer for the calls that waited for any worker to be ready."""
         self.lost = asyncio.Event()
@@ -39,22 +46,20 @@ class Life:
         process, worker = self.process, self.worker
         with process.killed_if_stopped(recipe.family.limits.heartbeat_timeout):
             try:
-                await send(process.control, (recipe, device))
+                await send(process.control, (recipe, device, self.address))
                 answer = await receive(process.control)
             except ConnectionError:
                 await process.end(_EXIT_GRACE)
                 message = f"{worker._label} {process.fate} before it was ready"
                 raise PeerLost(message, maybe_ran=False) from None
-            if isinstance(answer, bytes):
+            if answer is not None:
                 error = Codec(trusted=True).decode_error(answer)
                 error.add_note(f"This was raised as {worker._label} started.")
                 raise error
-            self.address = answer
-            if not (path := Address.parse(answer).path).startswith("@"):
-                process.cleanup.callback(shutil.rmtree, Path(path).parent, ignore_errors=True)
-            worker._resolve(answer)
+            self.was_ready = True
+            worker._resolve(self.address)
             if not worker._closed:
-                await worker.open()
+                await worker._connect()
 
     async def drain(self, timeout: float) -> None:
         await asyncio.gather(*(peer.aclose(timeout) for peer in self.peers))
@@ -74,9 +79,10 @@ class Supervisor:
         device: int | None,
         surroundings: Surroundings,
         recipe: Recipe,
+        landing: Device,
         changed: Callable[[], None],
     ) -> None:
-        self._launch = partial(Life, index, surroundings, recipe)
+        self._launch = partial(Life, index, surroundings, recipe.family, landing)
         self._recipe = recipe
         self._device = device
         self._changed = changed
@@ -140,14 +146,14 @@ class Supervisor:
 
     async def _bury(self, lives: list[Life]) -> None:
         for life in lives:
-            if life.address:
+            if life.was_ready:
                 # One that was told to stop, or has faulted, still answers the calls that it runs.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._recipe.family.limits.close_timeout):
                         for peer in life.peers:
                             await peer.wait_lost()
             await life.process.end(_EXIT_GRACE)
-            if life.address:
+            if life.was_ready:
                 cause = life.worker._gone and life.worker._gone.__cause__
                 text = "%s %s, and is being replaced: %s"
                 _log.warning(text, life.worker._label, life.process.fate, cause)

@@ -61,6 +61,7 @@ async def test_calls_go_to_the_least_busy(pool):
     pinned = [at.rpc_call(pool[0], "hold") for _ in range(3)]
     assert {await at.rpc_call(pool, "pid") for _ in range(4)} == {pool[1].pid}
     assert pool.stats()["workers_busy"] == 1
+    assert pool.pick() is pool.pick() is pool[1]
     spread = [at.rpc_call(pool, "hold") for _ in range(5)]
     for worker in pool:
         await worker.ping()
@@ -160,6 +161,8 @@ async def decorated():
         ((1,), {"init": 3}, TypeError, "takes a function"),
         ((1,), {"init": decorated}, TypeError, "with"),
         ((1,), {"init": lambda lock=threading.Lock(): None}, at.CodecError, "lock"),  # noqa: B008
+        ((1,), {"timeout": -1}, ValueError, "timeout"),
+        ((1,), {"device": "cuda:99"}, ValueError, "cuda:99"),
         ((1,), {"devices": []}, ValueError, "empty"),
         ((1,), {"devices": ["cuda:99"]}, ValueError, "cuda:99"),
     ],

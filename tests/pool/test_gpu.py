@@ -33,3 +33,10 @@ async def test_cuda_tensors_and_replacement_after_a_device_side_assert():
         assert pool[0].pid != old.pid
         assert torch.equal(await at.rpc_call(pool[0], lambda: served.state["bias"]), bias)
         assert torch.equal((await at.rpc_call(pool[0], served.on_device, x))[0], x * 2)
+
+
+async def test_replies_land_on_the_device_that_spawn_was_given():
+    async with at.spawn(1, device="cpu") as pool:
+        for target in pool, pool[0]:
+            reply = await at.rpc_call(target, torch.arange, 3, device="cuda")
+            assert reply.is_cpu and reply.tolist() == [0, 1, 2]

@@ -32,12 +32,12 @@ async def test_a_killed_worker_is_replaced_while_the_other_takes_its_calls(tmp_p
         assert pool[0].pid != old.pid
         assert {await at.rpc_call(pool, "pid") for _ in range(4)} == {other.pid}
         assert pool.stats()["workers_starting"] == 1
-        with pytest.raises(at.CodecError, match="not ready"):
-            await at.rpc_call(other, "echo", pool[0])
+        assert pool.pick() is other
 
-        waiting = at.rpc_call(pool[0], "inits")
+        waiting = at.rpc_call(pool[0], "inits"), at.rpc_call(other, "forward", pool[0], "pid")
+        await other.ping()
         flag.unlink()
-        assert await waiting == 1
+        assert await asyncio.gather(*waiting) == [1, pool[0].pid]
         await until(lambda: pool.stats()["worker_restarts"] == 1)
         assert {await at.rpc_call(pool, "pid") for _ in range(2)} == {pool[0].pid, other.pid}
 
@@ -52,11 +52,20 @@ async def test_a_killed_worker_is_replaced_while_the_other_takes_its_calls(tmp_p
         assert not running(child)
         assert f"worker 0 (pid {old.pid}) was ended by signal 9" in caplog.text
 
-        call = at.rpc_call(other, asyncio.sleep, 0.2, "finished")
+        spared = pool[0]
+        call = at.rpc_call(other, asyncio.sleep, 1, "finished")
         await other.ping()
+        os.killpg(os.getpgid(spared.pid), signal.SIGTERM)  # As when every process gets one.
         os.kill(other.pid, signal.SIGTERM)
         await until(lambda: pool[1] is not other)
         assert await call == "finished"
+        assert await at.rpc_call(spared, "pid") == spared.pid
+
+        doomed = at.rpc_call(spared, "forward", pool[1], "pid")
+        await spared.ping()
+        os.kill(pool[1].pid, signal.SIGKILL)
+        with pytest.raises(at.PeerLost):
+            await doomed
 
 
 async def test_stopped_workers_are_replaced_and_calls_wait_for_one():
@@ -155,8 +164,11 @@ async def test_closing_finishes_calls_and_lets_workers_exit(tmp_path):
 
 
 async def test_closing_kills_what_is_stuck_at_the_deadline():
-    pool = await at.spawn(1, served.service)
-    call = at.rpc_call(pool, sum, range(10**15))
+    pool = await at.spawn(1, served.service, timeout=1e-4)
+    for target in pool, pool[0]:
+        with pytest.raises(at.DeadlineExceeded):
+            await at.rpc_call(target, "hold")
+    call = at.rpc_call(pool.with_options(timeout=None), sum, range(10**15))
     await pool.aclose(0.1)
     with pytest.raises(at.PeerLost, match="pool was closed"):
         await call
