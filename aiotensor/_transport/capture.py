@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -12,9 +12,10 @@ from aiotensor import _device
 from aiotensor._codec import Part
 from aiotensor._state import neutral
 from aiotensor._transport import memory
-from aiotensor._transport.fence import Fence
+from aiotensor._transport.fence import fence
 from aiotensor._transport.framing import CHUNK, DATA, HEADER, INLINE, Block
 from aiotensor._transport.slots import DEVICE_SIZES, Slot, Slots
+from aiotensor._transport.spin import Spinner
 from aiotensor._transport.wire import Wire
 
 Steps: TypeAlias = Generator[asyncio.Future[Any] | None, None, None]
@@ -33,25 +34,39 @@ def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
     target.view(dtype).view(source.shape).copy_(source.view(dtype), non_blocking=True)
 
 
+class Ways(NamedTuple):
+    """What a link has for getting blocks out."""
+
+    wire: Wire
+    slots: Slots
+    staging: memory.Staging
+    spinner: Spinner
+
+
 class Outbound(ABC):
     """One block of a message."""
 
-    def __init__(
-        self, block: Block, parts: Sequence[Part], copy: bool, wire: Wire, slots: Slots
-    ) -> None:
+    _slot: Slot | None = None
+    _busy: asyncio.Future[Any] | None = None
+    """The last copy that was started. Until it is done, its source and target are held."""
+
+    def __init__(self, block: Block, parts: Sequence[Part], copy: bool, ways: Ways) -> None:
         self.size = block.size
         self._spans = block.spans
         self._parts = parts
         self._lazy = not copy
-        self._wire = wire
-        self._slots = slots
-        self._slot: Slot | None = None
-        self._busy: asyncio.Future[Any] | None = None
-        """The last copy that was started. Until it is done, its source and target are held."""
+        self._wire, self._slots, self._staging, self._spinner = ways
 
     @abstractmethod
     def capture(self) -> None:
         """The first thing that `send` does."""
+
+    @abstractmethod
+    def at_once(self, channel: int) -> bytes | None:
+        """In place of `steps`: the whole block's frame, if there is next to nothing to wait for."""
+
+    def defer(self) -> None:  # noqa: B027
+        """The block won't leave `at_once`. `send` calls this before anything else is enqueued."""
 
     def stop_borrowing(self, push: Callable[[], None]) -> None:  # noqa: B027
         """The last thing that `send` does, if it promised a copy. `push` feeds the socket."""
@@ -77,18 +92,22 @@ class Outbound(ABC):
         copying.add_done_callback(_see_error)
         return copying
 
-    def _lend(self, channel: int, nbytes: int) -> None:
-        assert self._slot is not None
-        self._slots.lend(self._slot, channel, nbytes)
-        self._slot = None
+    def _lend(self, channel: int, nbytes: int) -> bytes:
+        slot, self._slot = self._slot, None
+        assert slot is not None
+        return self._slots.lend(slot, channel, nbytes)
 
     def _write(self, channel: int, view: memoryview) -> None:
-        memory.counters["socket_bytes"] += len(view)
-        header = HEADER.pack(len(view), DATA, 0, 0, channel)
+        header = _data_header(channel, len(view))
         if len(view) <= INLINE:
             self._wire.gather(header + view)
         else:
             self._wire.write_view(header, view)
+
+
+def _data_header(channel: int, nbytes: int) -> bytes:
+    memory.counters["socket_bytes"] += nbytes
+    return HEADER.pack(nbytes, DATA, 0, 0, channel)
 
 
 def _see_error(copying: asyncio.Future[Any]) -> None:
@@ -109,6 +128,9 @@ class HostOutbound(Outbound):
             self._slot = self._slots.take(self.size, False)
         if self._slot is not None:
             self._pack(self._target())
+
+    def at_once(self, channel: int) -> bytes | None:
+        return None if self._slot is None else self._lend(channel, self.size)
 
     def _target(self) -> memoryview:
         self._owned = True
@@ -166,7 +188,7 @@ class HostOutbound(Outbound):
             else:
                 self._pack(self._target())
         if self._slot is not None:
-            self._lend(channel, self.size)
+            self._wire.gather(self._lend(channel, self.size))
         while self._rest:
             chunk, self._rest = self._rest[:CHUNK], self._rest[CHUNK:]
             self._write(channel, chunk)
@@ -184,54 +206,81 @@ class DeviceOutbound(Outbound):
     them, else through pinned memory and the socket.
     """
 
-    _staged: tuple[torch.Tensor, memoryview] | None = None
+    _staged: memory.Pinned | None = None
     _source: torch.Tensor | None = None
+    _captured: tuple[_device.Stream, _device.Event] | None = None
+    """The end of the capturing copies, until something waits for it."""
 
     def capture(self) -> None:
         backend, device = _device.backend, self._parts[0].device
         assert device is not None
         self._index = device
         stream = backend.current_stream(device)
-        if self.size > INLINE:
-            self._slot = self._slots.take(self.size, True)
-        with neutral(), backend.polling():
-            if self._slot is not None:
-                self._pack(self._slot.memory, clear=False)
-            elif self.size <= CHUNK:
-                self._staged = memory.pinned(self.size)
-                self._pack(self._staged[0], clear=True)
-            elif self._lazy and self._is_flat():
-                self._source = self._parts[0].tensor.view(-1).view(torch.uint8)
-            else:
-                self._source = backend.empty(self.size, device)
-                self._pack(self._source, clear=True)
-        for part in self._parts:
-            if part.device is not None and part.device != device:
-                backend.order(stream, backend.current_stream(part.device))
-        self._watch(Fence(stream))
+        slot = self._slots.take(self.size, True) if self.size > INLINE else None
+        try:
+            with neutral():
+                if slot is not None:
+                    self._pack(slot.memory, stream, clear=False)
+                elif self.size <= CHUNK:
+                    self._staged = self._staging.take(self.size)
+                    self._pack(self._staged[0], stream, clear=True)
+                elif self._lazy and self._is_flat():
+                    self._source = self._parts[0].tensor.view(-1).view(torch.uint8)
+                else:
+                    with backend.polling():
+                        self._source = backend.empty(self.size, device)
+                    self._pack(self._source, stream, clear=True)
+        finally:
+            # Even after a failure some copies may be enqueued. With no event, the slot is given up.
+            for part in self._parts:
+                if part.device is not None and part.device != device:
+                    backend.order(stream, backend.current_stream(part.device))
+            self._captured = stream, backend.record(stream)
+            self._slot = slot
 
-    def _pack(self, target: torch.Tensor, clear: bool) -> None:
-        if clear and sum(part.nbytes for part in self._parts) < self.size:
-            target.zero_()
-        backend = _device.backend
-        for part, (start, end) in zip(self._parts, self._spans, strict=True):
+    def _pack(self, target: torch.Tensor, stream: _device.Stream, clear: bool) -> None:
+        backend, parts = _device.backend, self._parts
+        if clear and (len(parts) > 1 or not parts[0].nbytes):
+            target.zero_()  # The gaps may hold another peer's data.
+        for part, (start, end) in zip(parts, self._spans, strict=True):
             if start == end:
                 continue
             if part.tensor.is_contiguous() and part.device == self._index:
-                stream = backend.current_stream(self._index)
                 backend.copy_bytes(target, start, part.tensor, 0, end - start, stream)
             else:
-                copy_elements(target[start:end], part.tensor)
+                with backend.polling():
+                    copy_elements(target[start:end], part.tensor)
+
+    def at_once(self, channel: int) -> bytes | None:
+        assert self._captured is not None
+        if self._fits_a_frame() and self._spinner.outwait(self._captured[1]):
+            return self._last_frame(channel)
+        return None
+
+    def defer(self) -> None:
+        if self._captured is not None:
+            self._watch(fence(*self._captured))
+            self._captured = None
+
+    def _fits_a_frame(self) -> bool:
+        return self._slot is not None or self.size <= INLINE
+
+    def _last_frame(self, channel: int) -> bytes:
+        staged, self._staged = self._staged, None
+        if staged is None:
+            return self._lend(channel, self.size)
+        frame = _data_header(channel, self.size) + staged[1][: self.size]
+        self._staging.put(staged)
+        return frame
 
     def steps(self, channel: int) -> Steps:
         yield self._busy
         self._parts = ()
-        if self._slot is not None:
-            self._lend(channel, self.size)
+        if self._fits_a_frame():
+            self._wire.gather(self._last_frame(channel))
         elif self._staged is not None:
-            if self.size > INLINE:
-                yield None
-            self._write(channel, self._staged[1])
+            yield None
+            self._write(channel, self._staged[1][: self.size])
         else:
             self._stream = _device.backend.copy_stream(self._index)
             for start in range(0, self.size, DEVICE_SIZES[-1]):
@@ -242,14 +291,14 @@ class DeviceOutbound(Outbound):
         self._slot = yield from self._slots.acquire(end - start)
         if self._slot is not None:
             yield self._fetch(self._slot.memory, start, end)
-            self._lend(channel, end - start)
+            self._wire.gather(self._lend(channel, end - start))
             return
         ahead: deque[tuple[asyncio.Future[Any], memoryview]] = deque()
         while start < end or ahead:
             while start < end and len(ahead) < STAGED_AHEAD:
                 stop = min(start + CHUNK, end)
-                tensor, view = memory.pinned(stop - start)
-                ahead.append((self._fetch(tensor, start, stop), view))
+                tensor, view = self._staging.take(stop - start)
+                ahead.append((self._fetch(tensor, start, stop), view[: stop - start]))
                 start = stop
             copying, view = ahead.popleft()
             yield copying
@@ -260,4 +309,4 @@ class DeviceOutbound(Outbound):
         assert self._source is not None
         with neutral():
             _device.backend.copy_bytes(target, 0, self._source, start, end, self._stream)
-            return self._watch(Fence(self._stream))
+            return self._watch(fence(self._stream, _device.backend.record(self._stream)))

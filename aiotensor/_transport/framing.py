@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from aiotensor._errors import CodecError
 
@@ -84,7 +85,8 @@ def read_table(payload: bytes) -> tuple[memoryview, Sequence[int]]:
     return memoryview(payload)[_COUNT.size + 8 * count :], sizes
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class Block:
     """A run of parts that travel in one piece of memory, with zeros in the gaps."""
 
     size: int

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -122,13 +123,25 @@ class Grants:
             self._released.append(number)
             # Two threads may append before either looks, so the test is on the head.
             with suppress(IndexError, RuntimeError):
-                if self._released[0] == number:
+                if self._released[0] != number:
+                    return
+                if asyncio._get_running_loop() is self._loop:
+                    self._loop.call_soon(self._announce)
+                else:
                     self._loop.call_soon_threadsafe(self._announce)
 
-    def release(self, slot: Slot) -> None:
-        """The slot's content is no longer needed. On the loop."""
+    def release(self, slot: Slot, first: Callable[[], None] | None = None) -> None:
+        """The slot's content is no longer needed. On the loop.
+
+        A message that `first` sends, or a task that it wakes, takes word of it along.
+        """
         self._released.append(slot.number)
-        self._loop.call_soon(self._announce)
+        try:
+            if first is not None:
+                first()
+        finally:
+            if self._released:
+                self._loop.call_soon(self._announce)
 
     def gather_releases(self) -> None:
         """Let the RELEASE frames that are due leave with the next write."""

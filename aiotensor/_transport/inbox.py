@@ -1,11 +1,10 @@
 """Putting messages together from frames, and keeping each channel's in order."""
 
-import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -28,15 +27,15 @@ class _Incoming:
     channel: int
     meta: bytes
     body: bytes
+    buffers: list[Buffer]
+    blocks: list[framing.Block]
+    """Those not yet wholly here, the next one last."""
     nbytes: int = 0
-    blocks: deque[framing.Block] = field(default_factory=deque)
-    """Those not yet wholly here."""
     device: int | None = None
-    buffers: list[Buffer] = field(default_factory=list)
     filled: int = 0
-    """Of the first block, which is gathered in `view` on the host or `targets` on a device."""
+    """Of the next block, which is gathered in `view` on the host or `targets` on a device."""
     view: memoryview | None = None
-    targets: list[torch.Tensor] = field(default_factory=list)
+    targets: Sequence[torch.Tensor] = ()
     copies: int = 0
     """Device copies that are still running."""
     error: Exception | None = None
@@ -49,6 +48,7 @@ class Inbox:
         self,
         limits: Limits,
         slots: Slots,
+        staging: memory.Staging,
         grants: Grants,
         landing: Landing,
         landed: Callable[[], None],
@@ -58,16 +58,18 @@ class Inbox:
         """By channel: a message whose device copies are running, and those that came after it."""
         self._limits = limits
         self._slots = slots
+        self._staging = staging
         self._grants = grants
         self._landing = landing
         self._landed = landed
         self._arriving: dict[int, _Incoming] = {}
         self._arriving_bytes = 0
-        self._staged: torch.Tensor | None = None
+        self._staged: memory.Pinned | None = None
 
     def message(self, kind: int, channel: int, meta: bytes, body: bytes) -> None:
         if self.held or len(body) > self._limits.max_message_bytes:
-            self._finish(_Incoming(kind, channel, meta, body, error=self._too_large(len(body))))
+            error = self._too_large(len(body))
+            self._finish(_Incoming(kind, channel, meta, body, [], [], error=error))
         else:
             self.arrivals.append((kind, channel, meta, body, ()))
 
@@ -75,7 +77,7 @@ class Inbox:
         if type_ == framing.WHOLE:
             body, parts = framing.read_whole(payload)
             error = self._too_large(len(body) + sum(map(len, parts)))
-            self._finish(_Incoming(kind, channel, meta, body, buffers=list(parts), error=error))
+            self._finish(_Incoming(kind, channel, meta, body, list(parts), [], error=error))
         elif type_ == BEGIN:
             self._begin(kind, channel, meta, payload)
         elif type_ == SLOT:
@@ -108,10 +110,12 @@ class Inbox:
         if channel in self._arriving:
             raise framing.damaged("a message began inside another of its channel")
         body, sizes = framing.read_table(payload)
-        blocks = deque(framing.plan(sizes))
-        message = _Incoming(kind, channel, meta, bytes(body), blocks=blocks)
+        message = _Incoming(kind, channel, meta, bytes(body), [], framing.plan(sizes)[::-1])
         nbytes = len(body) + sum(sizes) % framing.ON_DEVICE
-        laid_out = sum(block.size for block in blocks)
+        laid_out, on_device = 0, False
+        for block in message.blocks:
+            laid_out += block.size
+            on_device |= block.on_device
         message.error = self._too_large(laid_out if laid_out >= framing.ON_DEVICE else nbytes)
         # A message costs memory from its first frame, whatever it declares.
         message.nbytes = laid_out + framing.OVERHEAD * len(sizes) + len(meta) + len(body)
@@ -124,7 +128,7 @@ class Inbox:
         if message.error:
             self._finish(message)
             return
-        if any(block.on_device for block in blocks):
+        if on_device:
             message.device = self._landing.device()
         self._arriving[channel] = message
         self._arriving_bytes = total
@@ -133,17 +137,17 @@ class Inbox:
 
     def _expecting(self, channel: int, nbytes: int) -> _Incoming | None:
         message = self._arriving.get(channel)
-        if message is not None and message.filled + nbytes > message.blocks[0].size:
+        if message is not None and message.filled + nbytes > message.blocks[-1].size:
             raise framing.damaged("more bytes than were declared")
         return message
 
     def data_begins(self, channel: int, nbytes: int) -> memoryview:
         if message := self._expecting(channel, nbytes):
-            block = message.blocks[0]
+            block = message.blocks[-1]
             try:
                 if block.on_device and message.device is not None:
-                    self._staged, view = memory.pinned(nbytes)
-                    return view
+                    self._staged = self._staging.take(nbytes)
+                    return self._staged[1][:nbytes]
                 if message.view is None:
                     message.view = memory.cache.take(block.size)
                 return message.view[message.filled : message.filled + nbytes]
@@ -157,7 +161,7 @@ class Inbox:
             if staged is None:
                 self._advance(message, nbytes)
             else:
-                self._land(message, staged, nbytes, None)
+                self._land(message, staged, nbytes)
 
     def _slot(self, channel: int, number: int, nbytes: int) -> None:
         slot = self._grants.claim(number, nbytes)
@@ -165,57 +169,55 @@ class Inbox:
         if message is None:
             self._grants.release(slot)
             return
-        block = message.blocks[0]
+        block = message.blocks[-1]
         if slot.shape[0] and block.on_device and message.device is not None:
-            self._land(message, slot.memory, nbytes, slot)
+            self._land(message, slot, nbytes)
         elif not slot.shape[0] and not block.on_device and nbytes == block.size:
             message.view = self._grants.lease(slot, nbytes)
             self._advance(message, nbytes)
         else:
             raise framing.damaged("a slot that does not suit its block")
 
-    def _land(
-        self, message: _Incoming, source: torch.Tensor, nbytes: int, slot: Slot | None
-    ) -> None:
+    def _land(self, message: _Incoming, source: Slot | memory.Pinned, nbytes: int) -> None:
         assert message.device is not None
+        tensor = source.memory if isinstance(source, Slot) else source[0]
+        block, copied = message.blocks[-1], partial(self._copied, message, source)
         try:
-            copying = self._landing.copy_out(
-                message.device, message.blocks[0], message.targets, source, message.filled, nbytes
+            message.targets = self._landing.copy_out(
+                message.device, block, message.targets, tensor, message.filled, nbytes, copied
             )
         except (MemoryError, RuntimeError, DeviceError) as error:
-            if slot:
-                self._grants.release(slot)
+            if isinstance(source, Slot):
+                self._grants.release(source)
             self._refuse(message, error)
             return
         message.copies += 1
-        copying.add_done_callback(partial(self._copied, message, source, slot))
         self._advance(message, nbytes)
 
     def _copied(
-        self, message: _Incoming, _: torch.Tensor, slot: Slot | None, copying: asyncio.Future[Any]
+        self, message: _Incoming, source: Slot | memory.Pinned, fault: DeviceError | None
     ) -> None:
         message.copies -= 1
-        error = (
-            DeviceError("the copy was abandoned") if copying.cancelled() else copying.exception()
-        )
-        if isinstance(error, Exception):
-            message.error = error
-        if slot:
-            self._grants.release(slot)
+        if fault is not None:
+            message.error = fault
         if message.channel in self.held:
             self._pass_on(message.channel)
+        if isinstance(source, Slot):
+            self._grants.release(source, self._landed)
+        else:
+            self._staging.put(source)
             self._landed()
 
     def _advance(self, message: _Incoming, nbytes: int) -> None:
         message.filled += nbytes
-        if message.filled < message.blocks[0].size:
+        if message.filled < message.blocks[-1].size:
             return
-        block, view = message.blocks.popleft(), message.view
+        block, view = message.blocks.pop(), message.view
         if view is None:
             message.buffers += message.targets
         else:
             message.buffers += [view[start:end] for start, end in block.spans]
-        message.filled, message.view, message.targets = 0, None, []
+        message.filled, message.view, message.targets = 0, None, ()
         if not message.blocks:
             self._forget(message.channel)
             self._finish(message)

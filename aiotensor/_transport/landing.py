@@ -1,10 +1,13 @@
 """Where received device tensors go, and the copies that take them there."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from aiotensor import _device
-from aiotensor._state import neutral
-from aiotensor._transport.fence import Fence
+from aiotensor._errors import DeviceError
+from aiotensor._state import capture, neutral
+from aiotensor._transport.fence import Watch
 from aiotensor._transport.framing import Block
 
 
@@ -14,14 +17,16 @@ class Landing:
     def __init__(self, device: torch.device | str | int | None) -> None:
         self._chosen = device is not None
         self._index = None if device is None else _device.backend.index(device)
-        self._placement = _device.backend.placement()
+        with neutral():
+            self._state = capture()
+        self.placement = self._state.placement
         self._streams: dict[int, _device.Stream] = {}
 
     def device(self) -> int | None:
         """The device's index, or None for host memory."""
         if self._chosen:
             return self._index
-        if placement := self._placement or _device.backend.placement():
+        if placement := self.placement or _device.backend.placement():
             return placement[0]
         return 0 if _device.backend.device_count() else None
 
@@ -29,28 +34,39 @@ class Landing:
         self,
         device: int,
         block: Block,
-        targets: list[torch.Tensor],
+        targets: Sequence[torch.Tensor],
         source: torch.Tensor,
         at: int,
         nbytes: int,
-    ) -> Fence:
+        copied: Callable[[DeviceError | None], None],
+    ) -> Sequence[torch.Tensor]:
         """Copy `nbytes` of `source`, the block's bytes from `at`, into a tensor for each part.
 
-        `targets` is filled in for the first piece. `source` must live until the result is done.
+        Returns those `targets`, which the first piece makes. `source` must live until `copied`.
         """
         backend = _device.backend
         stream = self._streams.get(device)
         if stream is None:
             stream = self._streams[device] = backend.copy_stream(device)
-        user = self._placement[1][device] if self._placement else backend.current_stream(device)
-        with neutral(), backend.polling():
-            if not targets:
-                with backend.placed(stream):
-                    targets += [backend.empty(end - start, device) for start, end in block.spans]
-                for target in targets:
-                    backend.keep(target, user)
+        with neutral():
+            if not at:
+                with backend.polling(), backend.placed(stream):
+                    targets = [backend.empty(end - start, device) for start, end in block.spans]
+            stop = at + nbytes
             for target, (start, end) in zip(targets, block.spans, strict=True):
-                low, high = max(start, at), min(end, at + nbytes)
+                low, high = max(start, at), min(end, stop)
                 if low < high:
                     backend.copy_bytes(target, low - start, source, low - at, high - at, stream)
-            return Fence(stream)
+            # All that can wait comes after this: the device needs a while to turn to this process.
+            event = backend.record(stream)
+            if not at:
+                self._state.call(_keep_for_current_stream, targets, device)
+        Watch(stream, event, copied)
+        return targets
+
+
+def _keep_for_current_stream(targets: Sequence[torch.Tensor], device: int) -> None:
+    backend = _device.backend
+    stream = backend.current_stream(device)
+    for target in targets:
+        backend.keep(target, stream)

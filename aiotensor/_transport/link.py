@@ -11,12 +11,14 @@ from typing import Protocol
 from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
 from aiotensor._transport.address import Address
+from aiotensor._transport.capture import Ways
 from aiotensor._transport.framing import HEADER, INLINE, MESSAGE, Parser
 from aiotensor._transport.grants import Grants
 from aiotensor._transport.heartbeat import Pulse, heart
 from aiotensor._transport.inbox import Buffer, Inbox
 from aiotensor._transport.landing import Landing
 from aiotensor._transport.limits import Limits
+from aiotensor._transport.memory import Staging
 from aiotensor._transport.outbox import SLICE, Outbox, overloaded
 from aiotensor._transport.slots import Slots
 from aiotensor._transport.sockets import Socket, TlsSocket
@@ -61,6 +63,8 @@ class Link:
         self.address = address
         self.closed = False
         """Whether `send` refuses: the link is closing or lost."""
+        self.placement = landing.placement
+        """On these streams, the device tensors that arrive are safe to use and to free."""
         self._sock = sock
         self._fd = sock.fileno()
         self._limits = limits
@@ -70,10 +74,11 @@ class Link:
         self._wire = wire = Wire(sock, self._progress)
         self._slots = slots = Slots(wire, local)
         self._grants = Grants(wire, local, landing)
-        self._outbox = Outbox(limits, wire, slots, self._progress, self._send_failed)
-        self._inbox = Inbox(limits, slots, self._grants, landing, self._landed)
-        self._parser = Parser(self._inbox)
         self._spinner = Spinner.of(self._loop)
+        ways = Ways(wire, slots, Staging(), self._spinner)
+        self._outbox = Outbox(limits, ways, self._progress, self._send_failed)
+        self._inbox = Inbox(limits, slots, ways.staging, self._grants, landing, self._landed)
+        self._parser = Parser(self._inbox)
         self.expect = self._spinner.expect
         """Hint that a reply is due soon, so that the loop polls briefly."""
         self._pulse = Pulse(limits.heartbeat_timeout, peer_pid)
@@ -114,7 +119,8 @@ class Link:
         if parts or len(body) > self._small or channel in self._outbox.channels:
             self._grants.gather_releases()
             try:
-                self._outbox.send(kind, channel, meta, body, parts, copy)
+                if self._outbox.send(kind, channel, meta, body, parts, copy) and wire.error:
+                    raise self._refusal()
             finally:
                 wire.soon()
             return

@@ -22,6 +22,8 @@ from aiotensor._state import neutral
 from aiotensor._transport.framing import ALIGN, INLINE
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+Pinned: TypeAlias = tuple[torch.Tensor, memoryview]
+"""The same bytes twice. The view keeps them alive too."""
 
 T = TypeVar("T")
 
@@ -50,11 +52,25 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return _ADDRESS_SPACE[start : start + tensor.nbytes]
 
 
-def pinned(nbytes: int) -> tuple[torch.Tensor, memoryview]:
-    """Staging memory from torch's cache, as a tensor and as a view that keeps it alive."""
-    with neutral(), _device.backend.polling():
-        tensor = _device.backend.pinned(nbytes)
-        return tensor, tensor.numpy().data
+class Staging:
+    """Pinned memory from torch's cache. The last small buffer is kept, which saves asking."""
+
+    _spare: Pinned | None = None
+
+    def take(self, nbytes: int) -> Pinned:
+        """At least `nbytes`, with unknown content."""
+        spare = self._spare
+        if spare is not None and nbytes <= len(spare[1]):
+            self._spare = None
+            return spare
+        with neutral(), _device.backend.polling():
+            tensor = _device.backend.pinned(nbytes)
+            return tensor, tensor.numpy().data
+
+    def put(self, pinned: Pinned) -> None:
+        """No copy and no view uses it any more."""
+        if len(pinned[1]) <= INLINE:
+            self._spare = pinned
 
 
 def explain(error: BaseException, side: str) -> AiotensorError:

@@ -6,15 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from aiotensor._codec import Part
 from aiotensor._errors import CodecError, DeviceError, Overloaded
 from aiotensor._transport import framing, memory
-from aiotensor._transport.capture import DeviceOutbound, HostOutbound, Outbound, Steps
+from aiotensor._transport.capture import DeviceOutbound, HostOutbound, Outbound, Steps, Ways
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.slots import Slots
-from aiotensor._transport.wire import Wire
 
 SLICE = 500e-6
 """Seconds of sending or receiving after which the loop gets a turn."""
@@ -37,16 +35,15 @@ class Outbox:
     def __init__(
         self,
         limits: Limits,
-        wire: Wire,
-        slots: Slots,
+        ways: Ways,
         progress: Callable[[], None],
         failed: Callable[[int, int, Exception], None],
     ) -> None:
         self.channels: dict[int, deque[_Outgoing]] = {}
         self.nbytes = 0
         self._limits = limits
-        self._wire = wire
-        self._slots = slots
+        self._ways = ways
+        self._wire = ways.wire
         self._progress = progress
         self._failed = failed
         self._loop = asyncio.get_running_loop()
@@ -56,12 +53,16 @@ class Outbox:
 
     def send(
         self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], copy: bool
-    ) -> None:
+    ) -> bool:
+        """Returns whether the whole message went to the wire in one write."""
         nbytes = self._measure(body, parts)
-        queued = self.nbytes + self._wire.queued - self._wire.written
-        if (self.nbytes or self._wire.blocked) and queued + nbytes > self._limits.max_queued_bytes:
-            raise overloaded(queued, self._limits)
+        if self.nbytes or self._wire.blocked:
+            queued = self.nbytes + self._wire.queued - self._wire.written
+            if queued + nbytes > self._limits.max_queued_bytes:
+                raise overloaded(queued, self._limits)
+        first = channel not in self.channels
         blocks: list[Outbound] = []
+        rest = b"" if first else None
         if not parts:
             length = len(meta) + len(body)
             opening = framing.HEADER.pack(length, framing.MESSAGE, kind, len(meta), channel)
@@ -71,23 +72,31 @@ class Outbox:
             opening = framing.whole(kind, channel, meta, body, views)
         else:
             sizes = [p.nbytes if p.device is None else p.nbytes | framing.ON_DEVICE for p in parts]
-            opening = framing.begin(kind, channel, meta, body, sizes)
-            at = 0
-            for block in framing.plan(sizes):
-                run = parts[at : (at := at + len(block.spans))]
-                outbound = DeviceOutbound if block.on_device else HostOutbound
-                blocks.append(outbound(block, run, copy, self._wire, self._slots))
-        if not blocks and channel not in self.channels:
-            self._wire.write(opening)
-            return
+            try:
+                at = 0
+                for block in framing.plan(sizes):
+                    run = parts[at : (at := at + len(block.spans))]
+                    outbound = DeviceOutbound if block.on_device else HostOutbound
+                    blocks.append(outbound(block, run, copy, self._ways))
+                    blocks[-1].capture()
+                opening = framing.begin(kind, channel, meta, body, sizes)
+                rest = blocks[0].at_once(channel) if first and len(blocks) == 1 else None
+            except BaseException as error:
+                for outgoing in blocks:
+                    outgoing.defer()
+                    outgoing.discard()
+                _raise_explained(error)
+        if rest is not None:
+            self._wire.write(opening + rest)
+            return True
+        for outgoing in blocks:
+            outgoing.defer()
         message = _Outgoing(kind, channel, opening, blocks, nbytes + len(meta) + framing.OVERHEAD)
         queue = self.channels.setdefault(channel, deque())
         queue.append(message)
         self.nbytes += message.nbytes
         try:
-            for outgoing in blocks:
-                outgoing.capture()
-            if len(queue) == 1:
+            if first:
                 self._advance(message)
                 self.pump()
             if copy and queue and queue[-1] is message:
@@ -99,16 +108,17 @@ class Outbox:
                 self._drop(queue.pop())
                 if not queue:
                     del self.channels[channel]
-            if isinstance(error, MemoryError | RuntimeError):
-                raise memory.explain(error, "sender") from error
-            raise
+            _raise_explained(error)
+        return False
 
     def _measure(self, body: bytes, parts: Sequence[Part]) -> int:
         if len(body) > framing.INLINE:
             raise CodecError(f"a body of {len(body):,} bytes is over {framing.INLINE:,}")
         if len(parts) > framing.MAX_PARTS:
             raise CodecError(f"one message can hold {framing.MAX_PARTS:,} tensors: split it")
-        nbytes = len(body) + sum(part.nbytes for part in parts)
+        nbytes = len(body)
+        for part in parts:
+            nbytes += part.nbytes
         if nbytes > self._limits.max_message_bytes:
             raise CodecError(
                 f"a message of {nbytes:,} bytes is over the sender's "
@@ -210,6 +220,12 @@ class Outbox:
                 message = queue.pop()
                 message.steps = None
                 self._drop(message)
+
+
+def _raise_explained(error: BaseException) -> NoReturn:
+    if isinstance(error, MemoryError | RuntimeError):
+        raise memory.explain(error, "sender") from error
+    raise error
 
 
 def _is_plain(part: Part) -> bool:

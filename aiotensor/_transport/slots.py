@@ -8,6 +8,7 @@ The receiver owns every slot, so what it has received outlives the sender.
 import asyncio
 import os
 import socket
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Generator
 from contextlib import suppress
@@ -72,12 +73,12 @@ class Slots:
 
     def take(self, nbytes: int, on_device: bool) -> Slot | None:
         """A free slot for `nbytes`. If there is none, ask for one, to have it next time."""
-        shapes = _shapes(nbytes, on_device)
-        for shape in shapes:
-            if free := self._free.get(shape):
+        sizes = _sizes(nbytes, on_device)
+        for size in sizes:
+            if free := self._free.get((on_device, size)):
                 return free.pop()
-        if shapes and monotonic() >= self._ask_from[on_device]:
-            shape = shapes[0]
+        if sizes and monotonic() >= self._ask_from[on_device]:
+            shape = on_device, sizes[0]
             enough = on_device and self._owned[shape] + self._asked[shape] >= DEVICE_SLOTS
             if not enough and self._asked.total() < MAX_WANTS:
                 self._asked[shape] += 1
@@ -87,7 +88,7 @@ class Slots:
 
     def acquire(self, nbytes: int) -> Generator[asyncio.Future[None], None, Slot | None]:
         """Wait for a device slot, for as long as the peer is sure to answer with one."""
-        shapes = _shapes(nbytes, True)
+        shapes = [(True, size) for size in _sizes(nbytes, True)]
         while not any(self._free.get(shape) for shape in shapes):
             if not self._asked[shapes[0]]:
                 self.take(nbytes, True)
@@ -101,13 +102,13 @@ class Slots:
         self._filling.add(slot)
         return slot
 
-    def lend(self, slot: Slot, channel: int, nbytes: int) -> None:
-        """Announce a slot whose copy is done."""
+    def lend(self, slot: Slot, channel: int, nbytes: int) -> bytes:
+        """The frame that announces a slot whose copy is done. It must be sent."""
         slot.recent = True
         self._filling.discard(slot)
         self._lent[slot.number] = slot
         memory.counters["device_ipc_bytes" if slot.shape[0] else "shared_memory_bytes"] += nbytes
-        self._wire.gather(frame(SLOT, channel, PIECE.pack(slot.number, nbytes)))
+        return frame(SLOT, channel, PIECE.pack(slot.number, nbytes))
 
     def put(self, slot: Slot) -> None:
         """Make a slot that nothing is writing to free again."""
@@ -216,11 +217,11 @@ class Slots:
         self._free.clear()
 
 
-def _shapes(nbytes: int, on_device: bool) -> list[Shape]:
+def _sizes(nbytes: int, on_device: bool) -> list[int]:
     """The slots that suit a block, best first. A host slot stays with the receiver, so it fits."""
     if on_device:
-        return [(True, size) for size in DEVICE_SIZES if size >= nbytes]
-    return [(False, memory.size_class(nbytes))]
+        return DEVICE_SIZES[bisect_left(DEVICE_SIZES, nbytes) :]
+    return [memory.size_class(nbytes)]
 
 
 def _dispose(slots: list[Slot]) -> None:

@@ -5,13 +5,17 @@ import contextvars
 import weakref
 from time import monotonic, thread_time
 
+from aiotensor import _device
 from aiotensor._futures.lanes import at_work
 
 WINDOW = 400e-6
 """How long the loop stays awake for the next message."""
 DEVICE_WINDOW = 2e-3
 """The same while device tensors travel: a GPU takes 150 µs to turn to another process."""
+COPY_WINDOW = 80e-6
+"""How long a sender may hold the loop for its device copy. The poller's way costs about as much."""
 _LONGEST_REST = 4095
+_LONGEST_COPY_REST = 63
 _TOLERATED = 3e-6
 """Seconds off the core, for each message caught, up to which the core counts as ours."""
 
@@ -34,6 +38,7 @@ class Spinner:
         self._window = WINDOW
         self._quick = self._late = False
         self._catches = self._rest = self._penalty = 0
+        self._copy_rest = self._copy_penalty = 0
 
     @staticmethod
     def of(loop: asyncio.AbstractEventLoop) -> "Spinner":
@@ -55,6 +60,25 @@ class Spinner:
     def expect_device(self) -> None:
         """A device copy has started, so the next messages will be slower to come."""
         self._window, self._device_at = DEVICE_WINDOW, monotonic()
+
+    def outwait(self, event: _device.Event) -> bool:
+        """Whether a copy's event fires within `COPY_WINDOW`.
+
+        One that is behind kernels won't, so each miss doubles the chances that are passed over.
+        """
+        if self._copy_rest:
+            self._copy_rest -= 1
+            return False
+        self.expect_device()
+        backend, until = _device.backend, self._device_at + COPY_WINDOW
+        with backend.polling():
+            while not backend.query(event):
+                if monotonic() > until:
+                    self._copy_penalty = min(2 * self._copy_penalty + 1, _LONGEST_COPY_REST)
+                    self._copy_rest = self._copy_penalty
+                    return False
+        self._copy_penalty = 0
+        return True
 
     def heard(self) -> None:
         """A message came."""

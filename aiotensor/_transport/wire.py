@@ -63,8 +63,11 @@ class Wire:
             if not self._due:
                 self.soon()
             return
-        sent = 0
-        if data and not self._gathered:
+        if self._gathered:
+            data = b"".join((*self._gathered, data))
+            self._gathered.clear()
+        if data:
+            sent = 0
             with self._lock:
                 if self._open and not self._backlog:
                     try:
@@ -77,8 +80,6 @@ class Wire:
                         self.burst_ends = monotonic() + BURST
                         return
                 self._backlog.append(data[sent:])
-        else:
-            self._gathered.append(data)
         self.flush()
         self.burst_ends = monotonic() + BURST
 

@@ -7,8 +7,7 @@ import torch
 
 from aiotensor import DeviceError, Overloaded
 from aiotensor._device.simulated import SimulatedDevices
-from aiotensor._futures.future import Future
-from aiotensor._transport import capture, landing, memory, slots, stats
+from aiotensor._transport import capture, landing, memory, slots, spin, stats
 from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
 
 
@@ -104,14 +103,82 @@ async def test_nothing_is_announced_or_delivered_before_its_copy_is_done(sim, ne
     await receiver.lost
 
 
-@pytest.mark.parametrize("module", [capture, landing])
-async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, module):
-    def done(stream):
-        (future := Future()).set_host_result(None)
-        return future
+def no_fence(stream, event):
+    (done := asyncio.Future()).set_result(None)
+    return done
 
-    monkeypatch.setattr(module, "Fence", done)
+
+def no_watch(stream, event, fired):
+    asyncio.get_running_loop().call_soon(fired, None)
+
+
+async def pair_with_a_free_slot(sim, net):
     sender, receiver = await net.pair()
+    sender.send(sim.tensor(noise(2 * MiB)))
+    await receiver.next()
+    await until(lambda: not sender.link._slots._lent)
+    return sender, receiver
+
+
+@pytest.mark.parametrize("size", [KiB, 2 * MiB])
+async def test_a_quick_copy_leaves_before_send_returns_and_a_slow_one_later(sim, net, size):
+    sender, receiver = await pair_with_a_free_slot(sim, net)
+    for seed, quick in enumerate([True, False]):
+        sim.auto = quick
+        with sim.use(sim.stream()):
+            sender.send(tensor := sim.tensor(noise(size, seed)))
+            tensor.zero_()
+        assert sender.link.unsent(1) != quick
+        sim.auto = True
+        assert torch.equal((await receiver.tensors())[0].cpu(), noise(size, seed))
+        await until(lambda: not sender.link._slots._lent)
+
+
+async def test_copies_that_are_behind_kernels_seldom_hold_the_loop(sim, net, monkeypatch):
+    sender, _ = await net.pair()
+    sim.auto, queried = False, []
+    monkeypatch.setattr(sim, "query", lambda event: queried.append(event) or False)
+    for channel in range(200):
+        sender.send(sim.tensor(noise(KiB)), channel=channel)
+    assert 0 < len(set(map(id, queried))) < 10
+
+
+async def test_reused_staging_keeps_small_messages_apart(sim, net):
+    sender = await net.connect(await net.listen(None, Echo))
+    sizes = [4 * KiB, 100, 0, 64 * KiB, 1, 3 * KiB]
+    for sim.auto in True, False, True:
+        for seed, size in enumerate(sizes):
+            sender.send(sim.tensor(noise(size, seed)), sim.tensor(noise(size // 9, seed)))
+        sim.auto = True
+        for seed, size in enumerate(sizes):
+            first, second = await sender.tensors()
+            assert torch.equal(first.cpu(), noise(size, seed))
+            assert torch.equal(second.cpu(), noise(size // 9, seed))
+
+
+async def test_a_half_captured_messages_slot_waits_for_its_copies(sim, net, monkeypatch):
+    def full(target, source):
+        raise torch.OutOfMemoryError("full")
+
+    sender, receiver = await pair_with_a_free_slot(sim, net)
+    monkeypatch.setattr(capture, "copy_elements", full)
+    sim.auto = False
+    with sim.use(sim.stream()), pytest.raises(Overloaded):
+        sender.send(sim.tensor(noise(100 * KiB)), sim.tensor(noise(KiB))[::2])
+    with sim.use(sim.stream()):
+        sender.send(sim.tensor(noise(2 * MiB, 1)))
+    sim.auto = True
+    assert torch.equal((await receiver.tensors())[0].cpu(), noise(2 * MiB, 1))
+
+
+@pytest.mark.parametrize("wait", ["brief", "sender's", "receiver's"])
+async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, wait):
+    sender, receiver = await pair_with_a_free_slot(sim, net)
+    monkeypatch.setattr(spin.Spinner, "outwait", lambda self, event: wait == "brief")
+    if wait == "sender's":
+        monkeypatch.setattr(capture, "fence", no_fence)
+    elif wait == "receiver's":
+        monkeypatch.setattr(landing, "Watch", no_watch)
     sender.send(sim.tensor(noise(2 * MiB)))
     (await receiver.tensors())[0].cpu()
     assert sim.races
@@ -135,10 +202,7 @@ async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net,
 
 
 async def test_a_withdrawn_messages_slot_is_not_reused_while_its_copy_runs(sim, net):
-    sender, receiver = await net.pair()
-    sender.send(sim.tensor(noise(2 * MiB)))
-    await receiver.next()
-    await until(lambda: not sender.link._slots._lent)
+    sender, receiver = await pair_with_a_free_slot(sim, net)
     sim.auto = False
     for seed in range(2):
         with sim.use(sim.stream()):

@@ -168,7 +168,7 @@ def test_a_declared_length_allocates_nothing_large(data, type_, length):
 def test_a_plan_keeps_parts_aligned_apart_and_in_small_company(parts):
     blocks = framing.plan([size | ON_DEVICE * on_device for size, on_device in parts])
     assert [(b - a, block.on_device) for block in blocks for a, b in block.spans] == parts
-    for size, _, spans in blocks:
+    for size, spans in ((block.size, block.spans) for block in blocks):
         assert all(start % 64 == 0 and end <= size for start, end in spans)
         assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
         assert len(spans) == 1 or size <= framing.PACK
