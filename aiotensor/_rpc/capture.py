@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import Part
+from aiotensor._codec import Codec, Part, bytes_of
+from aiotensor._state import neutral
 from aiotensor._transport import memory
-from aiotensor._transport.capture import _copy_elements
+from aiotensor._transport.capture import copy_elements
 
 
 class Captured(NamedTuple):
@@ -16,6 +17,12 @@ class Captured(NamedTuple):
 
     body: bytes
     parts: list[Part]
+
+
+def capture_value(codec: Codec, value: object) -> Captured:
+    with neutral():
+        body, parts = codec.encode(value)
+        return Captured(body, copy_parts(parts))
 
 
 def copy_parts(parts: Sequence[Part]) -> list[Part]:
@@ -30,10 +37,10 @@ def _copy(part: Part) -> torch.Tensor:
         view = memory.cache.take(part.nbytes)
         target = torch.frombuffer(view, dtype=torch.uint8)
         if part.tensor.is_contiguous():
-            memory.copy(view, memory.bytes_of(part.tensor))
+            memory.copy(view, bytes_of(part.tensor))
             return target
     if part.nbytes:
-        _copy_elements(target, part.tensor)
+        copy_elements(target, part.tensor)
     return target
 
 
