@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
@@ -33,6 +34,10 @@ _OPAQUE = (
     threading.Thread,
 )
 
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_NO_OVERRIDES = torch.nn.Parameter.__torch_function__
+_without_overrides: Any = torch.Tensor.__torch_function__
+
 _SPARSE_PIECES: dict[torch.layout, tuple[Callable[[torch.Tensor], torch.Tensor], ...]] = {
     torch.sparse_coo: (torch.Tensor._indices, torch.Tensor._values),
     torch.sparse_csr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
@@ -55,9 +60,25 @@ def _contents(item: Any) -> Iterable[Any]:
     return held
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _memory_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Tensors on the memory of any other. Only dense ones can be recorded on a stream."""
+    if tensor.layout is not torch.strided:
+        return [piece(tensor) for piece in _SPARSE_PIECES.get(tensor.layout, ())]
+    storage = tensor.untyped_storage()
+    if storage.device.type == "meta" or not storage.data_ptr():
+        return []
+    if type(tensor).__torch_function__ is _NO_OVERRIDES and _is_dense(tensor):
+        return [tensor]
+    return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)]
+
+
 def find_arrays(value: object) -> list[Any]:
-    """The dense tensors and CuPy arrays whose memory `value` holds, each once."""
-    if type(value) is torch.Tensor and value.layout is torch.strided:
+    """Dense tensors and CuPy arrays on all the memory that `value` holds."""
+    if type(value) is torch.Tensor and _is_dense(value):
         return [value]
     if type(value) in _ATOMS:
         return []
@@ -74,12 +95,12 @@ def find_arrays(value: object) -> list[Any]:
         if issubclass(kind, torch.Tensor):
             if kind is not torch.Tensor:
                 stack += vars(item).values()
-            if hasattr(kind, "__tensor_flatten__"):
-                continue  # A wrapper has no memory of its own.
-            if item.layout is torch.strided:
+            if kind in _ORDINARY and _is_dense(item):
                 found.append(item)
-            else:
-                found += (piece(item) for piece in _SPARSE_PIECES.get(item.layout, ()))
+            elif not hasattr(kind, "__tensor_flatten__"):
+                # A wrapper has no memory of its own, and says so or raises.
+                with suppress(Exception):
+                    found += _without_overrides(_memory_of, (), (item,))
         elif issubclass(kind, cupy_array):
             found.append(item)
         else:
@@ -108,14 +129,37 @@ class Tree:
                             self._items[id(held)] = held
                             stack.append(held)
 
+    def modules(self) -> list[torch.nn.Module]:
+        """The modules in the value."""
+        items: Iterable[Any] = self._items.values()
+        return [item for item in items if issubclass(type(item), torch.nn.Module)]
+
     def rebuild(self, replacements: Mapping[int, object]) -> Any:
-        """Copy only what leads to a leaf whose `id` is in `replacements`; share the rest."""
+        """Copy only what leads to a leaf whose `id` is in `replacements`; share the rest.
+
+        A module that is copied shares no submodule and no table of hooks: `eval()` on the copy
+        must not reach the original's dropout.
+        """
         if id(self._value) in replacements:
             return replacements[id(self._value)]
         memo: dict[int, Any] = {**self._items, **replacements}
         stack = list(replacements)
         while stack:
             for holder in self._holders.get(stack.pop(), ()):
-                if memo.pop(holder, None) is not None:
+                if (copied := memo.pop(holder, None)) is not None:
                     stack.append(holder)
+                    if issubclass(type(copied), torch.nn.Module):
+                        _unshare(copied, memo, stack)
         return copy.deepcopy(self._value, memo)
+
+
+def _unshare(module: torch.nn.Module, memo: dict[int, Any], stack: list[int]) -> None:
+    """Take the tables and children of `module` out of `memo`, and theirs, so they are copied."""
+    for table in vars(module).values():
+        if isinstance(table, dict | set) and memo.pop(id(table), None) is not None:
+            stack.append(id(table))
+    for child in module.children():
+        if memo.pop(id(child), None) is not None:
+            stack.append(id(child))
+            memo.pop(id(vars(child)), None)
+            _unshare(child, memo, stack)

@@ -1,86 +1,35 @@
 """Simulated devices, whose work stays pending until a test advances it."""
 
 import asyncio
-import itertools
 import secrets
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
 from aiotensor import _device
-from aiotensor._device.base import Backend, Event, Placement, Stream
-from aiotensor._device.simulated_ledger import Access, Block, Clock, Queue, here, merge
+from aiotensor._device.base import Stream
+from aiotensor._device.simulated_ledger import Access, Block, Clock, here, merge
+from aiotensor._device.simulated_streams import SimulatedStream, SimulatedStreams
 from aiotensor._device.simulated_tensor import SimulatedTensor, home, plain
-from aiotensor._errors import DeviceError
-
-_KIND = 20  # torch's number for the "privateuseone" device type
 
 
-@dataclass(frozen=True)
-class SimulatedEvent:
-    """A point in a simulated stream."""
-
-    device: int
-    clock: Clock
-
-
-@dataclass(frozen=True)
-class SimulatedStream:
-    """A simulated stream."""
-
-    sim: "SimulatedDevices"
-    key: Stream
-
-    @property
-    def device(self) -> torch.device:
-        return self.sim.device(self.key[1])
-
-    def record_event(self) -> SimulatedEvent:
-        event: SimulatedEvent = self.sim.record(self.key)
-        return event
-
-    def wait_event(self, event: SimulatedEvent) -> None:
-        self.sim.wait(self.key, event)
-
-    def wait_stream(self, other: "SimulatedStream") -> None:
-        self.sim.order(self.key, other.key)
-
-    def synchronize(self) -> None:
-        self.sim.synchronize(self.record_event())
-
-
-class SimulatedDevices(Backend):
+class SimulatedDevices(SimulatedStreams):
     """Several devices for tests. Inside `with SimulatedDevices() as sim:` aiotensor uses them.
 
     The block's end raises `AssertionError` if `races` is not empty.
     """
 
-    name = "simulated"
-    type = "privateuseone"
     tensor_type = SimulatedTensor
-    signal_types = (SimulatedEvent, SimulatedStream)
 
     def __init__(self, count: int = 2, *, auto: bool = False) -> None:
-        super().__init__()
-        self.auto = auto
-        """If true, work finishes as soon as someone asks whether it has."""
+        super().__init__(count, auto)
         self.races: list[str] = []
         """Each read, write or reuse of memory that lacked a wait, with both places."""
-        self._default = (0, tuple((0, index, _KIND) for index in range(count)))
-        self._thread = threading.local()
-        self._lock = threading.RLock()
-        self._ids = itertools.count(1)
-        self._queues: defaultdict[Stream, Queue] = defaultdict(Queue)
-        self._seen_by_host: Clock = {}
         self._returned: defaultdict[Stream, list[tuple[Block, str, Clock]]] = defaultdict(list)
-        self._found_pending = 0
-        self._faulted: set[int] = set()
         self._shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self._exit = ExitStack()
 
@@ -126,61 +75,6 @@ class SimulatedDevices(Backend):
 
     # The backend
 
-    def device_count(self) -> int:
-        return len(self._default[1])
-
-    def active_devices(self) -> list[int]:
-        return sorted({self.current_device(), *(key[1] for key in list(self._queues))})
-
-    def placement(self) -> tuple[int, tuple[Stream, ...]]:
-        return getattr(self._thread, "placement", self._default)
-
-    def place(self, placement: Placement) -> None:
-        before = self.placement()
-        self._thread.placement = placement = placement or self._default
-        for stream in set(placement[1]).difference(before[1]):
-            self._became_current(stream)
-
-    def current_device(self) -> int:
-        return self.placement()[0]
-
-    def current_stream(self, device: int) -> Stream:
-        return self.placement()[1][device]
-
-    def new_stream(self, device: int) -> Stream:
-        return (next(self._ids), device, _KIND)
-
-    def public_stream(self, stream: Stream) -> SimulatedStream:
-        return SimulatedStream(self, stream)
-
-    def record(self, stream: Stream) -> Event:
-        with self._lock:
-            return SimulatedEvent(stream[1], dict(self._step(stream).clock))
-
-    def query(self, event: Event) -> bool:
-        with self._lock:
-            if self.auto:
-                self._finish(event.clock)
-            late = [key for key, step in event.clock.items() if self._queues[key].finished < step]
-            self._check(event.device, *(key[1] for key in late))
-            self._found_pending += bool(late)
-            if not late:
-                merge(self._seen_by_host, event.clock)
-            return not late
-
-    def synchronize(self, event: Event) -> None:
-        with self._lock:
-            self._finish(event.clock)
-            self.query(event)
-
-    def wait(self, stream: Stream, event: Event) -> None:
-        with self._lock:
-            merge(self._step(stream).clock, event.clock)
-
-    def adopt(self, signal: Any) -> tuple[int, Event]:
-        event = signal.record_event() if isinstance(signal, SimulatedStream) else signal
-        return event.device, event
-
     def device_of(self, array: Any) -> int | None:
         return array.device.index if isinstance(array, SimulatedTensor) else None
 
@@ -204,7 +98,8 @@ class SimulatedDevices(Backend):
         return memory
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
-        return hasattr(tensor.untyped_storage(), "pinned_in_simulation")
+        strided = tensor.layout is torch.strided
+        return strided and hasattr(tensor.untyped_storage(), "pinned_in_simulation")
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         memory, handle = self.empty(nbytes, device), secrets.token_bytes(16)
@@ -256,7 +151,7 @@ class SimulatedDevices(Backend):
         data, into = plain(source).clone(), plain(target)
         if to is None:
             assert origin is not None
-            self.launch(origin, [source], [], not non_blocking, lambda: _overwrite(into, data))
+            self.launch(origin, [source], [], not non_blocking, _late_write(into, data))
             return
         into.copy_(data)
         if origin is not None:
@@ -277,25 +172,6 @@ class SimulatedDevices(Backend):
         found = home(tensor)
         assert found is not None
         return found[1]
-
-    def _check(self, *devices: int) -> None:
-        for device in self._faulted.intersection(devices):
-            raise DeviceError(f"{self.device(device)} faulted (a simulated fault)")
-
-    def _step(self, stream: Stream) -> Queue:
-        self._check(stream[1])
-        queue = self._queues[stream]
-        merge(queue.clock, self._seen_by_host)
-        queue.clock[stream] = queue.clock.get(stream, 0) + 1
-        return queue
-
-    def _finish(self, clock: Clock) -> None:
-        for stream, step in list(clock.items()):
-            if stream[1] not in self._faulted:
-                queue = self._queues[stream]
-                queue.finished = max(queue.finished, step)
-                while queue.effects and queue.effects[0][0] <= step:
-                    queue.effects.popleft()[1]()
 
     def _freed(self, block: Block) -> None:
         if block.stream is None or self._faulted:
@@ -330,6 +206,13 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1).contiguous().view(torch.uint8)
 
 
-def _overwrite(target: torch.Tensor, data: torch.Tensor) -> None:
-    with torch.inference_mode():
-        target.copy_(data)
+def _late_write(target: torch.Tensor, data: torch.Tensor) -> Callable[[], None]:
+    """Like a real copy, it holds the target's memory but no tensor on it."""
+    where = target.untyped_storage(), target.storage_offset(), target.shape, target.stride()
+    dtype = target.dtype
+
+    def write() -> None:
+        with torch.inference_mode():
+            torch.empty(0, dtype=dtype, device="cpu").set_(*where).copy_(data)
+
+    return write

@@ -52,25 +52,25 @@ def feed(future: Future[Any], source: Any) -> None:
         )
     if isinstance(source, _device.backend.signal_types):
         try:
-            future._publish(capture_signal(source))
+            future.publish(capture_signal(source))
         except DeviceError as error:
-            future._fail(error)
+            future.fail(error)
     elif isinstance(source, torch.Future):
         # Unlike `value`, `wait` orders the callback's streams after the torch future's events.
         source.add_done_callback(lambda done: settle(future, done.wait))
     elif isinstance(source, _WORK):
         follow_work(source, future, partial(settle, future))
     elif isinstance(source, concurrent.futures.Future):
-        future._depend(source)
+        future.pass_cancel_to(source)
         source.add_done_callback(partial(_copy_result, future, capture()))
     elif asyncio.isfuture(source):
         loop = source.get_loop()
-        future._depend(_Canceller(partial(on_loop, loop, source.cancel)))
+        future.pass_cancel_to(_Canceller(partial(on_loop, loop, source.cancel)))
         on_loop(loop, source.add_done_callback, partial(_copy_result, future, capture()))
     else:
         task = start_task(_await(future, source), capture(), loop=future.get_loop())
         task.add_done_callback(partial(_abandon, future, source))
-        future._depend(task)
+        future.pass_cancel_to(task)
 
 
 class _Canceller:
@@ -85,14 +85,14 @@ def settle(future: Future[Any], get: Callable[[], Any]) -> None:
     except BaseException as error:
         future.set_exception(error)
     else:
-        _resolve(future, value, covers_stream=False)
+        _resolve(future, value, None)
 
 
-def _resolve(future: Future[Any], value: Any, covers_stream: bool) -> None:
-    if is_pending(value):
+def _resolve(future: Future[Any], value: Any, awaited: object) -> None:
+    if value is not awaited and is_pending(value):
         on_loop(future.get_loop(), capture().call, future.follow, value)
     else:
-        future.set_result(value, covers_stream=covers_stream)
+        future.set_result(value, covers_stream=awaited is not None)
 
 
 def _copy_result(future: Future[Any], state: State, source: Any) -> None:
@@ -113,7 +113,7 @@ async def _await(future: Future[Any], source: Awaitable[Any]) -> None:
         future.set_exception(error)
     else:
         # Inside the task, where the awaitable's streams are still current.
-        _resolve(future, value, covers_stream=True)
+        _resolve(future, value, source)
 
 
 def _abandon(future: Future[Any], source: object, task: asyncio.Task[None]) -> None:
@@ -122,13 +122,13 @@ def _abandon(future: Future[Any], source: object, task: asyncio.Task[None]) -> N
         if inspect.iscoroutine(source):
             source.close()  # It may never have started.
     elif (error := task.exception()) is not None:
-        future._fail(error)
+        future.fail(error)
 
 
 def to_torch(future: Future[T]) -> torch.futures.Future[T]:
     """See `Future.to_torch`."""
     backend = _device.backend
-    known = future._outcome
+    known = future.outcome
     aware = backend.type == "cuda" and (known is None or bool(known.arrays))
     devices: Any = [backend.device(index) for index in range(backend.device_count() * aware)]
     bridged: torch.futures.Future[T] = torch.futures.Future(devices=devices)
@@ -141,8 +141,8 @@ def to_torch(future: Future[T]) -> torch.futures.Future[T]:
         else:
             bridged.set_result(future.result())
 
-    def when_set(_: object) -> None:
-        outcome = future._outcome
+    def hand_on(_: object) -> None:
+        outcome = future.outcome
         if future.done():
             when_done(future)
         elif (
@@ -155,5 +155,5 @@ def to_torch(future: Future[T]) -> torch.futures.Future[T]:
             # torch's future covers only the tensors that it finds by pickling the value.
             future.add_done_callback(when_done)
 
-    future._listen(when_set)
+    future.when_set(hand_on)
     return bridged

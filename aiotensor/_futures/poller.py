@@ -11,6 +11,7 @@ from typing import Protocol
 from aiotensor import _device
 from aiotensor._device import Backend, Event, Stream
 from aiotensor._errors import DeviceError
+from aiotensor._futures.entry import on_loop
 from aiotensor._futures.lanes import at_work
 from aiotensor._futures.pace import Pace
 from aiotensor._futures.timer import FineTimer
@@ -51,7 +52,7 @@ class Poller:
         self._paces: dict[int | Stream, Pace] = {}
         self._context = contextvars.Context()
         self._timer: FineTimer | None = None
-        self._due = False
+        self._due = self._retired = False
         self._cpu_after_poll = 0.0
         _alive.add(self)
 
@@ -75,6 +76,17 @@ class Poller:
             with suppress(IndexError):  # The loop has just emptied it.
                 count, age = count + len(queue.entries), max(age, now - queue.entries[0][2])
         return count, age
+
+    def retire(self) -> None:
+        """Give back the timer once nothing is pending: its loop would keep it for good."""
+        self._retired = True
+        if not self._queues:
+            on_loop(self.loop, self._close_timer)
+
+    def _close_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.close()
+            self._timer = None
 
     def _poll_soon(self) -> None:
         if not self._due:
@@ -109,7 +121,9 @@ class Poller:
         for watcher, error in finished:
             watcher._event_fired(error)
         if not self._queues:
-            if self._timer is not None:
+            if self._retired:
+                self._close_timer()
+            elif self._timer is not None:
                 self._timer.stop()
         elif not at_work and (not delay or self._loop_is_busy()):
             self._poll_soon()
@@ -149,5 +163,7 @@ def poller_of(loop: asyncio.AbstractEventLoop) -> Poller:
     """The poller of `loop`, which is running on this thread."""
     poller = _this_thread.poller
     if poller is None or poller.loop is not loop or poller.backend is not _device.backend:
+        if poller is not None:
+            poller.retire()
         poller = _this_thread.poller = Poller(loop, _device.backend)
     return poller

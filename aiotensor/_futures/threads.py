@@ -33,8 +33,14 @@ _ours = Lane(_THREADS, "background", offloads=False)
 _END = object()
 
 
-def _submit(lane: Lane, call: Callable[[], T], state: State, covers_stream: bool) -> Future[T]:
-    future: Future[T] = Future(loop=running_loop("a call on a worker thread"))
+def _submit(
+    loop: asyncio.AbstractEventLoop,
+    lane: Lane,
+    call: Callable[[], T],
+    state: State,
+    covers_stream: bool = True,
+) -> Future[T]:
+    future: Future[T] = Future(loop=loop)
     run = contextvars.copy_context().run
     lane.submit(run, _start, future, state.call, _take_turn, future, lane, call, covers_stream)
     return future
@@ -57,14 +63,20 @@ def _take_turn(future: Future[T], lane: Lane, call: Callable[[], T], covers_stre
     future.set_result(value, covers_stream=covers_stream)
 
 
+def _call_around(
+    hook: Around, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    around.set(None)  # It is for this call alone, not for those that `fn` has a loop make.
+    return hook(fn, args, kwargs)
+
+
 def _require_blocking(fn: object, what: str) -> None:
     if not callable(fn):
         raise TypeError(f"{what} takes a function, not {type(fn).__name__}")
     inner = inspect.unwrap(fn)
     if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
-        raise TypeError(
-            f"{what} is for blocking code, but {inner.__name__} is async: just await it"
-        )
+        name = getattr(inner, "__name__", inner)
+        raise TypeError(f"{what} is for blocking code, but {name} is async: just await it")
 
 
 def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -73,7 +85,9 @@ def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Futur
     The future covers the kernels that `fn` enqueues. A cancelled call that has started runs on.
     """
     _require_blocking(fn, "to_thread")
-    return _submit(_users, functools.partial(fn, *args, **kwargs), capture(), True)
+    return _submit(
+        running_loop("to_thread"), _users, functools.partial(fn, *args, **kwargs), capture()
+    )
 
 
 def background(fn: Callable[..., T], *args: Any) -> Future[T]:
@@ -83,15 +97,20 @@ def background(fn: Callable[..., T], *args: Any) -> Future[T]:
     """
     with neutral():
         state = capture()
-    return _submit(_ours, functools.partial(fn, *args), state, False)
+    loop = running_loop("a call on a worker thread")
+    return _submit(loop, _ours, functools.partial(fn, *args), state, covers_stream=False)
 
 
 class _Offloaded(Wrapper):
     """A function whose calls take turns on a lane."""
 
     def __init__(self, fn: Callable[..., Any], concurrency: int | None) -> None:
+        super().__init__("offload", fn, concurrency)
+        if isinstance(fn, Wrapper):
+            raise TypeError(
+                f"{self._name} doesn't block: offload it once, and write any @batched above that"
+            )
         _require_blocking(fn, "offload")
-        super().__init__(fn, concurrency)
         self._concurrency = concurrency
         self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
         self._lane = Lane(concurrency or 1, self._name)
@@ -101,13 +120,15 @@ class _Offloaded(Wrapper):
         if self._generates:
             return _iterate(lane, self._fn(*args, **kwargs), Strand(capture()))
         if (hook := around.get()) is None:
-            return _submit(lane, functools.partial(self._fn, *args, **kwargs), capture(), True)
-        return _submit(lane, functools.partial(hook, self._fn, args, kwargs), capture(), True)
+            call = functools.partial(self._fn, *args, **kwargs)
+        else:
+            call = functools.partial(_call_around, hook, self._fn, args, kwargs)
+        return _submit(self._callers_loop(), lane, call, capture())
 
     def _choose_lane(self, args: tuple[Any, ...]) -> Lane:
         if self._concurrency is not None:
             return self._lane
-        if self._is_method and args:
+        if self._is_method_call(args):
             return lane_of(args[0])
         owner = lane_owner.get()
         if owner is not None and (lane := lane_of(owner)) is not self._lane:
@@ -135,8 +156,9 @@ async def _iterate(
     try:
         while (item := await step(next, generator, _END)) is not _END:
             yield item
-    finally:
+    except BaseException:
         await asyncio.shield(step(generator.close))
+        raise
 
 
 def is_offloaded(fn: object) -> bool:

@@ -33,6 +33,8 @@ InFlight: TypeAlias = deque[tuple[Event, torch.Tensor, torch.Tensor | None]]
 def to(tree: T, device: torch.device | str | int) -> Future[T]:
     """`tree` with each tensor moved to `device`, as `Tensor.to` would move it.
 
+    `tree` is left as it is: a module in it arrives as a copy, with parameters of its own.
+
     Device tensors are read in stream order, so later kernels may overwrite them. Host tensors are
     borrowed: don't write to them until the future is set. Cancelling doesn't stop the copies.
     """
@@ -46,13 +48,17 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
     ]
     if not sources:
         return ready(tree)
-    finish = partial(_rebuild, parsed, sources, torch.is_grad_enabled())
     future: Future[T] = Future()
     small = (
         len(sources) <= _INLINE_TENSORS
         and all(map(_is_plain, sources))
         and sum(tensor.nbytes for tensor in sources) <= _INLINE_BYTES
     )
+
+    if parsed.leaves[0] is not tree and not (small and index is not None):
+        # The value is rebuilt later, and by then the caller may have reused its containers.
+        parsed = Tree(parsed.rebuild({id(tensor): tensor for tensor in sources}))
+    finish = partial(_rebuild, parsed, sources, torch.is_grad_enabled())
 
     def move_off_loop() -> Future[T]:
         # On a stream that no kernel holds, so the copies neither wait for kernels nor delay them.
@@ -70,13 +76,13 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
         taken = ready((held, parsed.leaves))
 
     def proceed(_: object) -> None:
-        if future._inherit_failure(taken) or future.done():
+        if future.inherit_failure(taken) or future.done():
             return
         if small:
             with neutral():
                 settle(future, lambda: finish([tensor.clone() for tensor in held]))
         else:
-            future.follow(move_off_loop())
+            settle(future, move_off_loop)
 
     taken.add_done_callback(proceed)
     return future
@@ -222,11 +228,12 @@ class _Moved(torch.autograd.Function):
 def _rebuild(
     tree: Tree, sources: list[torch.Tensor], differentiable: bool, moved: list[torch.Tensor]
 ) -> Any:
-    return tree.rebuild(
-        {
-            id(source): _Moved.apply(source, [copy])  # type: ignore[no-untyped-call]
-            if differentiable and source.requires_grad
-            else copy
-            for source, copy in zip(sources, moved, strict=True)
-        }
-    )
+    owned = {id(each) for module in tree.modules() for each in module.parameters(recurse=False)}
+    replacements: dict[int, torch.Tensor] = {}
+    for source, copy in zip(sources, moved, strict=True):
+        if id(source) in owned:
+            copy = torch.nn.Parameter(copy, source.requires_grad)
+        elif differentiable and source.requires_grad:
+            copy = _Moved.apply(source, [copy])  # type: ignore[no-untyped-call]
+        replacements[id(source)] = copy
+    return tree.rebuild(replacements)

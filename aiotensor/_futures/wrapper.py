@@ -1,27 +1,68 @@
 """What `offload` and `batched` share: standing in for a function or a method."""
 
+import asyncio
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
+
+from aiotensor._futures.entry import running_loop
+from aiotensor._futures.lanes import at_work
 
 
 class Wrapper:
     """Binds and pickles as the function that it replaces would."""
 
-    def __init__(self, fn: Callable[..., Any], *settings: Any) -> None:
+    def __init__(self, decorator: str, fn: Callable[..., Any], *settings: Any) -> None:
+        if isinstance(fn, staticmethod | classmethod):
+            raise TypeError(f"write @{type(fn).__name__} above @{decorator}, not below it")
+        if not callable(fn):
+            raise TypeError(f"{decorator} takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._settings = fn, settings
         self._name: str = getattr(fn, "__name__", type(fn).__name__)
-        self._is_method = False
+        self._binds: bool = not isinstance(fn, MethodType) and hasattr(type(fn), "__get__")
+        self._classes: set[str] = set()
+        """The qualified names of the classes of which it may be a method.
+
+        Under another decorator `__get__` is never called, so where it was defined counts too.
+        """
+        scope = getattr(fn, "__qualname__", "").rpartition(".")[0]
+        if isinstance(fn, Wrapper):
+            self._binds, self._classes = fn._binds, fn._classes
+        elif self._binds and scope and not scope.endswith("<locals>"):
+            self._classes.add(scope)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        self._is_method = True
+        if not self._binds:
+            return self
+        self._classes.add((owner or type(instance)).__qualname__)
         return self if instance is None else MethodType(self, instance)
+
+    def _is_method_call(self, args: tuple[Any, ...]) -> bool:
+        """Whether the first argument is the method's object, or a class method's class."""
+        if not (self._classes and args):
+            return False
+        bases = type(args[0]).__mro__
+        for base in (*args[0].__mro__, *bases) if type in bases else bases:
+            if base.__qualname__ in self._classes:
+                return not isinstance(vars(base).get(self._name), staticmethod)
+        return False
+
+    def _callers_loop(self) -> asyncio.AbstractEventLoop:
+        if (loop := asyncio._get_running_loop()) is not None:
+            return loop
+        if threading.get_ident() in at_work:
+            raise RuntimeError(
+                f"{self._name} gives a future, which an offloaded function can't await: move the "
+                "shared work into a plain function, or call both from an `async def`"
+            )
+        return running_loop(self._name)
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")

@@ -8,17 +8,18 @@ import inspect
 import itertools
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import monotonic
+from types import MethodType
 from typing import Any
 
 import torch
 
+from aiotensor import _device
 from aiotensor._errors import DeviceError, Overloaded
-from aiotensor._futures.bridges import is_pending
-from aiotensor._futures.future import Future, ready, wrap
+from aiotensor._futures.future import Future, ready
 from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.threads import around, background, is_offloaded, lane_owner
 from aiotensor._futures.transfer import to
@@ -26,7 +27,9 @@ from aiotensor._futures.wrapper import Wrapper
 from aiotensor._observe import figures
 from aiotensor._observe.census import Census
 from aiotensor._observe.telemetry import API, modules, recorder
-from aiotensor._serving.rows import BadResult, Rows, equality_key, item_key, merge
+from aiotensor._serving.likeness import argument_key, item_key
+from aiotensor._serving.loans import Loans
+from aiotensor._serving.rows import BadResult, Rows, merge
 from aiotensor._state import State, capture, neutral, refuse_mode_decorated_async, start_task
 
 _IN_FLIGHT = 3
@@ -57,6 +60,8 @@ class _Call(Future[Any]):
     """One caller's item, and its row."""
 
     item: Any
+    others: Any
+    """The other positional arguments, and the keyword arguments."""
     work: Outcome | None
     """The device work behind the arguments."""
     on_cancel: Callable[[_Call], None] | None = None
@@ -75,12 +80,11 @@ class _Group:
     """Calls that may share a batch."""
 
     key: Hashable
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
     state: State
     lane_owner: object
     waiting: OrderedDict[_Call, float] = field(default_factory=OrderedDict)
     running: int = 0
+    alarm: asyncio.TimerHandle | None = None
 
 
 class _Batcher:
@@ -95,6 +99,7 @@ class _Batcher:
         self._queued = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._dispatching = False
+        self._loans = Loans()
         _batchers.add(self)
 
     def add(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -102,11 +107,12 @@ class _Batcher:
         self._dispatch_soon()
         if self._queued >= batched.max_queue:
             raise Overloaded(f"{self._queued} calls are waiting for {batched._name}: retry later")
-        others = equality_key((args, sorted(kwargs.items()))) if args or kwargs else None
+        others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
         key = item_key(call.item), others, state.modes, state.placement and state.placement[0]
         group = self._groups.get(key)
         if group is None:
-            group = self._groups[key] = _Group(key, args, kwargs, state, lane_owner.get())
+            group = self._groups[key] = _Group(key, state, lane_owner.get())
+        call.others = args, kwargs
         group.waiting[call] = monotonic() + batched.max_wait
         call.on_cancel = lambda call: self._withdraw(group, call)
         self._queued += 1
@@ -128,11 +134,13 @@ class _Batcher:
 
     def _wake_for(self, group: _Group) -> None:
         def wake() -> None:
-            if group.waiting:
-                self._due[group] = None
-                self._dispatch_soon()
+            group.alarm = None
+            self._due[group] = None
+            self._dispatch_soon()
 
-        self._loop.call_later(next(iter(group.waiting.values())) - monotonic(), wake)
+        if group.alarm is None:
+            delay = next(iter(group.waiting.values())) - monotonic()
+            group.alarm = self._loop.call_later(delay, wake)
 
     def _dispatch(self) -> None:
         """A full batch always goes. A smaller one goes only if its group has none running."""
@@ -144,6 +152,8 @@ class _Batcher:
                 if group.running:
                     continue
                 if not group.waiting:
+                    if group.alarm is not None:
+                        group.alarm.cancel()
                     del self._groups[group.key]
                     continue
                 if next(iter(group.waiting.values())) > monotonic():
@@ -158,7 +168,7 @@ class _Batcher:
         # A batch belongs to no one caller: it has neither their variables nor their deadlines.
         variables = contextvars.Context()
         variables.run(lane_owner.set, group.lane_owner)
-        task = start_task(self._run(group, calls), group.state, loop=self._loop, context=variables)
+        task = start_task(self._run(calls), group.state, loop=self._loop, context=variables)
         wanted = len(calls)
 
         def one_fewer(_: _Call) -> None:
@@ -168,7 +178,7 @@ class _Batcher:
 
         def ended(_: object) -> None:
             for call in calls:
-                call.on_cancel = call.item = call.work = None
+                call.on_cancel = call.item = call.others = call.work = None
                 call.cancel()
             self._tasks.remove(task)
             group.running -= 1
@@ -183,41 +193,47 @@ class _Batcher:
         self._tasks.add(task)
         task.add_done_callback(ended, context=variables)
 
-    async def _run(self, group: _Group, calls: list[_Call]) -> None:
+    async def _run(self, calls: list[_Call]) -> None:
         """Halve a failing batch until the error is left with the callers that cause it."""
         calls = [call for call in calls if not call.done()]
         if not calls:
             return
         try:
-            with self._recorded(calls):
-                result = await self._compute(group, calls)
-                rows = await result
-            large = rows.pinned_bytes > _COPY_ON_LOOP
-            values = await background(rows.finish) if large else rows.finish()
+            values, on_device = await self._rows_for(calls)
         except Exception as error:
             if len(calls) == 1 or isinstance(error, BadResult | DeviceError):
                 for call in calls:
-                    call._fail(error)
+                    call.fail(error)
                 return
         else:
-            on_device = bool(result.devices)
             for call, row in zip(calls, values, strict=True):
                 if isinstance(row, Exception):
-                    call._fail(row)
+                    call.fail(row)
                 elif on_device:
                     call.set_finished_result(row)
                 else:
                     call.set_host_result(row)
             return
-        await self._run(group, calls[: len(calls) // 2])
-        await self._run(group, calls[len(calls) // 2 :])
+        await self._run(calls[: len(calls) // 2])
+        await self._run(calls[len(calls) // 2 :])
+
+    async def _rows_for(self, calls: list[_Call]) -> tuple[Sequence[Any], bool]:
+        """A row for each call, and whether they hold device memory."""
+        try:
+            with self._recorded(calls):
+                result = await self._compute(calls)
+                rows = await result
+            large = rows.pinned_bytes > _COPY_ON_LOOP
+            return await background(rows.finish) if large else rows.finish(), bool(result.devices)
+        finally:
+            self._loans.repay()
 
     def _recorded(self, calls: list[_Call]) -> AbstractContextManager[None]:
         if API in modules and (recording := recorder()):
             return recording.batch(self._batched._name, [call.span for call in calls])
         return nullcontext()
 
-    async def _compute(self, group: _Group, calls: list[_Call]) -> Future[Rows]:
+    async def _compute(self, calls: list[_Call]) -> Future[Rows]:
         for call in calls:
             if call.work is not None:
                 call.work.hand_over(wait=True)
@@ -228,15 +244,29 @@ class _Batcher:
             with neutral():
                 return Rows(result, len(calls), self._batched._name)
 
+        def in_its_turn(fn: Any, args: Any, kwargs: Any) -> Rows:
+            rows = split(fn(*args, **kwargs))
+            if rows.borrows():
+                for event in capture_outcome(None, True, None).events.values():
+                    _device.backend.synchronize(event)
+                rows.finish()
+            return rows
+
+        # Either way, the rows are cut before the next batch can overwrite an output that is reused.
         if is_offloaded(self._fn):
-            # Within its turn, before the next batch can overwrite an output that is reused.
-            around.set(lambda fn, args, kwargs: split(fn(*args, **kwargs)))
-            offloaded: Future[Rows] = self._fn(batch, *group.args, **group.kwargs)
+            around.set(in_its_turn)
+            offloaded: Future[Rows] = self._call(batch, calls)
             return offloaded
-        result = self._fn(batch, *group.args, **group.kwargs)
-        if is_pending(result):
-            result = await wrap(result).ordered()
-        return ready(split(result))
+        await self._loans.repaid()
+        rows = split(await self._loans.value_of(self._call(batch, calls)))
+        if rows.borrows():
+            self._loans.take()
+        return ready(rows)
+
+    def _call(self, batch: Any, calls: list[_Call]) -> Any:
+        # A caller that has gone may have changed its arguments since.
+        args, kwargs = next((call for call in calls if not call.done()), calls[0]).others
+        return self._fn(batch, *args, **kwargs)
 
     async def _stage(self, items: list[Any]) -> Any:
         first = items[0]
@@ -254,9 +284,7 @@ class _Batched(Wrapper):
     def __init__(
         self, fn: Callable[..., Any], max_size: int, max_wait: float, max_queue: int, device: Any
     ) -> None:
-        if not callable(fn):
-            raise TypeError(f"batched decorates a function, not {type(fn).__name__}")
-        super().__init__(fn, max_size, max_wait, max_queue, device)
+        super().__init__("batched", fn, max_size, max_wait, max_queue, device)
         refuse_mode_decorated_async(fn)
         inner = inspect.unwrap(fn)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
@@ -267,7 +295,7 @@ class _Batched(Wrapper):
         self.batchers: dict[tuple[Any, int], _Batcher] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        call, skipped = _Call(), self._is_method
+        call, skipped = _Call(loop=self._callers_loop()), self._is_method_call(args)
         if len(args) <= skipped:  # The item is given by name.
             bound = inspect.signature(self._fn).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -276,7 +304,7 @@ class _Batched(Wrapper):
         key = (call.get_loop(), id(args[0]) if skipped else 0)
         batcher = self.batchers.get(key)
         if batcher is None:
-            fn = self._fn.__get__(args[0], type(args[0])) if skipped else self._fn
+            fn = MethodType(self._fn, args[0]) if skipped else self._fn
             batcher = self.batchers[key] = _Batcher(self, fn, key)
         call.item, args = args[skipped], args[skipped + 1 :]
         if API in modules and (recording := recorder()):

@@ -2,57 +2,20 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 
 from aiotensor import _device
+from aiotensor._device.storages import held_elsewhere
 from aiotensor._state import neutral
 from aiotensor._tree import Tree
 
 
 class BadResult(ValueError):
     """A batched function's result has no row for each caller. No smaller batch would cure that."""
-
-
-class _Compared:
-    """An unhashable argument as part of a key."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(type(self.value))
-
-    def __eq__(self, other: Any) -> bool:
-        try:
-            return self.value is other.value or (self.value == other.value) is True
-        except Exception:  # Arrays inside it can't say whether they are equal.
-            return False
-
-
-def equality_key(value: object) -> Hashable:
-    """Equal for arguments that may stand for each other. `1`, `1.0` and `True` may not."""
-    if isinstance(value, list | tuple):
-        return type(value), *map(equality_key, value)
-    if isinstance(value, dict):
-        return type(value), *map(equality_key, value.items())
-    if isinstance(value, torch.Tensor):
-        return torch.Tensor, id(value)
-    try:
-        hash(value)
-    except TypeError:
-        return type(value), _Compared(value)
-    return type(value), value
-
-
-def item_key(item: object) -> Hashable:
-    """Equal for items that can share a batch."""
-    if isinstance(item, torch.Tensor):
-        return item.shape, item.dtype, item.device, item.layout, item.requires_grad
-    return None
 
 
 def merge(items: list[Any]) -> Any:
@@ -77,12 +40,24 @@ class Rows:
     def __init__(self, result: object, count: int, name: str) -> None:
         self._count, self._name = count, name
         self.pinned_bytes = 0
+        self._aliases: list[torch.Tensor] = []
+        self._untraceable = False
         self._rows = self._split(result, "its result")
+
+    def borrows(self) -> bool:
+        """Whether the function may have kept pinned memory that is yet to be copied.
+
+        Ask once the result itself has been dropped.
+        """
+        return self._untraceable or (bool(self._aliases) and held_elsewhere(self._aliases))
 
     def finish(self) -> Sequence[Any]:
         """The rows. Call it once the device work behind the result is done."""
         with neutral():
-            return self._rows()
+            rows = self._rows()
+        self._rows, self._aliases, self.pinned_bytes = lambda: rows, [], 0
+        self._untraceable = False
+        return rows
 
     def _split(self, value: Any, where: str) -> Callable[[], Sequence[Any]]:
         if isinstance(value, torch.Tensor | numpy.ndarray | list):
@@ -91,9 +66,13 @@ class Rows:
                 raise BadResult(
                     f"{self._name} was given a batch of {self._count}, but {where} has {size} rows"
                 )
-            copy_rows = torch.unbind_copy if isinstance(value, torch.Tensor) else _copy_each
+            copy_rows: Any = torch.unbind_copy if isinstance(value, torch.Tensor) else _copy_each
             if pinned := _pinned_bytes(value):
                 self.pinned_bytes += pinned
+                if isinstance(value, torch.Tensor) and not value.requires_grad:
+                    self._aliases.append(value := value.detach())
+                else:
+                    self._untraceable = True
                 return lambda: copy_rows(value)
             rows = copy_rows(value)
             return lambda: rows
@@ -107,8 +86,9 @@ class Rows:
                 "of those"
             )
         columns = {key: self._split(field, f"{key!r} of {where}") for key, field in fields.items()}
+        blank = _with_fields(value, dict.fromkeys(fields))
         return lambda: [
-            _with_fields(value, dict(zip(columns, row, strict=True)))
+            _with_fields(blank, dict(zip(columns, row, strict=True)))
             for row in zip(*(column() for column in columns.values()), strict=True)
         ]
 

@@ -2,13 +2,7 @@
 
 from aiotensor._state.check import check_torch
 from aiotensor._state.hooks import start_task
-from aiotensor._state.isolation import (
-    Strand,
-    isolate,
-    isolate_async_generator,
-    isolate_generator,
-    refuse_mode_decorated_async,
-)
+from aiotensor._state.isolation import Strand, isolate, refuse_mode_decorated_async
 from aiotensor._state.state import State, capture, neutral
 
 __all__ = [
@@ -16,8 +10,6 @@ __all__ = [
     "Strand",
     "capture",
     "isolate",
-    "isolate_async_generator",
-    "isolate_generator",
     "neutral",
     "refuse_mode_decorated_async",
     "start_task",

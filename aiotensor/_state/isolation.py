@@ -1,7 +1,7 @@
-"""Coroutines and generators that carry a state of their own, with or without a runtime."""
+"""Coroutines and steps of work that carry a state of their own, with or without a runtime."""
 
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import torch
@@ -9,8 +9,6 @@ import torch
 from aiotensor._state.state import State, current, switch
 
 T = TypeVar("T")
-Y = TypeVar("Y")
-S = TypeVar("S")
 
 
 class Strand:
@@ -72,54 +70,9 @@ async def _await(awaitable: Awaitable[T]) -> T:
     return await awaitable
 
 
-class _IsolatedGenerator(Generator[Y, S, T]):
-    def __init__(self, inner: Generator[Y, S, T], strand: Strand) -> None:
-        self._inner, self._strand = inner, strand
-
-    def send(self, value: S, /) -> Y:
-        return self._strand.step(self._inner.send, value)
-
-    def throw(self, *error: Any) -> Y:
-        return self._strand.step(self._inner.throw, *error)
-
-    def close(self) -> None:
-        self._strand.step(self._inner.close)
-
-    def __del__(self) -> None:
-        if getattr(self._inner, "gi_suspended", False):
-            self.close()
-
-
-class _IsolatedAsyncGenerator(AsyncGenerator[Y, S]):
-    def __init__(self, inner: AsyncGenerator[Y, S], strand: Strand) -> None:
-        self._inner, self._strand = inner, strand
-
-    def __anext__(self) -> Isolated[Y]:
-        return Isolated(self._inner.__anext__(), self._strand)
-
-    def asend(self, value: S, /) -> Isolated[Y]:
-        return Isolated(self._inner.asend(value), self._strand)
-
-    def athrow(self, *error: Any) -> Isolated[Y]:
-        return Isolated(self._inner.athrow(*error), self._strand)
-
-    def aclose(self) -> Isolated[None]:
-        return Isolated(self._inner.aclose(), self._strand)
-
-
 def isolate(awaitable: Awaitable[T], state: State) -> Coroutine[Any, Any, T]:
     """`awaitable` as a coroutine that starts from `state`, and keeps its changes to itself."""
     return Isolated(awaitable, Strand(state))
-
-
-def isolate_generator(generator: Generator[Y, S, T], state: State) -> Generator[Y, S, T]:
-    """Likewise across all the steps of a generator, whichever threads take them."""
-    return _IsolatedGenerator(generator, Strand(state))
-
-
-def isolate_async_generator(generator: AsyncGenerator[Y, S], state: State) -> AsyncGenerator[Y, S]:
-    """Likewise across all the steps of an async generator, whichever tasks take them."""
-    return _IsolatedAsyncGenerator(generator, Strand(state))
 
 
 _MODE_DECORATORS = (

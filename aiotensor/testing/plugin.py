@@ -24,8 +24,6 @@ _SCOPES = ("function", "class", "module", "package", "session")
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "at_allow_leaks: aiotensor does not check what is left")
-    if config.pluginmanager.has_plugin("asyncio"):
-        config.pluginmanager.register(_asyncio_fixtures(), "aiotensor-asyncio")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -86,6 +84,9 @@ def _asyncio_fixtures() -> object:
 def at_serve(request: pytest.FixtureRequest) -> Servers:
     """`peer = await at_serve(service)` serves a service until the test ends. See `at_runtime`."""
     if marker := request.node.get_closest_marker("asyncio"):
+        # Not at start-up, where an old pytest-asyncio would fail suites that never use these.
+        if not request.config.pluginmanager.has_plugin("aiotensor-asyncio"):
+            request.config.pluginmanager.register(_asyncio_fixtures(), "aiotensor-asyncio")
         default = request.config.getini("asyncio_default_test_loop_scope")
         runner = marker.kwargs.get("loop_scope") or default
     elif "anyio_backend" in request.fixturenames:

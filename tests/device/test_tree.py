@@ -61,7 +61,8 @@ def test_closures_subclasses_and_sparse_tensors():
     inner = torch.ones(1)
     tagged = torch.ones(2).as_subclass(Tagged)
     tagged.extra = lambda: inner
-    assert {id(each) for each in find_arrays(tagged)} == {id(tagged), id(inner)}
+    found = {each.data_ptr() for each in find_arrays(tagged)}
+    assert found == {tagged.data_ptr(), inner.data_ptr()}
     assert len(find_arrays(torch.eye(2).to_sparse())) == 2
     assert len(find_arrays(torch.eye(2).to_sparse_csr())) == 3
 
@@ -75,3 +76,43 @@ def test_depth_is_no_limit():
     for _ in range(50_000):
         value = [value]
     assert find_arrays(value)[0] is tensor
+
+
+class Wrapping(torch.Tensor):
+    @staticmethod
+    def __new__(cls, inner):
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
+class Refusing(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
+UNUSUAL = {
+    "wrapper": Wrapping,
+    "refusing": lambda x: x.as_subclass(Refusing),
+    "nested": lambda x: torch.nested.as_nested_tensor(x),
+    "quantized": lambda x: torch._make_per_tensor_quantized_tensor(x, 1.0, 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_tensor_is_found_as_plain_memory(name):
+    value = UNUSUAL[name](torch.full((2, 3), 7, dtype=torch.uint8))
+    for found in (find_arrays(value), find_arrays([value])):
+        [memory] = found
+        assert type(memory) is torch.Tensor
+        assert not (memory.is_nested or memory.is_quantized)
+        assert memory.flatten().tolist() == [7] * 6
+        if name != "wrapper":
+            with torch._C.DisableTorchFunctionSubclass():
+                assert memory.data_ptr() == value.untyped_storage().data_ptr()

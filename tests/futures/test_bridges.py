@@ -86,4 +86,4 @@ async def test_to_torch_never_hands_over_unfinished_work(rig):
         bridged = at.ready(x.fill_(7)).to_torch()
     asyncio.get_running_loop().call_later(0.02, rig.release)
     y = await asyncio.to_thread(lambda: bridged.wait() + 1)
-    assert y.item() == 8
+    assert (await at.to(y, "cpu")).item() == 8

@@ -221,3 +221,41 @@ async def test_a_task_with_no_variables_yet_resumes_in_its_own_context():
         return variable.get(None)
 
     assert await asyncio.create_task(set_after_awaiting(), context=contextvars.Context()) == "kept"
+
+
+class Client:
+    """Like a peer, or a database pool: awaiting it connects it, and gives it back."""
+
+    awaited = 0
+
+    def __await__(self):
+        self.awaited += 1
+        assert self.awaited < 10
+        yield
+        return self
+
+
+async def test_flattening_ends_at_what_awaits_to_itself():
+    client = Client()
+    assert await at.wrap(client) is client
+    assert await at.ready().then(lambda _: client) is client
+    assert await at.ready().then(lambda _: _coroutine(client)) is client
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+async def test_an_event_that_is_refused_deep_inside_fails_the_future(
+    sim_devices, monkeypatch, wrapper
+):
+    def refuse(event):
+        raise ValueError("never recorded")
+
+    sim_devices.auto = True
+    monkeypatch.setattr(sim_devices, "adopt", refuse)
+    child = at.ready().then(lambda _: wrapper(sim_devices.stream().record_event()))
+    with pytest.raises(ValueError, match="never recorded"):
+        await asyncio.wait_for(child, 3)
+
+
+async def test_then_names_a_context_of_the_wrong_kind():
+    with pytest.raises(TypeError, match="current_context"):
+        at.ready().then(print, context=contextvars.Context())

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import os
 import tracemalloc
 
 import pytest
@@ -8,6 +9,8 @@ import uvloop
 import aiotensor as at
 from aiotensor._futures import timer
 from aiotensor._futures.pace import SPIN, Pace
+from aiotensor._futures.poller import poller_of
+from aiotensor.testing import SimulatedDevices
 
 
 def count_queries(sim, monkeypatch):
@@ -69,3 +72,22 @@ async def test_memory_is_flat_over_many_awaits(sim_devices):
     finally:
         tracemalloc.stop()
     assert after - before < 16_000
+
+
+@pytest.mark.parametrize("left_pending", [False, True])
+async def test_a_replaced_poller_gives_back_its_descriptor(left_pending):
+    counts = []
+    for _ in range(4):
+        with SimulatedDevices() as sim:
+            future = at.ready()
+            while poller_of(asyncio.get_running_loop())._timer is None:
+                await asyncio.sleep(0.001)
+            if not left_pending:
+                sim.advance()
+                await future
+        with SimulatedDevices(auto=True):
+            await at.ready()
+        sim.advance()
+        await future
+        counts.append(len(os.listdir("/dev/fd")))
+    assert counts[-1] <= counts[0]

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import pickle
 import threading
 
@@ -168,3 +169,56 @@ async def test_mistakes():
         at.to_thread(3)
     with pytest.raises(ValueError, match="at least 1"):
         at.offload(concurrency=0)
+
+
+async def test_a_method_under_another_decorator_takes_its_objects_turns():
+    class Decorated(Model):
+        @torch.no_grad()
+        @at.offload
+        def thread(self):
+            return threading.current_thread()
+
+        @at.offload
+        def plain(self):
+            return threading.current_thread()
+
+    model = Decorated()
+    assert await model.thread() is await model.plain() is not await Decorated().thread()
+
+
+async def test_what_would_not_bind_is_not_bound():
+    class Holder:
+        layer = at.offload(torch.nn.Identity())
+        size = at.offload(len)
+
+    assert (await Holder().layer(3), await Holder().size("ab")) == (3, 2)
+
+
+async def test_misplaced_decorators_and_calls_say_what_to_do():
+    for kind in (staticmethod, classmethod):
+        with pytest.raises(TypeError, match=f"@{kind.__name__} above"):
+            at.offload(kind(print))
+    with pytest.raises(TypeError, match="@batched above"):
+        at.offload(at.batched(2)(print))
+    with pytest.raises(TypeError, match="just await it"):
+        at.to_thread(functools.partial(asyncio.sleep, 1))
+    for inner in (double, at.batched(2)(double)):
+        with pytest.raises(RuntimeError, match=r"double.*plain function"):
+            await at.offload(lambda inner=inner: inner(1))()
+
+
+async def test_a_generator_that_has_ended_takes_no_further_turn():
+    class Source(Model):
+        @at.offload
+        def items(self):
+            yield from ()
+
+    source, gate = Source(), Gate()
+    end = asyncio.ensure_future(anext(source.items(), "end"))
+    await asyncio.sleep(0)
+    blocked = source.run("blocked", gate)
+    await asyncio.wait([end], timeout=3)
+    ended = end.done()
+    gate.open.set()
+    await blocked
+    assert ended

@@ -120,3 +120,28 @@ async def test_without_a_device():
     assert await at.to(x, "cpu") is x
     with pytest.raises(ValueError, match="xpu"):
         at.to(x, "xpu")
+
+
+@pytest.mark.parametrize("upload", [False, True])
+async def test_containers_may_be_reused_at_once(rig, path, upload):
+    outputs = {"rows": [torch.ones(1) if upload else rig.tensor([1.0])]}
+    future = at.to(outputs, rig.device if upload else "cpu")
+    outputs["rows"].clear()
+    outputs["late"] = 1
+    moved = await future
+    assert (list(moved), [x.item() for x in moved["rows"]]) == (["rows"], [1])
+
+
+async def test_a_module_arrives_as_a_module_of_its_own(rig, path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout(), torch.nn.Linear(2, 2))
+    model[2].weight = model[0].weight
+    model[0].bias.requires_grad_(False)
+    moved = await at.to(model, rig.device)
+    for old, new in zip(model.parameters(), moved.parameters(), strict=True):
+        assert isinstance(new, torch.nn.Parameter)
+        assert (new.is_leaf, new.requires_grad, new.device) == (True, old.requires_grad, rig.device)
+        assert old.is_cpu
+        assert torch.equal(new.detach().cpu(), old)
+    moved.eval().register_forward_hook(pytest.fail)
+    assert model[1].training
+    model(torch.ones(2))

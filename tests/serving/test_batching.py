@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aiotensor as at
+from aiotensor._serving.rows import Rows
 
 
 def as_async(fn):
@@ -122,9 +123,10 @@ async def test_a_result_without_a_row_each_fails_every_caller(result):
     assert all(isinstance(error, ValueError) and "row" in str(error) for error in errors)
 
 
-async def test_a_reused_output_buffer():
+@each_kind
+async def test_a_reused_output_buffer(kind):
     buffer = torch.zeros(2)
-    fill = at.batched(2)(at.offload(buffer.copy_))
+    fill = at.batched(2)(kind(buffer.copy_))
     rows = await asyncio.gather(*(fill(torch.tensor(float(n))) for n in range(8)))
     assert [row.item() for row in rows] == list(range(8))
 
@@ -279,3 +281,166 @@ def test_mistakes():
         at.batched(0)
     with pytest.raises(TypeError, match=r"with torch\.no_grad"):
         at.batched(2)(torch.no_grad()(as_async(print)))
+
+
+async def test_methods_of_every_kind():
+    class Kinds:
+        @classmethod
+        @at.batched(4)
+        def of_class(cls, items):
+            return [(cls, item) for item in items]
+
+        @staticmethod
+        @at.batched(4)
+        def static(items):
+            return [len(items)] * len(items)
+
+        @torch.no_grad()
+        @at.batched(4)
+        def decorated(self, items):
+            return [(self, item) for item in items]
+
+        free = recording()[0]
+
+    one = Kinds()
+    assert await asyncio.gather(Kinds.of_class(1), one.of_class(2)) == [(Kinds, 1), (Kinds, 2)]
+    assert await asyncio.gather(Kinds.static(one), one.static(one)) == [2, 2]
+    assert await one.decorated(1) == (one, 1)
+    assert await Kinds.free(1) == 1
+
+
+@dataclasses.dataclass
+class Options:
+    stop: list
+
+
+async def test_a_batch_has_its_own_callers_arguments():
+    @at.batched(2)
+    def take(items, options):
+        return [options.stop.pop()] * len(items)
+
+    rows = await asyncio.gather(*(take(n, Options(["mine"])) for n in range(2)))
+    assert rows == ["mine"] * 2
+    calls = [take(n, Options(["other", "mine"])) for n in range(6)]
+    assert await asyncio.gather(*calls) == ["mine"] * 6
+
+
+async def test_arguments_that_only_compare_equal_do_not_share():
+    show = at.batched(64)(lambda items, option: [(repr(option), len(items))] * len(items))
+    cyclic = []
+    cyclic += [cyclic] * 30
+    unlike = [0.0, -0.0, {1}, {True}, Options([1]), Options([1.0]), cyclic]
+    rows = await asyncio.gather(*(show(0, option) for option in unlike))
+    assert rows == [(repr(option), 1) for option in unlike]
+    alike = [float("nan"), float("nan"), Options([{2}]), Options([{2}])]
+    assert {size for _, size in await asyncio.gather(*(show(0, each) for each in alike))} == {2}
+
+
+async def test_unlike_arguments_are_not_compared_in_pairs():
+    class Counted:
+        comparisons = 0
+
+        def __init__(self, seed):
+            self.seed = seed
+
+        def __eq__(self, other):
+            Counted.comparisons += 1
+            return self.seed == other.seed
+
+    identity, _ = recording()
+    await asyncio.gather(*(identity(n, Counted(n)) for n in range(100)))
+    assert Counted.comparisons < 300
+
+
+async def test_a_subclass_shares_no_batch_with_plain_tensors():
+    class Tagged(torch.Tensor):
+        pass
+
+    identity, _ = recording()
+    rows = await asyncio.gather(*map(identity, [torch.ones(1), torch.ones(1).as_subclass(Tagged)]))
+    assert [type(row) for row in rows] == [torch.Tensor, Tagged]
+
+
+@each_kind
+@pytest.mark.parametrize("form", ["tensor", "view", "array"])
+async def test_a_reused_pinned_output_buffer(rig, kind, form):
+    buffer = rig.backend.pinned(8).view(torch.float32)
+
+    def fill(x):
+        buffer.copy_(
+            rig.backend.empty_like(x, 0).copy_(x, non_blocking=True) + 1, non_blocking=True
+        )
+        return {"y": {"tensor": buffer, "view": buffer[:2], "array": buffer.numpy()}[form]}
+
+    add = at.batched(2)(kind(fill))
+    rig.hold()
+    calls = [add(torch.tensor(float(n))) for n in range(8)]
+    await asyncio.sleep(0.02)
+    rig.release()
+    assert [row["y"].item() for row in await asyncio.gather(*calls)] == list(range(1, 9))
+
+
+@each_kind
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+async def test_batches_with_fresh_pinned_results_overlap(sim_devices, kind, mode):
+    launched = []
+
+    def through_device(x):
+        launched.append(len(x))
+        y = sim_devices.tensor(x).to("cpu", non_blocking=True)
+        return Best(y, {"view": y[:]})
+
+    identity = at.batched(2)(kind(through_device))
+    with mode():
+        calls = [identity(torch.tensor(n)) for n in range(6)]
+    async with asyncio.timeout(30):
+        while len(launched) < 3:
+            await asyncio.sleep(0.001)
+    await asyncio.sleep(0.01)
+    assert not any(call.done() for call in calls)
+    sim_devices.auto = True
+    assert [row.value.item() for row in await asyncio.gather(*calls)] == list(range(6))
+
+
+def test_a_kept_pinned_result_is_told_from_a_fresh_one(rig):
+    with torch.inference_mode():
+        kept, *fresh = (rig.tensor([1.0]).to("cpu", non_blocking=True) for _ in range(2))
+    rows = Rows(kept, 1, "kept"), Rows(fresh.pop(), 1, "fresh")
+    assert [each.borrows() for each in rows] == [True, False]
+
+
+async def test_what_a_batch_has_the_loop_offload_is_not_cut_into_rows():
+    loop, helper = asyncio.get_running_loop(), at.offload(lambda: "whole")
+
+    async def ask():
+        return await helper()
+
+    @at.batched(2)
+    @at.offload
+    def outer(items):
+        return [asyncio.run_coroutine_threadsafe(ask(), loop).result(30)]
+
+    assert await outer(1) == "whole"
+
+
+async def test_an_async_function_sees_errors_and_its_batchs_cancellation():
+    log, started = [], asyncio.Event()
+
+    @at.batched(2)
+    async def wait(items):
+        try:
+            await at.to_thread(int, "x")
+        except ValueError:
+            started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            log.append("cleaned up")
+
+    call = wait(1)
+    await started.wait()
+    call.cancel()
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert log == ["cleaned up"]

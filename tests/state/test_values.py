@@ -16,8 +16,6 @@ from aiotensor._state import (
     fingerprint,
     internals,
     isolate,
-    isolate_async_generator,
-    isolate_generator,
     modes,
     neutral,
     refuse_mode_decorated_async,
@@ -117,37 +115,11 @@ def test_isolated_coroutines_need_no_runtime():
 
 
 def test_dropping_isolated_work_closes_it_in_its_own_state():
-    def generator():
-        with torch.inference_mode():
-            yield
-
-    state = capture()
-    work = [isolate(hold(torch.inference_mode), state), isolate_generator(generator(), state)]
+    work = [isolate(hold(torch.inference_mode), capture())]
     work[0].send(None)
-    next(work[1])
     with torch.no_grad():
         work.clear()
         assert not torch.is_grad_enabled()
-
-
-def test_generators_keep_their_state_between_items():
-    def plain():
-        with torch.inference_mode():
-            yield observe()
-            yield observe()
-
-    async def asynchronous():
-        for item in plain():
-            await pause()
-            yield item
-
-    async def main():
-        items = isolate_async_generator(asynchronous(), capture())
-        assert [(item, observe()) async for item in items] == expected
-
-    expected = [(observe_in(torch.inference_mode), observe())] * 2
-    assert [(item, observe()) for item in isolate_generator(plain(), capture())] == expected
-    asyncio.run(main())
 
 
 DECORATORS = {

@@ -1,0 +1,143 @@
+"""The streams and events of simulated devices."""
+
+import itertools
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from aiotensor._device.base import Backend, Event, Placement, Stream
+from aiotensor._device.simulated_ledger import Clock, Queue, merge
+from aiotensor._errors import DeviceError
+
+_KIND = 20  # torch's number for the "privateuseone" device type
+
+
+@dataclass(frozen=True)
+class SimulatedEvent:
+    """A point in a simulated stream."""
+
+    device: int
+    clock: Clock
+
+
+@dataclass(frozen=True)
+class SimulatedStream:
+    """A simulated stream."""
+
+    sim: "SimulatedStreams"
+    key: Stream
+
+    @property
+    def device(self) -> torch.device:
+        return self.sim.device(self.key[1])
+
+    def record_event(self) -> SimulatedEvent:
+        event: SimulatedEvent = self.sim.record(self.key)
+        return event
+
+    def wait_event(self, event: SimulatedEvent) -> None:
+        self.sim.wait(self.key, event)
+
+    def wait_stream(self, other: "SimulatedStream") -> None:
+        self.sim.order(self.key, other.key)
+
+    def synchronize(self) -> None:
+        self.sim.synchronize(self.record_event())
+
+
+class SimulatedStreams(Backend):
+    """The half of the simulated backend that orders and finishes work, and knows no memory."""
+
+    name = "simulated"
+    type = "privateuseone"
+    signal_types = (SimulatedEvent, SimulatedStream)
+
+    def __init__(self, count: int, auto: bool) -> None:
+        super().__init__()
+        self.auto = auto
+        """If true, work finishes as soon as someone asks whether it has."""
+        self._default = (0, tuple((0, index, _KIND) for index in range(count)))
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        self._ids = itertools.count(1)
+        self._queues: defaultdict[Stream, Queue] = defaultdict(Queue)
+        self._seen_by_host: Clock = {}
+        self._found_pending = 0
+        self._faulted: set[int] = set()
+
+    def device_count(self) -> int:
+        return len(self._default[1])
+
+    def active_devices(self) -> list[int]:
+        return sorted({self.current_device(), *(key[1] for key in list(self._queues))})
+
+    def placement(self) -> tuple[int, tuple[Stream, ...]]:
+        return getattr(self._thread, "placement", self._default)
+
+    def place(self, placement: Placement) -> None:
+        before = self.placement()
+        self._thread.placement = placement = placement or self._default
+        for stream in set(placement[1]).difference(before[1]):
+            self._became_current(stream)
+
+    def current_device(self) -> int:
+        return self.placement()[0]
+
+    def current_stream(self, device: int) -> Stream:
+        return self.placement()[1][device]
+
+    def new_stream(self, device: int) -> Stream:
+        return (next(self._ids), device, _KIND)
+
+    def public_stream(self, stream: Stream) -> SimulatedStream:
+        return SimulatedStream(self, stream)
+
+    def record(self, stream: Stream) -> Event:
+        with self._lock:
+            return SimulatedEvent(stream[1], dict(self._step(stream).clock))
+
+    def query(self, event: Event) -> bool:
+        with self._lock:
+            if self.auto:
+                self._finish(event.clock)
+            late = [key for key, step in event.clock.items() if self._queues[key].finished < step]
+            self._check(event.device, *(key[1] for key in late))
+            self._found_pending += bool(late)
+            if not late:
+                merge(self._seen_by_host, event.clock)
+            return not late
+
+    def synchronize(self, event: Event) -> None:
+        with self._lock:
+            self._finish(event.clock)
+            self.query(event)
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        with self._lock:
+            merge(self._step(stream).clock, event.clock)
+
+    def adopt(self, signal: Any) -> tuple[int, Event]:
+        event = signal.record_event() if isinstance(signal, SimulatedStream) else signal
+        return event.device, event
+
+    def _check(self, *devices: int) -> None:
+        for device in self._faulted.intersection(devices):
+            raise DeviceError(f"{self.device(device)} faulted (a simulated fault)")
+
+    def _step(self, stream: Stream) -> Queue:
+        self._check(stream[1])
+        queue = self._queues[stream]
+        merge(queue.clock, self._seen_by_host)
+        queue.clock[stream] = queue.clock.get(stream, 0) + 1
+        return queue
+
+    def _finish(self, clock: Clock) -> None:
+        for stream, step in list(clock.items()):
+            if stream[1] not in self._faulted:
+                queue = self._queues[stream]
+                queue.finished = max(queue.finished, step)
+                while queue.effects and queue.effects[0][0] <= step:
+                    queue.effects.popleft()[1]()

@@ -1,0 +1,182 @@
+"""The producer's half of a future: being set, becoming done, failing and being cancelled."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+import torch
+
+from aiotensor import _device
+from aiotensor._device import Stream
+from aiotensor._errors import DeviceError
+from aiotensor._futures.entry import in_turn, on_loop, running_loop
+from aiotensor._futures.outcome import NOTHING, Outcome, capture_outcome, finished_outcome
+from aiotensor._futures.poller import poller_of
+
+T = TypeVar("T")
+
+_Base: Any = asyncio.Future
+_get_running_loop = asyncio._get_running_loop
+
+
+class Promise(asyncio.Future[T]):
+    """The base of `Future`.
+
+    Users call `set_result`, `set_exception` and `cancel`. The rest is for aiotensor's own
+    producers, on the loop's thread.
+    """
+
+    outcome: Outcome | None = None
+    """The value and its events, from *set* on."""
+    _allowed: list[int] | None = None
+    _claimed = False
+    _unfired = 0
+    _handed_on = False
+    _listeners: list[Callable[[Any], object]] | None = None
+    _consumers: set[Stream] | None = None
+    _dependents: list[Any] | None = None
+    """What cancellation reaches: children, and the source that this future follows."""
+
+    def __init__(
+        self,
+        devices: Iterable[torch.device | str | int] | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        _Base.__init__(self, loop=loop or _get_running_loop() or running_loop("a future"))
+        if devices is not None:
+            named = [devices] if isinstance(devices, str | int | torch.device) else devices
+            self._allowed = [i for i in map(_device.backend.index, named) if i is not None]
+
+    def set_result(self, result: T, *, covers_stream: bool = False) -> None:
+        """Set the value, recording an event on this thread's stream of each device it uses.
+
+        `covers_stream` records the current stream even if the value shows no tensor on it. A value
+        on an undeclared device fails the future. After a cancellation the value is dropped.
+        """
+        self._claim()
+        try:
+            outcome = capture_outcome(result, covers_stream, self._allowed)
+        except Exception as error:
+            on_loop(self._loop, self.fail, error)
+        else:
+            on_loop(self._loop, self.publish, outcome)
+
+    def set_host_result(self, result: T) -> None:
+        """Like `set_result`, on the loop's thread, for a value with no device memory or work."""
+        if not self.done():
+            self.outcome = Outcome(result, None, NOTHING, NOTHING)
+            _Base.set_result(self, result)
+            if self._listeners:
+                self._tell_listeners()
+
+    def set_finished_result(self, result: T) -> None:
+        """Like `set_result`, on the loop's thread, for a value whose device work is done."""
+        self.publish(finished_outcome(result))
+
+    def set_exception(self, exception: type | BaseException) -> None:
+        """Fail the future. A `CancelledError` cancels it."""
+        error = exception() if isinstance(exception, type) else exception
+        if not isinstance(error, BaseException):
+            raise TypeError(f"set_exception takes an exception, not {type(error).__name__}")
+        self._claim()
+        on_loop(self._loop, self.fail, error)
+
+    def _claim(self) -> None:
+        if (self._claimed or self.outcome is not None or self.done()) and not self.cancelled():
+            raise asyncio.InvalidStateError("the future is already set")
+        self._claimed = True
+
+    def publish(self, outcome: Outcome) -> None:
+        """Be set now, and done once the events of `outcome` have fired."""
+        if self.outcome is not None:
+            return
+        self.outcome = outcome
+        if self._consumers and outcome.arrays:
+            outcome.keep_for(self._consumers)
+        if events := outcome.events:
+            self._unfired = len(events)
+            poller = poller_of(self._loop)
+            for stream in events:
+                poller.watch(stream, events[stream], self)
+        else:
+            self._finish()
+        if self._listeners:
+            self._tell_listeners()
+
+    def _event_fired(self, fault: DeviceError | None) -> None:
+        self._unfired -= 1
+        if fault is not None:
+            self.fail(fault)
+            if self._handed_on and not self.cancelled():
+                self.exception()  # Seen: the work that was ordered after it fails as well.
+        elif not self._unfired:
+            self._finish()
+
+    def _finish(self) -> None:
+        outcome = self.outcome
+        assert outcome is not None
+        self._dependents = None
+        if self.done():
+            self.outcome = None
+            return
+        outcome.events = NOTHING
+        _Base.set_result(self, outcome.value)
+
+    def fail(self, error: BaseException) -> None:
+        """Like `set_exception`, but also after *set*, and ignored once done."""
+        if isinstance(error, asyncio.CancelledError):
+            self.cancel()
+        elif not self.done():
+            if isinstance(error, StopIteration):  # asyncio refuses it, as coroutines do.
+                cause, error = error, RuntimeError("the function raised StopIteration")
+                error.__cause__ = cause
+            self._dependents = None
+            _Base.set_exception(self, error)
+            self._tell_listeners()
+
+    _fail, _publish = fail, publish
+    _outcome = property(lambda self: self.outcome)
+
+    def inherit_failure(self, source: "Promise[Any]") -> bool:
+        """Fail or be cancelled as `source` was, if it was."""
+        if source.cancelled():
+            self.cancel()
+        elif source.done() and (error := source.exception()) is not None:
+            self.fail(error)
+        else:
+            source._handed_on = True
+            return False
+        return True
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        """Cancel the future for every awaiter, and its children and source, but not its parent."""
+        if not _Base.cancel(self, msg):
+            return False
+        dependents, self._dependents = self._dependents, None
+        for dependent in dependents or ():
+            in_turn(dependent.cancel)
+        self._tell_listeners()
+        return True
+
+    def pass_cancel_to(self, other: Any) -> None:
+        """Call `other.cancel()` if this future is, or gets, cancelled."""
+        if self.cancelled():
+            in_turn(other.cancel)
+        elif self._dependents is not None:
+            self._dependents.append(other)
+        elif not self.done():
+            self._dependents = [other]
+
+    def when_set(self, listener: Callable[[Self], object]) -> None:
+        """Call `listener` once the future is set, has failed or is cancelled."""
+        if self.outcome is not None or self.done():
+            in_turn(listener, self)
+        elif self._listeners is None:
+            self._listeners = [listener]
+        else:
+            self._listeners.append(listener)
+
+    def _tell_listeners(self) -> None:
+        listeners, self._listeners = self._listeners, None
+        for listener in listeners or ():
+            in_turn(listener, self)

@@ -1,0 +1,68 @@
+"""Which calls may share a batch."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy
+import torch
+
+_DEPTH = 32
+"""What lies deeper than this in an argument is like only itself."""
+
+_BY_VALUE = frozenset({type(None), bool, int, str, bytes})
+
+
+class _Itself:
+    """Equal only for one object, which it keeps so that no other takes its `id`."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and self.value is other.value
+
+
+def argument_key(value: Any, holders: tuple[int, ...] = ()) -> Hashable:
+    """Equal for arguments that may stand for each other. `1`, `1.0` and `True` may not.
+
+    It is a snapshot, so what a caller or the function later does to `value` changes no group.
+    """
+    kind: Any = type(value)
+    if kind in _BY_VALUE:
+        return kind, value
+    if isinstance(value, float | complex | numpy.inexact):
+        return kind, repr(value)  # NaN is like NaN, and -0.0 is unlike 0.0.
+    if (
+        isinstance(value, torch.Tensor | numpy.ndarray)
+        or len(holders) > _DEPTH
+        or id(value) in holders
+    ):
+        return _Itself(value)
+    holders = (*holders, id(value))
+    if kind is set or kind is frozenset:
+        return kind, frozenset(argument_key(each, holders) for each in value)
+    if kind is list or kind is dict or isinstance(value, tuple):
+        parts = value.items() if kind is dict else value
+        return kind, *[argument_key(each, holders) for each in parts]
+    try:
+        hash(value)
+    except TypeError:
+        pass
+    else:
+        return kind, value
+    try:
+        # Keyed by all that a copy would be made from, as comparing with `==` would be quadratic.
+        recipe = [list(x) if isinstance(x, Iterator) else x for x in value.__reduce_ex__(4)[1:]]
+    except Exception:
+        return _Itself(value)
+    return kind, argument_key(recipe, holders)
+
+
+def item_key(item: object) -> Hashable:
+    """Equal for items that can be stacked, and for all that are listed."""
+    if isinstance(item, torch.Tensor):
+        return type(item), item.shape, item.dtype, item.device, item.layout, item.requires_grad
+    return None
