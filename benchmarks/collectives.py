@@ -26,8 +26,11 @@ from benchmarks.tables import header, row
 MiB = 1 << 20
 
 
-async def race(ways: list[Callable[[], Any]], rounds: int, calls: int) -> list[float]:
+async def race(
+    ways: list[Callable[[], Any]], rounds: int, calls: int, effort: float
+) -> list[float]:
     """Each way's median seconds, on the rank that is slower at it."""
+    rounds, calls = max(int(rounds * effort), 2), max(int(calls * effort), 1)
     times: list[list[float]] = [[] for _ in ways]
     for round in range(rounds + 1):
         for way, taken in zip(ways, times, strict=True):
@@ -69,7 +72,7 @@ async def tensors(device: torch.device, say: bool, effort: float) -> None:
                 partial(asyncio.to_thread, blocking, theirs, x),
                 partial(ours, x),
             ]
-            block, thread, awaited = await race(ways, max(int(10 * effort), 2), calls)
+            block, thread, awaited = await race(ways, 10, calls, effort)
             if say:
                 micros = (f"{seconds * 1e6:,.0f}" for seconds in (block, thread, awaited))
                 row(name, label, *micros, f"{awaited / block:.2f}", f"{awaited / thread:.2f}")
@@ -103,7 +106,7 @@ async def objects(device: torch.device, say: bool, effort: float) -> None:
         else:
             assert got == value
         ways = [partial(torchs_broadcast, sent), partial(at.dist.broadcast_object, sent, src=0)]
-        theirs, ours = await race(list(ways), max(int(rounds * effort), 2), calls)
+        theirs, ours = await race(list(ways), rounds, calls, effort)
         if say:
             row(label, f"{theirs * 1e6:,.0f}", f"{ours * 1e6:,.0f}", f"{theirs / ours:.2f}")
 
@@ -117,7 +120,7 @@ def rank_main(rank: int, folder: str, cuda: bool) -> None:
     store = dist.FileStore(f"{folder}/store", 2)
     dist.init_process_group("nccl" if cuda else "gloo", store=store, rank=rank, world_size=2)
     for table in (tensors, objects):
-        at.run(table(device, rank == 0, 0.2 if cuda else 1))
+        at.run(table(device, rank == 0, 0.3 if cuda else 1))
     dist.destroy_process_group()
 
 

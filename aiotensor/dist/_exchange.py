@@ -84,19 +84,24 @@ class Exchange:
         await self._queue.turn()
         try:
             arrive = await self._wire.issue(Round(first, sent, _FRAME))
-            frames = await arrive()
-            if type(self._wire) is DeviceWire:
+            # The source of a broadcast has nothing to learn from the first round.
+            runs_ahead = not first.sources and self._error is None
+            frames = [] if runs_ahead else await arrive(None)
+            if frames and type(self._wire) is DeviceWire:
                 frames = self._copying(self._device).call(to_host, frames)
             host_size, device_size = self._read(frames or sent, first.sources)
             arrivals = await self._issue_rest(second, host_size, device_size)
         finally:
             self._queue.release()
-        host, device = [await arrive() if arrive else [] for arrive in arrivals]
+        loop = self._future.get_loop()
+        if runs_ahead:
+            await arrive(loop)
+        host, device = [await arrive(loop) if arrive else [] for arrive in arrivals]
         self._parcels.clear()
         if self._foreign is None and (device_size or host_size * len(second.sources) > _LIGHT):
             await self._worker.enter()
         elif type(self._wire) is not DeviceWire:
-            await back_on(self._future.get_loop())
+            await back_on(loop)
         self._deliver(second.sources, frames, host, device, result)
 
     def _frames(self, pattern: Pattern, values: Callable[[], Sequence[Any]]) -> list[Tensor]:
@@ -133,7 +138,7 @@ class Exchange:
         arrivals: list[Arrival | None] = [None, None]
         if host_size <= _ROOM and not device_size:
             return arrivals
-        if device_size or host_size * len(self._parcels) > _LIGHT:
+        if device_size or host_size * max(pattern.inputs, len(pattern.sources)) > _LIGHT:
             await self._worker.enter()
         backend = _device.backend
         if host_size > _ROOM:

@@ -21,6 +21,7 @@ from aiotensor._transport.capture import copy_elements
 from aiotensor._tree import Tree
 
 _ALIGN = 16
+_MAPPED = 32 << 20
 _LENT = 256 << 10
 _madvise = ctypes.PyDLL(None).madvise
 _LENGTH = struct.Struct("<I")
@@ -29,8 +30,14 @@ _decode = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[int, bool]], bool]).de
 
 
 def host_bytes(nbytes: int) -> memoryview:
-    """Private memory with unknown content. NumPy asks for huge pages, which fault far less."""
-    return np.empty(nbytes, np.uint8).data
+    """Private memory with unknown content.
+
+    Much of it is mapped in one call, since faults cost more than the copy. NumPy's huge pages can
+    be quicker still, but are several times slower in a virtual machine that hands them back.
+    """
+    if nbytes < _MAPPED:
+        return np.empty(nbytes, np.uint8).data
+    return memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)))
 
 
 def _starts(at: int, sizes: Iterable[int]) -> list[int]:

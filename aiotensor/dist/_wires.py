@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -13,8 +14,9 @@ from aiotensor._futures.work import DeviceWork
 from aiotensor._state import State
 from aiotensor._transport.memory import size_class
 from aiotensor.dist._parcel import host_bytes
+from aiotensor.dist._poll import LARGEST, soon_over
 from aiotensor.dist._queue import IssueQueue
-from aiotensor.dist._steps import Worker, back_on, over
+from aiotensor.dist._steps import Worker, back_on, over, suspend
 
 
 class Pattern(NamedTuple):
@@ -38,8 +40,12 @@ class Round(NamedTuple):
     size: int
 
 
-Arrival: TypeAlias = Callable[[], Awaitable[list[Tensor]]]
-"""Waits for a round that has been issued, and gives its complete outputs."""
+Loop: TypeAlias = asyncio.AbstractEventLoop | None
+Arrival: TypeAlias = Callable[[Loop], Awaitable[list[Tensor]]]
+"""Waits for a round that has been issued, and gives its complete outputs.
+
+It may rely on a loop only if it is given one: the holder of the queue must outlast a blocked loop.
+"""
 
 
 def _on_host(nbytes: int) -> Tensor:
@@ -77,8 +83,11 @@ class Wire:
         """The caller holds the queue, and is on a worker thread unless the round is small."""
         work, outputs = self._state.call(self._start, round)
 
-        async def arrive() -> list[Tensor]:
-            await over(work)
+        async def arrive(loop: Loop) -> list[Tensor]:
+            if loop is None or round.size > LARGEST:
+                await over(work)
+            else:
+                await suspend(partial(soon_over, work, loop))
             return outputs
 
         return arrive
@@ -111,7 +120,7 @@ class DeviceWire(Wire):
                 work.block_current_stream()
             ended = backend.record(stream)
 
-        async def arrive() -> list[Tensor]:
+        async def arrive(loop: Loop) -> list[Tensor]:
             await self._worker.enter()
             with self._state.entered(), backend.polling():
                 backend.synchronize(ended)
@@ -154,7 +163,7 @@ class ForeignWire(Wire):
         if round.pattern.shares > 1:
             runs = [runs[self._group.rank()]]
 
-        async def arrive() -> list[Tensor]:
+        async def arrive(loop: Loop) -> list[Tensor]:
             return runs[: len(round.pattern.sources)]
 
         return arrive
