@@ -10,9 +10,11 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
 
@@ -129,10 +131,10 @@ class Tree:
                             self._items[id(held)] = held
                             stack.append(held)
 
-    def modules(self) -> list[torch.nn.Module]:
-        """The modules in the value."""
+    def instances(self, kind: type[T]) -> list[T]:
+        """Whatever is of this class in the value, outside its leaves."""
         items: Iterable[Any] = self._items.values()
-        return [item for item in items if issubclass(type(item), torch.nn.Module)]
+        return [item for item in items if issubclass(type(item), kind)]
 
     def rebuild(self, replacements: Mapping[int, object]) -> Any:
         """Copy only what leads to a leaf whose `id` is in `replacements`; share the rest.

@@ -49,6 +49,8 @@ class Backend(ABC):
             spelling = device
         if isinstance(device, int):
             named, index = f"device {device}", device
+        elif not isinstance(device, str | torch.device):
+            raise TypeError(f"a device is a name, an index or a torch.device, not {device!r}")
         else:
             device = torch.device(device.strip().lower() if isinstance(device, str) else device)
             if device.type == "cpu":

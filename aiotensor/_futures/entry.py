@@ -1,6 +1,7 @@
 """The ways into a loop: from other threads, and from callbacks without nesting them."""
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -33,6 +34,8 @@ class _Trampoline(threading.local):
 
 
 _trampoline = _Trampoline()
+# A child that is forked inside a callback never returns from it to drain the queue.
+os.register_at_fork(after_in_child=lambda: setattr(_trampoline, "queue", None))
 
 
 def in_turn(fn: Callable[..., object], *args: Any) -> None:

@@ -22,6 +22,8 @@ from aiotensor._state import State, capture
 if TYPE_CHECKING:
     import concurrent.futures
 
+    _Step = tuple["Future[Any]", Callable[[Any], Any], State, contextvars.Context, Context | None]
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -41,6 +43,8 @@ class Future(Promise[T]):
 
     _awaited = False
     _yielding = False
+    _step: _Step | None = None
+    """For a child of `then`, until its function is called."""
 
     def follow(self, source: object, also: Iterable[Stream] = ()) -> None:
         """Take the result of `source`, flattened to any depth; it may be a plain value.
@@ -162,14 +166,23 @@ class Future(Promise[T]):
                 f"and can't be a {type(context).__module__}.{type(context).__name__}"
             )
         child: Future[Any] = Future(loop=self._loop)
-        variables, state = contextvars.copy_context(), capture()
+        child._step = self, fn, capture(), contextvars.copy_context(), context
         self.pass_cancel_to(child)
-        self.when_set(lambda parent: variables.run(child._continue, parent, fn, state, context))
+        self.when_set(child._continue)
         return child
 
-    def _continue(
-        self, parent: Future[Any], fn: Callable[[Any], Any], state: State, context: Context | None
-    ) -> None:
+    def cancel(self, msg: Any | None = None) -> bool:
+        """Cancel the future for every awaiter, and its children and source, but not its parent."""
+        if self._step is not None:  # The parent may live for good, and see many such children.
+            self._step[0]._forget(self, self._continue)
+            self._step = None
+        return super().cancel(msg)
+
+    def _continue(self, parent: Future[Any]) -> None:
+        if self._step is None:
+            return
+        _, fn, state, variables, context = self._step
+        self._step = None
         if self.done() or self.inherit_failure(parent):
             return
         outcome = parent.outcome
@@ -178,7 +191,7 @@ class Future(Promise[T]):
             placement = (
                 outcome.side_placement(state.placement) if context is None else context._placement
             )
-            state.placed(placement).call(self._call, fn, outcome)
+            variables.run(state.placed(placement).call, self._call, fn, outcome)
         except BaseException as error:
             self.fail(error)
             if isinstance(error, KeyboardInterrupt | SystemExit):

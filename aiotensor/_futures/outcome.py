@@ -38,7 +38,9 @@ class Outcome:
         backend = _device.backend
         events = self.events if wait else NOTHING
         devices: Collection[int] = self.arrays
-        if events:
+        if events and backend.device_count() == 1:
+            devices = (0,)
+        elif events:
             devices = {backend.current_device(), *devices}
             for source in events:
                 devices.add(source[1])
@@ -60,6 +62,8 @@ class Outcome:
         if origin is None and not self.events:
             return None
         backend = _device.backend
+        if origin is not None and backend.device_count() == 1:
+            return 0, (backend.side_stream(0),)
         device = origin[0] if origin is not None else next(iter(self.events))[1]
         devices = {device, *self.arrays, *[stream[1] for stream in self.events]}
         if device not in backend.active_devices():

@@ -32,9 +32,9 @@ class Promise(asyncio.Future[T]):
     _claimed = False
     _unfired = 0
     _handed_on = False
-    _listeners: list[Callable[[Any], object]] | None = None
+    _listeners: dict[Callable[[Any], object], None] | None = None
     _consumers: set[Stream] | None = None
-    _dependents: list[Any] | None = None
+    _dependents: dict[Any, None] | None = None
     """What cancellation reaches: children, and the source that this future follows."""
 
     def __init__(
@@ -135,7 +135,6 @@ class Promise(asyncio.Future[T]):
             self._tell_listeners()
 
     _fail, _publish = fail, publish
-    _outcome = property(lambda self: self.outcome)
 
     def inherit_failure(self, source: "Promise[Any]") -> bool:
         """Fail or be cancelled as `source` was, if it was."""
@@ -149,7 +148,6 @@ class Promise(asyncio.Future[T]):
         return True
 
     def cancel(self, msg: Any | None = None) -> bool:
-        """Cancel the future for every awaiter, and its children and source, but not its parent."""
         if not _Base.cancel(self, msg):
             return False
         dependents, self._dependents = self._dependents, None
@@ -163,18 +161,22 @@ class Promise(asyncio.Future[T]):
         if self.cancelled():
             in_turn(other.cancel)
         elif self._dependents is not None:
-            self._dependents.append(other)
+            self._dependents[other] = None
         elif not self.done():
-            self._dependents = [other]
+            self._dependents = {other: None}
 
     def when_set(self, listener: Callable[[Self], object]) -> None:
         """Call `listener` once the future is set, has failed or is cancelled."""
         if self.outcome is not None or self.done():
             in_turn(listener, self)
         elif self._listeners is None:
-            self._listeners = [listener]
+            self._listeners = {listener: None}
         else:
-            self._listeners.append(listener)
+            self._listeners[listener] = None
+
+    def _forget(self, dependent: object, listener: Callable[[Self], object]) -> None:
+        (self._dependents or {}).pop(dependent, None)
+        (self._listeners or {}).pop(listener, None)
 
     def _tell_listeners(self) -> None:
         listeners, self._listeners = self._listeners, None

@@ -44,7 +44,7 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
         stack.enter_context(_observed(loop, debug))
 
         async def lead() -> T:
-            scheduler.leaders.append(_current_task())
+            scheduler.leaders[_current_task()] += 1
             return await main
 
         with runner:
@@ -64,7 +64,7 @@ async def runtime(*, debug: bool | None = None) -> AsyncIterator[None]:
     task = _current_task()
     loop, state = task.get_loop(), current()
     scheduler = turn_on(loop)
-    scheduler.leaders.append(task)
+    scheduler.leaders[task] += 1
     try:
         # This step, and those already scheduled, were scheduled before the loop was hooked.
         await asyncio.sleep(0)
@@ -72,7 +72,9 @@ async def runtime(*, debug: bool | None = None) -> AsyncIterator[None]:
         with _observed(loop, debug_by_environment() if debug is None else debug):
             yield
     finally:
-        scheduler.leaders.remove(task)
+        scheduler.leaders[task] -= 1
+        if not scheduler.leaders[task]:
+            del scheduler.leaders[task]
         turn_off(loop)
 
 

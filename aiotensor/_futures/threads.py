@@ -25,7 +25,10 @@ lane_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner"
 """The service or object whose lane an offloaded function joins when it is called."""
 
 around: contextvars.ContextVar[Around | None] = contextvars.ContextVar("around", default=None)
-"""If set, an offloaded function's turn runs `around(fn, args, kwargs)` in place of the call."""
+"""If set, an offloaded function's turn runs `around(fn, args, kwargs)` in place of the call.
+
+For a generator function it is called at once, and returns the generator to step.
+"""
 
 _THREADS = max(32, 2 * (os.cpu_count() or 1))
 _users = Lane(_THREADS, "thread", offloads=False)
@@ -116,10 +119,11 @@ class _Offloaded(Wrapper):
         self._lane = Lane(concurrency or 1, self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        lane = self._choose_lane(args)
+        lane, hook = self._choose_lane(args), around.get()
         if self._generates:
-            return _iterate(lane, self._fn(*args, **kwargs), Strand(capture()))
-        if (hook := around.get()) is None:
+            generator = self._fn(*args, **kwargs) if hook is None else hook(self._fn, args, kwargs)
+            return _iterate(lane, generator, Strand(capture()))
+        if hook is None:
             call = functools.partial(self._fn, *args, **kwargs)
         else:
             call = functools.partial(_call_around, hook, self._fn, args, kwargs)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from aiotensor import _device
 from aiotensor._device import Event
@@ -41,10 +42,12 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
     backend = _device.backend
     index = backend.index(device)
     parsed = Tree(tree)
+    staying = {id(each.batch_sizes) for each in parsed.instances(PackedSequence)}
     sources = [
         tensor
         for tensor in parsed.leaves
-        if backend.device_of(tensor) != index or (index is None and not tensor.is_cpu)
+        if (backend.device_of(tensor) != index or (index is None and not tensor.is_cpu))
+        and id(tensor) not in staying
     ]
     if not sources:
         return ready(tree)
@@ -228,7 +231,8 @@ class _Moved(torch.autograd.Function):
 def _rebuild(
     tree: Tree, sources: list[torch.Tensor], differentiable: bool, moved: list[torch.Tensor]
 ) -> Any:
-    owned = {id(each) for module in tree.modules() for each in module.parameters(recurse=False)}
+    modules = tree.instances(torch.nn.Module)
+    owned = {id(each) for module in modules for each in module.parameters(recurse=False)}
     replacements: dict[int, torch.Tensor] = {}
     for source, copy in zip(sources, moved, strict=True):
         if id(source) in owned:

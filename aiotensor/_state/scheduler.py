@@ -8,6 +8,7 @@ callback, one test tells whether it left the thread as it found it.
 import asyncio
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,7 +18,7 @@ from aiotensor._device import HostBackend, cupy_state
 from aiotensor._state import fingerprint
 from aiotensor._state.internals import Move, has_objects, round_trip
 from aiotensor._state.modes import Modes, modes_of, sighting_of
-from aiotensor._state.state import State, current, switch, switch_devices
+from aiotensor._state.state import State, current, device_move, switch
 
 Task: TypeAlias = asyncio.Task[Any]
 Trip: TypeAlias = tuple[Sequence[Move], Sequence[Move]]
@@ -46,8 +47,9 @@ class Scheduler:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.on = True
-        self.leaders: list[Task] = []
-        """The tasks whose current and default device the loop's own state follows."""
+        self.leaders: Counter[Task] = Counter()
+        """The tasks whose current and default device the loop's own state follows, each with the
+        number of blocks that it has open."""
         self.when_all_home: Callable[[], None] | None = None
         """Called after a step that leaves no task away."""
         self._first, self._second = fingerprint.views()
@@ -157,8 +159,8 @@ class Scheduler:
             return
         enter, leave = self._trip(state.modes)
         if not _same_devices(state, home):
-            enter = [*enter, partial(switch_devices, home, state)]
-            leave = [*leave, partial(switch_devices, state, home)]
+            enter = [*enter, device_move(home, state)]
+            leave = [*leave, device_move(state, home)]
         stay = self._away[key] = _Stay(state, (enter, leave))
         stay.task = weakref.ref(task, partial(self._away.pop, key))
 

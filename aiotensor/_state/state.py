@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from aiotensor import _device
@@ -123,6 +124,13 @@ def switch_devices(source: State, target: State) -> None:
             _default_placement = (backend, backend.placement())
     if source.cupy or target.cupy:
         cupy_state.write(source.cupy, target.cupy, new is None)
+
+
+def device_move(source: State, target: State) -> Callable[[], None]:
+    """`switch_devices`, prepared for many uses."""
+    if source.backend is target.backend and target.placement and not (source.cupy or target.cupy):
+        return partial(target.backend.place, target.placement)
+    return partial(switch_devices, source, target)
 
 
 class _Neutral:

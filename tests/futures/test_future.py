@@ -4,8 +4,10 @@ import asyncio
 import concurrent.futures
 import contextvars
 import gc
+import os
 import threading
 import traceback
+import weakref
 
 import anyio
 import pytest
@@ -259,3 +261,30 @@ async def test_an_event_that_is_refused_deep_inside_fails_the_future(
 async def test_then_names_a_context_of_the_wrong_kind():
     with pytest.raises(TypeError, match="current_context"):
         at.ready().then(print, context=contextvars.Context())
+
+
+async def test_a_parent_lets_go_of_a_cancelled_child():
+    parent, callback = at.Future(), lambda _: None
+    child, sibling = parent.then(callback), parent.then(str)
+    references = weakref.ref(child), weakref.ref(callback)
+    child.cancel()
+    del child, callback
+    assert [reference() for reference in references] == [None, None]
+    parent.set_result(1)
+    assert await sibling == "1"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+async def test_callbacks_run_in_a_process_that_a_callback_forked():
+    def fork(_):
+        if pid := os.fork():
+            return os.waitpid(pid, 0)[1]
+        ran = []
+        try:
+            future = at.Future(loop=asyncio.new_event_loop())
+            future.set_host_result(None)
+            future.then(ran.append)
+        finally:
+            os._exit(not ran)
+
+    assert await at.ready().then(fork) == 0

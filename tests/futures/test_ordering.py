@@ -10,6 +10,7 @@ import torch
 
 import aiotensor as at
 from aiotensor._futures.poller import poller_of
+from aiotensor.testing import SimulatedDevices
 
 
 class Box:
@@ -302,3 +303,15 @@ async def test_a_fault_is_logged_only_where_nobody_took_the_value(sim_devices, l
     await turns()
     gc.collect()
     assert [type(context["exception"]) for context in logged] == [at.DeviceError]
+
+
+async def test_callbacks_and_ordered_on_a_lone_device():
+    with SimulatedDevices(1) as sim:
+        with sim.use(sim.stream()):
+            parent = at.ready(sim.tensor([1.0]))
+        child = parent.then(lambda x: x + 1)
+        assert child.context not in (parent.context, at.current_context())
+        y = await child.ordered() + 1
+        assert not child.done()
+        assert y.item() == 3
+        await child

@@ -120,6 +120,8 @@ async def test_without_a_device():
     assert await at.to(x, "cpu") is x
     with pytest.raises(ValueError, match="xpu"):
         at.to(x, "xpu")
+    with pytest.raises(TypeError, match=r"device is .* not torch\.float16"):
+        at.to(x, torch.float16)
 
 
 @pytest.mark.parametrize("upload", [False, True])
@@ -145,3 +147,8 @@ async def test_a_module_arrives_as_a_module_of_its_own(rig, path):
     moved.eval().register_forward_hook(pytest.fail)
     assert model[1].training
     model(torch.ones(2))
+
+
+async def test_a_packed_sequence_keeps_its_sizes_on_the_host(rig, path):
+    moved = await at.to(torch.nn.utils.rnn.pack_sequence([torch.ones(2, 1)]), rig.device)
+    assert (moved.data.device, moved.batch_sizes.is_cpu) == (rig.device, True)

@@ -314,15 +314,18 @@ def test_a_failure_to_restore_a_stream_is_reported_and_hangs_nothing(monkeypatch
         loop.set_exception_handler(lambda loop, context: errors.append(context["exception"]))
         with sim.use(sim.stream()):
             task = asyncio.create_task(look())
-        monkeypatch.setattr(sim, "place", fail_once)
+        failures.append(RuntimeError("no such stream"))
         await task
         assert [str(error) for error in errors] == ["no such stream"]
 
-    def fail_once(placement):
-        monkeypatch.undo()
-        raise RuntimeError("no such stream")
+    def place_or_fail(placement):
+        if failures:
+            raise failures.pop()
+        SimulatedDevices.place(sim, placement)
 
+    failures = []
     with SimulatedDevices() as sim:
+        monkeypatch.setattr(sim, "place", place_or_fail)
         at.run(main())
 
 
