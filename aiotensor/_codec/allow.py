@@ -7,6 +7,7 @@ import sys
 import typing
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,7 +43,8 @@ def classes_in(hints: Iterable[Any]) -> set[type]:
 
 
 def _may_be_data(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in _NOT_DATA
+    # Before Python 3.12, what `make_dataclass` makes belongs to the module `types`.
+    return cls.__module__.partition(".")[0] not in _NOT_DATA or is_dataclass(cls)
 
 
 def _field_hints(cls: type) -> Iterator[Any]:
@@ -59,17 +61,14 @@ def _nested(cls: type) -> dict[str, type]:
 
 
 def signature_hints(fn: Any) -> Iterator[Any]:
-    """The annotations of a callable; of a class, those of its constructor and public methods."""
-    if isinstance(fn, type):
-        for name, method in inspect.getmembers_static(fn):
-            if (name == "__init__" or not name.startswith("_")) and inspect.isroutine(method):
-                yield from signature_hints(getattr(method, "__func__", method))
-        return
+    """The annotations of a callable."""
     fn = inspect.unwrap(fn)
     if isinstance(fn, functools.partial):
         yield from signature_hints(fn.func)
         return
-    if callable(fn) and not inspect.isroutine(fn):
+    if isinstance(fn, type):
+        fn = inspect.getattr_static(fn, "__init__")
+    elif callable(fn) and not inspect.isroutine(fn):
         fn = type(fn).__call__
     fn = inspect.unwrap(getattr(fn, "__func__", fn))
     if inspect.isfunction(fn):

@@ -49,6 +49,8 @@ def _build_dtype(reader: Reader, node: Node, depth: int) -> Any:
 
 def _pack_elements(writer: Writer, array: Any, form: int) -> Node:
     description = _describe(array.dtype)
+    if array.nbytes > writer.codec.max_bytes:  # Before a broadcast one is spelled out.
+        raise writer.codec.too_large("send", array.nbytes)
     flat = array.ravel("F" if form == _COLUMN_MAJOR else "C")
     source = writer.blob(flat.view(np.uint8).data if flat.nbytes else b"")
     return [form, description, array.shape, source, wire.ARRAY]

@@ -6,7 +6,7 @@ from operator import is_
 from typing import Any
 
 from aiotensor._codec import wire
-from aiotensor._codec.walk import NESTS, SCALARS, Reader, Retry, TooDeep, Writer, builds
+from aiotensor._codec.walk import LIGHT, NESTS, SCALARS, Reader, Retry, TooDeep, Writer, builds
 from aiotensor._codec.wire import Node
 
 BULK = 8
@@ -41,13 +41,17 @@ def is_plain(writer: Writer, value: Any, depth: int) -> bool:
         if depth < -1 or not kinds <= _PLAIN:
             return False
         lists, dicts = _only(list, level, kinds), _only(dict, level, kinds)
+        ids = {*map(id, lists), *map(id, dicts)}
         expected = len(inner) + len(lists) + len(dicts)
-        inner.update(map(id, lists), map(id, dicts))
-        if len(inner) != expected or not _LEAVES.issuperset(map(type, _flatten(dicts))):
+        inner |= ids
+        # Before their items are read, or a shared one would be read again for each holder.
+        if len(inner) != expected or not writer.seen.keys().isdisjoint(ids):
+            return False
+        if not _LEAVES.issuperset(map(type, _flatten(dicts))):
             return False
         level = [*_flatten(lists), *_flatten(map(dict.values, dicts))]
     if inner:
-        if not inner.isdisjoint(writer.unnumbered) or not writer.seen.keys().isdisjoint(inner):
+        if not inner.isdisjoint(writer.unnumbered):
             raise Retry
         if isinstance(writer.unnumbered, set):
             writer.unnumbered |= inner
@@ -72,8 +76,9 @@ def _build_plain(reader: Reader, node: Node, depth: int) -> Any:
 
 
 def pack_rows(writer: Writer, value: list[Any]) -> Node | None:
-    """The node of a list of equally long tuples of scalars, if `value` is one."""
-    if _TUPLE.issuperset(map(type, value)) and len(set(map(len, value))) == 1:
+    """The node of a list of short, equally long tuples of scalars, if `value` is one."""
+    tuples = _TUPLE.issuperset(map(type, value))
+    if tuples and len(value[0]) <= LIGHT and len(set(map(len, value))) == 1:
         cells = list(_flatten(value))
         if cells and writer.scalars.issuperset(map(type, cells)):
             return [len(value[0]), cells, wire.ROWS]

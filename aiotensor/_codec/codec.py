@@ -18,6 +18,7 @@ from aiotensor._codec.wire import (
     Refusal,
     dump,
     parse,
+    parse_long,
     part_of,
     printable,
     skim,
@@ -34,6 +35,7 @@ class Codec:
     """Turns values into a body and parts, and back. Any thread may use one at any time.
 
     `allow` lists the classes that `decode` may build. `trusted` adds pickle, in both directions.
+    `landed` promises that device buffers are complete, not just ordered on the current streams.
     """
 
     reducer: Callable[[Any, Any], Any] | None = None
@@ -48,7 +50,11 @@ class Codec:
         trusted: bool = False,
         max_depth: int = 128,
         max_bytes: int = 16 << 30,
+        landed: bool = False,
     ) -> None:
+        if not isinstance(trusted, bool):  # "false" is true, and would let pickles in.
+            raise TypeError(f"trusted must be True or False, not {trusted!r}")
+        self.landed = landed
         self.trusted = trusted
         self.max_depth = max_depth
         self.max_bytes = max_bytes
@@ -57,14 +63,18 @@ class Codec:
 
     def allow_types(self, types: Iterable[type] | type) -> None:
         """Allow these classes, and those in the annotations of their fields."""
-        types = [types] if isinstance(types, type | str) else list(types)
+        types = (
+            [types]
+            if isinstance(types, type | str) or not isinstance(types, Iterable)
+            else [*types]
+        )
         for cls in types:
             if not isinstance(getattr(cls, "__origin__", cls), type):
                 raise TypeError(f"allow takes classes, not {cls!r}")
         self._allow(types)
 
     def allow_signature(self, fn: Callable[..., Any]) -> None:
-        """Allow the classes in the annotations of a function, or of a class's public methods."""
+        """Allow the classes in the annotations of a function."""
         self._allow(signature_hints(fn))
 
     def _allow(self, hints: Iterable[Any]) -> None:
@@ -94,7 +104,7 @@ class Codec:
         for part in parts:
             size += part.nbytes
         if size > self.max_bytes:
-            raise self._too_large("send", size)
+            raise self.too_large("send", size)
         if len(body) > MAX_BODY:
             parts.append(part_of(body))
             return _SPILLED, parts
@@ -140,13 +150,15 @@ class Codec:
         for buffer in buffers:
             size += buffer.nbytes
         if size > self.max_bytes:
-            raise self._too_large("receive", size)
+            raise self.too_large("receive", size)
         reader = Reader(self, buffers, origin)
         try:
             if buffers and body == _SPILLED:
-                body = reader.take(len(buffers) - 1)
-            skim(body)
-            return reader.build(parse(body), self.max_depth if depth is None else depth)
+                tree = parse_long(reader.take(len(buffers) - 1))
+            else:
+                skim(body)
+                tree = parse(body)
+            return reader.build(tree, self.max_depth if depth is None else depth)
         except Refusal as refusal:
             raise CodecError(f"can't receive {refusal.explain(origin)}") from refusal.__cause__
         except CodecError:
@@ -158,7 +170,7 @@ class Codec:
         # Outside the handler, so that the peer's text is not shown unescaped as the context.
         raise CodecError(f"{origin or 'a message'} is damaged: {cause}")
 
-    def _too_large(self, verb: str, size: int) -> CodecError:
+    def too_large(self, verb: str, size: int) -> CodecError:
         return CodecError(
             f"can't {verb} a value of {size:,} bytes: the limit is {self.max_bytes:,}; "
             "send it in pieces, or raise max_message_bytes"

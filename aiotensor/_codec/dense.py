@@ -1,12 +1,12 @@
 """The elements of strided tensors: what every other tensor is made of."""
 
-import ctypes
 import math
 from typing import Any
 
 import torch
 
 from aiotensor import _device
+from aiotensor._codec.raw import ADDRESS_SPACE, INTEGERS
 from aiotensor._codec.walk import Reader, Writer, builds
 from aiotensor._codec.wire import REF, TENSOR, Node, Part, Refusal
 
@@ -19,10 +19,6 @@ DENSE_NAMES = {dtype: name for name, dtype in DTYPES.items() if not name.startsw
 """Quantized dtypes are left out: such a tensor is more than its elements."""
 
 _DENSE = {name: (dtype, dtype.itemsize) for dtype, name in DENSE_NAMES.items()}
-
-# Address n is item n - 1. Reading through this costs a tenth of `Tensor.numpy()`, works for
-# every dtype, and does not make the user's storage unresizable for good, as that call does.
-_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1)).cast("B")
 
 
 def pack_dense(writer: Writer, tensor: torch.Tensor, share: bool = True) -> Node:
@@ -66,7 +62,7 @@ def pack_dense(writer: Writer, tensor: torch.Tensor, share: bool = True) -> Node
     source: Node
     if inline:
         writer.room -= nbytes
-        source = _MEMORY[address - 1 : address - 1 + nbytes] if nbytes else b""
+        source = ADDRESS_SPACE[address - 1 : address - 1 + nbytes] if nbytes else b""
     else:
         source = len(writer.parts)
         writer.parts.append(Part(elements, nbytes, device))
@@ -85,12 +81,9 @@ def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int] | No
     return permuted, sorted(range(len(dims)), key=dims.__getitem__)
 
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in row-major order, as integers: some dtypes have no copy kernel."""
-    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype)).contiguous()
+    return tensor.view(INTEGERS.get(tensor.itemsize, tensor.dtype)).contiguous()
 
 
 @builds(TENSOR)
@@ -98,7 +91,7 @@ def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
     name, shape, source, order = node
     dtype, itemsize = _DENSE[name]
     memory: Any = bytearray(source) if type(source) is bytes else reader.take(source)
-    nbytes = len(memory)
+    nbytes = len(memory) if type(memory) is bytearray else memory.nbytes
     flat = shape == [nbytes / itemsize]
     if not flat and element_count(shape) * itemsize != nbytes:
         raise ValueError(f"a {name} tensor of shape {shape!r:.80} came with {nbytes} bytes")
@@ -106,7 +99,7 @@ def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
     tensor: torch.Tensor
     if type(memory) is not bytearray and type(memory) is not memoryview:
         tensor = memory.view(dtype) if nbytes else memory.new_empty(0, dtype=dtype)
-        tensor = tensor.view(shape).detach()
+        tensor = (tensor if flat else tensor.view(shape)).detach()
     elif not nbytes:
         tensor = torch.empty(shape, dtype=dtype)
     else:

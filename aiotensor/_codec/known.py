@@ -16,14 +16,7 @@ from aiotensor._codec.walk import name_of
 
 
 def _add(cls: Any, form: type, to_plain: Callable[[Any], Any], make: Any = None) -> None:
-    """`form` is `str`, `bytes` or `tuple`: a long one of these is never a cheap reference."""
-
-    def from_plain(plain: Any) -> Any:
-        if type(plain) is not form:
-            raise ValueError(f"a {cls.__name__} came as a {type(plain).__name__}")
-        return (make or cls)(plain)
-
-    describe(cls, to_plain, from_plain, name_of(cls))
+    describe(cls, to_plain, make or cls, name_of(cls), form)
 
 
 def _add_record(cls: Any, *fields: str, make: Any = None) -> None:

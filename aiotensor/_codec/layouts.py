@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aiotensor import _device
 from aiotensor._codec.dense import DTYPES, build_dense, element_count, pack_dense
 from aiotensor._codec.walk import Reader, Writer, builds
 from aiotensor._codec.wire import LAYOUT, Node, Refusal
+from aiotensor._tree import find_arrays
 
-_BY_ROW = {"sparse_csr", "sparse_bsr"}
-_BY_COLUMN = {"sparse_csc", "sparse_bsc"}
+_COMPRESSED = {"sparse_csr", "sparse_bsr", "sparse_csc", "sparse_bsc"}
 _MKLDNN = "_mkldnn"
 
 
@@ -41,12 +42,9 @@ def _take_apart(tensor: Any) -> tuple[str, Any, list[Tensor]]:
     if tensor.is_nested:
         return "nested", _short(tensor.dtype), list(tensor.unbind())
     if kind == "sparse_coo":
-        # The public accessors refuse an uncoalesced tensor, and coalescing would change it.
-        return kind, [tensor.shape, tensor.is_coalesced()], [tensor._indices(), tensor._values()]
-    if kind in _BY_ROW:
-        return kind, tensor.shape, [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if kind in _BY_COLUMN:
-        return kind, tensor.shape, [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        return kind, [tensor.shape, tensor.is_coalesced()], find_arrays(tensor)
+    if kind in _COMPRESSED:
+        return kind, tensor.shape, find_arrays(tensor)
     if kind == _MKLDNN:
         return kind, None, [tensor.to_dense()]
     if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
@@ -65,50 +63,75 @@ def _build(reader: Reader, node: Node, depth: int) -> Tensor:
         pieces = [reader.build(piece, 0) for piece in nodes]
     else:
         pieces = [build_dense(reader, piece[:-1], depth) for piece in nodes]
-    if kind in _BY_ROW or kind in _BY_COLUMN:
-        element_count(facts)
+    if kind in _COMPRESSED:
         layout = getattr(torch, kind)
-        tensor = _sparse(torch.sparse_compressed_tensor, pieces, size=facts, layout=layout)
+        tensor = _sparse(reader, torch.sparse_compressed_tensor, pieces, facts, layout=layout)
+    elif kind == "sparse_coo":
+        shape, coalesced = facts
+        tensor = _sparse(reader, torch.sparse_coo_tensor, pieces, shape, is_coalesced=coalesced)
+    elif kind == "jagged":
+        tensor = _jagged(reader, facts, *pieces)
     else:
         tensor = _ASSEMBLERS[kind](facts, *pieces)
     reader.made.append(tensor)
     return tensor
 
 
-def _sparse(make: Callable[..., Tensor], pieces: list[Tensor], **facts: Any) -> Tensor:
+def _on_host(reader: Reader, piece: Tensor) -> Tensor:
+    """A piece that is already complete is read without waiting for the current stream's kernels."""
+    backend = _device.backend
+    device = backend.device_of(piece)
+    if device is None or not reader.codec.landed:
+        return piece.cpu()
+    with backend.placed(backend.copy_stream(device)):
+        return piece.cpu()
+
+
+def _sparse(
+    reader: Reader, make: Callable[..., Tensor], pieces: list[Tensor], shape: Node, **facts: Any
+) -> Tensor:
+    element_count(shape)
     *indices, values = pieces
     if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
         raise ValueError("a sparse tensor's indices are not integers")
-    indices = [index.contiguous() for index in indices]
     if not values.is_cpu:
         # On a device, a failed check is an assertion that ruins the whole process.
+        copies = [_on_host(reader, index).contiguous() for index in indices]
         stand_in = torch.empty(values.shape, dtype=values.dtype)
-        make(*(index.cpu() for index in indices), stand_in, check_invariants=True, **facts)
-    return make(*indices, values, device=values.device, check_invariants=values.is_cpu, **facts)
+        make(*copies, stand_in, shape, check_invariants=True, **facts)
+    indices = [index.contiguous() for index in indices]
+    return make(
+        *indices, values, shape, device=values.device, check_invariants=values.is_cpu, **facts
+    )
 
 
-def _coo(facts: Node, *pieces: Tensor) -> Tensor:
-    shape, coalesced = facts
-    element_count(shape)
-    return _sparse(torch.sparse_coo_tensor, list(pieces), size=shape, is_coalesced=coalesced)
+def _jagged(
+    reader: Reader, ragged: int, values: Tensor, offsets: Tensor, lengths: Tensor | None = None
+) -> Tensor:
+    key = id(offsets), id(lengths)
+    if key not in reader.checked:
+        reader.checked[key] = _extent(reader, offsets, lengths), offsets, lengths
+    if ragged < 1 or reader.checked[key][0] > values.shape[ragged - 1]:
+        raise ValueError("a jagged tensor's rows pass the end of its values")
+    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=ragged)
+
+
+def _extent(reader: Reader, offsets: Tensor, lengths: Tensor | None) -> int:
+    """How far into its values a jagged tensor's rows reach."""
+    starts = _on_host(reader, offsets).long()
+    sizes = starts.diff() if lengths is None else _on_host(reader, lengths).long()
+    if sizes.dim() == 1 and starts.shape == (len(sizes) + 1,):
+        # A sum that overflows is negative.
+        bounds = torch.cat([starts, sizes, starts[:-1] + sizes])
+        if bounds.min() >= 0:
+            return int(bounds.max())
+    raise ValueError("a jagged tensor's offsets are not valid")
 
 
 def _meta(facts: Node) -> Tensor:
     name, shape, strides = facts
     element_count(shape)
     return torch.empty_strided(shape, strides, dtype=DTYPES[name], device="meta")
-
-
-def _jagged(ragged: int, values: Tensor, offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
-    starts = offsets.cpu().long()
-    sizes = starts.diff() if lengths is None else lengths.cpu().long()
-    limit = values.shape[ragged - 1]
-    inside = (starts >= 0).all() and (starts <= limit).all() and (sizes >= 0).all()
-    if starts.shape != (len(sizes) + 1,) or sizes.dim() != 1 or ragged < 1 or not inside:
-        raise ValueError("a jagged tensor's offsets are not valid")
-    if (sizes > limit - starts[:-1]).any():
-        raise ValueError("a jagged tensor's rows pass the end of its values")
-    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=ragged)
 
 
 def _nested(name: str, *rows: Tensor) -> Tensor:
@@ -128,9 +151,7 @@ def _quantized(facts: Node, integers: Tensor, *channels: Tensor) -> Tensor:
 
 
 _ASSEMBLERS: dict[str, Callable[..., Tensor]] = {
-    "sparse_coo": _coo,
     "meta": _meta,
-    "jagged": _jagged,
     "nested": _nested,
     "quantized": _quantized,
     _MKLDNN: lambda facts, dense: dense.to_mkldnn(),

@@ -5,6 +5,7 @@ from typing import Any
 
 from aiotensor._codec import wire
 from aiotensor._codec.bulk import BULK, is_plain, pack_rows
+from aiotensor._codec.tables import pack_table
 from aiotensor._codec.walk import MAP, NESTS, Reader, Writer, builds, packs
 from aiotensor._codec.wire import Node, Refusal
 
@@ -87,8 +88,19 @@ def build_attributes(reader: Reader, node: Node, depth: int) -> dict[str, Any]:
     return node
 
 
-def _check_hashes(keys: list[Any]) -> None:
-    """Many keys of one hash would take quadratic time to insert."""
+def _pack_keys(writer: Writer, keys: Any, depth: int) -> list[Node]:
+    outer, writer.in_key = writer.in_key, True
+    nodes = pack_items(writer, keys, depth)
+    writer.in_key = outer
+    return nodes
+
+
+def _build_keys(reader: Reader, keys: Node, depth: int) -> None:
+    """`build_items`, for values that are about to be hashed."""
+    outer, reader.in_key = reader.in_key, True
+    build_items(reader, keys, depth)
+    reader.in_key = outer
+    # Many keys of one hash would take quadratic time to insert.
     if len(keys) > 256 and not _STR.issuperset(map(type, keys)):
         hashes = list(map(hash, keys))
         if len(set(hashes)) < len(keys) - 256:
@@ -97,8 +109,7 @@ def _check_hashes(keys: list[Any]) -> None:
                 raise Refusal("a set or dict", "too many of its keys have one hash; use a list")
 
 
-@packs(tuple)
-def _pack_tuple(writer: Writer, value: tuple[Any, ...], depth: int) -> Node:
+def _new_tuple(writer: Writer, value: tuple[Any, ...], depth: int) -> Node:
     node = pack_items(writer, value, depth)
     node.append(wire.TUPLE)
     return node
@@ -110,10 +121,11 @@ def _build_tuple(reader: Reader, node: Node, depth: int) -> Any:
 
 
 def _new_list(writer: Writer, value: list[Any], depth: int) -> Node:
-    if len(value) >= BULK and is_plain(writer, value, depth):
-        return [value, wire.PLAIN]
-    if len(value) >= BULK and depth >= 0 and (rows := pack_rows(writer, value)):
-        return rows
+    if len(value) >= BULK:
+        if is_plain(writer, value, depth):
+            return [value, wire.PLAIN]
+        if depth >= 0 and (rows := pack_rows(writer, value) or pack_table(writer, value, depth)):
+            return rows
     node = pack_items(writer, value, depth)
     node.append(wire.LIST)
     return node
@@ -131,7 +143,7 @@ def _new_dict(writer: Writer, value: dict[Any, Any], depth: int) -> Node:
     if not writer.careful and _STR.issuperset(map(type, value)):
         return _pack_fields(writer, value, depth, _KEY)
     try:
-        keys = pack_items(writer, value, depth)
+        keys = _pack_keys(writer, value, depth)
     except Refusal as refusal:
         refusal.steps.append(".keys()")
         raise
@@ -147,7 +159,7 @@ def _build_map(reader: Reader, node: Node, depth: int) -> Any:
 @builds(wire.DICT)
 def _build_dict(reader: Reader, node: Node, depth: int) -> Any:
     keys, values = node
-    _check_hashes(build_items(reader, keys, depth))
+    _build_keys(reader, keys, depth)
     value = dict(zip(keys, values, strict=True))
     if len(value) != len(keys):
         raise Refusal("a dict", "two of its keys arrive as one; use other keys")
@@ -155,19 +167,19 @@ def _build_dict(reader: Reader, node: Node, depth: int) -> Any:
 
 
 def _new_set(writer: Writer, value: set[Any] | frozenset[Any], depth: int) -> Node:
-    return [*pack_items(writer, value, depth), wire.SET if type(value) is set else wire.FROZENSET]
+    return [*_pack_keys(writer, value, depth), wire.SET if type(value) is set else wire.FROZENSET]
 
 
 @builds(wire.SET)
 def _build_set(reader: Reader, node: Node, depth: int) -> Any:
-    _check_hashes(build_items(reader, node, depth))
+    _build_keys(reader, node, depth)
     reader.made.append(set(node))
     return reader.made[-1]
 
 
 @builds(wire.FROZENSET)
 def _build_frozenset(reader: Reader, node: Node, depth: int) -> Any:
-    _check_hashes(build_items(reader, node, depth))
+    _build_keys(reader, node, depth)
     return frozenset(node)
 
 
@@ -195,7 +207,12 @@ def _build_bytearray(reader: Reader, node: Node, depth: int) -> Any:
 
 
 _NEW: dict[type, Any] = {list: _new_list, dict: _new_dict, set: _new_set, bytearray: _new_bytes}
-packs(frozenset)(_new_set)
+
+
+@packs(tuple, frozenset)
+def _pack_immutable(writer: Writer, value: Any, depth: int) -> Node:
+    packer = _new_tuple if type(value) is tuple else _new_set
+    return writer.immutable(value, packer, depth, len(value))
 
 
 @packs(*_NEW)

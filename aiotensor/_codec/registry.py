@@ -8,7 +8,7 @@ from aiotensor._codec.wire import REGISTERED, Node, Refusal
 
 T = TypeVar("T")
 
-_FROM_PLAIN: dict[str, Callable[[Any], Any]] = {}
+_FROM_PLAIN: dict[str, tuple[Callable[[Any], Any], type | None]] = {}
 
 HANDLES: set[type] = set()
 """The registered types that keep their registered form inside a pickle too."""
@@ -31,14 +31,19 @@ def register(
 
 
 def describe(
-    cls: type, to_plain: Callable[[Any], Any], from_plain: Callable[[Any], Any], name: str
+    cls: type,
+    to_plain: Callable[[Any], Any],
+    from_plain: Callable[[Any], Any],
+    name: str,
+    form: type | None = None,
 ) -> None:
-    """`register`, for a type that pickle knows how to carry."""
-    _FROM_PLAIN[name] = from_plain
+    """`register`, for a type that pickle can carry. `to_plain` makes a new `form`, if given."""
+    _FROM_PLAIN[name] = from_plain, form
 
-    @packs(cls)
-    def pack(writer: Writer, value: Any, depth: int) -> Node:
+    def new(writer: Writer, value: Any, depth: int) -> Node:
         return [name, writer.pack(to_plain(value), depth), REGISTERED]
+
+    packs(cls)(lambda writer, value, depth: writer.immutable(value, new, depth))
 
 
 @builds(REGISTERED)
@@ -46,4 +51,5 @@ def _build(reader: Reader, node: Node, depth: int) -> Any:
     name, plain = node
     if name not in _FROM_PLAIN:
         raise Refusal(f"a {name!r:.200}", "the receiver does not know that type")
-    return _FROM_PLAIN[name](reader.build(plain, depth))
+    make, form = _FROM_PLAIN[name]
+    return make(reader.build(plain, depth) if form is None else reader.fresh(plain, depth, form))

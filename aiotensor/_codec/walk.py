@@ -2,14 +2,17 @@
 
 Both sides number shareable objects in the order in which they are completed, so a later
 mention is a `REF` to a number and no message can describe a cycle. What hashes by its contents,
-as a tuple does, is never numbered: hashing a tower of references would take exponential time.
+as a tuple does, is numbered only if it is large, and is never a reference inside a key: hashing
+a tower of references would take exponential time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from aiotensor._codec.wire import (
     INLINE_BUDGET,
+    KEPT,
     REF,
     Buffers,
     Node,
@@ -44,6 +47,11 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 _CAREFUL_SCALARS = SCALARS - {int, str}
 NESTS = frozenset({list, dict})
 """The types of the nodes that are not their own values."""
+
+LIGHT = 32
+"""The most items, at all levels, in an immutable value that travels again at each mention."""
+
+_LARGEST_KEY = 1 << 20
 
 OR_TRUST = "or use trusted=True on both ends"
 
@@ -97,6 +105,9 @@ class Writer:
     """How many objects are numbered."""
     unnumbered: frozenset[int] | set[int] = frozenset()
     """Ids of the containers inside `PLAIN` nodes."""
+    weight = 0
+    """Grows by the items of each immutable value that is spelled out."""
+    in_key = False
 
     def __init__(self, codec: "Codec") -> None:
         self.codec = codec
@@ -142,6 +153,25 @@ class Writer:
         self.count += 1
         return node
 
+    def immutable(self, value: object, packer: Packer, depth: int, size: int = 1) -> Node:
+        """`shared`, for a value of `size` items that hashes by its contents."""
+        entry = self.seen.get(id(value))
+        if entry is not None and not self.in_key:
+            return [entry[0], REF]
+        before = self.weight
+        self.weight = before + size
+        node = packer(self, value, depth)
+        weight = self.weight - before
+        if weight <= LIGHT:
+            return node
+        if self.in_key:
+            if weight - size > _LARGEST_KEY:
+                raise Refusal("a key", "it unfolds to over a million items; use a smaller one")
+            return node
+        self.seen[id(value)] = self.count, value
+        self.count += 1
+        return [node, KEPT]
+
     def blob(self, data: bytes | bytearray | memoryview) -> Node:
         """`data` itself if it fits in the body, or else the index of a new part."""
         size = len(data)
@@ -155,13 +185,25 @@ class Writer:
 class Reader:
     """One decoding. Any error but a `Refusal` means that the message is damaged."""
 
-    __slots__ = ("buffers", "codec", "made", "origin")
+    in_key = False
+    height = 0
+    """The longest chain of numbered immutable values inside the one that is being built."""
 
     def __init__(self, codec: "Codec", buffers: Buffers, origin: str) -> None:
         self.codec = codec
         self.buffers: list[Any] = [*buffers]
         self.origin = origin
         self.made: list[Any] = []
+
+    @cached_property
+    def immutables(self) -> dict[int, int]:
+        """The height of each numbered value that hashes by its contents, by id."""
+        return {}
+
+    @cached_property
+    def checked(self) -> dict[Any, Any]:
+        """What checks have found out about values that may be mentioned again."""
+        return {}
 
     def build(self, node: Node, depth: int) -> Any:
         kind = type(node)
@@ -182,6 +224,17 @@ class Reader:
             raise ValueError(f"a {kind.__name__} is missing")
         return value
 
+    def keep(self, values: Iterable[object], outer: int) -> None:
+        """Note immutable values that were built since `height` was reset from `outer`.
+
+        References take no depth, and hashing a long enough chain of them overflows the C stack.
+        """
+        height = self.height + 1
+        if height > 2 * self.codec.max_depth + 2:  # A named tuple and its contents are one level.
+            raise TooDeep
+        self.immutables.update(dict.fromkeys(map(id, values), height))
+        self.height = max(outer, height)
+
     def take(self, source: Node) -> Any:
         """The memory that a blob names. Each part is handed out once."""
         if type(source) is bytes:
@@ -195,4 +248,21 @@ class Reader:
 @builds(REF)
 def _build_reference(reader: Reader, node: Node, depth: int) -> Any:
     (number,) = node
-    return reader.made[number]
+    value = reader.made[number]
+    if height := reader.immutables.get(id(value)):
+        if reader.in_key:
+            raise ValueError("a key holds a reference to an immutable value")
+        reader.height = max(reader.height, height)
+    return value
+
+
+@builds(KEPT)
+def _build_kept(reader: Reader, node: Node, depth: int) -> Any:
+    (inner,) = node
+    if inner[-1] in (KEPT, REF):
+        raise ValueError("a value is numbered twice")
+    outer, reader.height = reader.height, 0
+    value = reader.build(inner, depth + 1)
+    reader.keep([value], outer)
+    reader.made.append(value)
+    return value

@@ -4,6 +4,7 @@ Scalars and maps with string keys stand for themselves. docs/values.md lists eac
 """
 
 import ctypes
+import gc
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -43,7 +44,9 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     OBJECT_ARRAY,
     NUMPY_DTYPE,
     ROWS,
-) = range(27)
+    KEPT,
+    TABLE,
+) = range(29)
 
 INLINE_BUDGET = 48 << 10
 """The most bytes of tensors, arrays and long bytes objects that are copied into one body."""
@@ -109,3 +112,15 @@ dump = msgspec.msgpack.Encoder().encode
 skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
 """Checks, allocating nothing, that every declared length is there. It must precede `parse`."""
 parse = msgspec.msgpack.Decoder(ext_hook=_no_extensions).decode
+
+
+def parse_long(body: bytes | memoryview) -> Node:
+    """`skim` and `parse`. The collector would spend most of the time on a tree with no cycle."""
+    skim(body)
+    if not gc.isenabled():
+        return parse(body)
+    gc.disable()
+    try:
+        return parse(body)
+    finally:
+        gc.enable()

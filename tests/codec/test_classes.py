@@ -117,18 +117,6 @@ def test_signatures_allow_their_types_transitively():
     assert Rows not in codec.allowed.values()
 
 
-def test_a_class_allows_the_types_of_its_public_methods():
-    class Model:
-        def __init__(self, key: Key): ...
-        @classmethod
-        def paint(cls, color: Color): ...
-        def _hidden(self, label: Label): ...
-
-    codec = Codec()
-    codec.allow_signature(Model)
-    assert set(codec.allowed.values()) == {Key, Color}
-
-
 def test_allow_takes_only_classes():
     assert carry(Color.RED, allow=Color) is Color.RED
     with pytest.raises(TypeError, match="allow takes classes, not 'Key'"):

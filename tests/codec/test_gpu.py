@@ -37,6 +37,25 @@ def test_sparse_cuda_tensors(layout):
     assert torch.equal(carry(dense.to_sparse(layout=layout)).to_dense(), dense)
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.jagged], ids=str)
+def test_checking_landed_indices_waits_for_no_kernel(layout):
+    dense = torch.randn(4, 6, device="cuda").relu()
+    if layout is torch.jagged:
+        sent = torch.nested.nested_tensor([dense, dense[:1]], layout=layout)
+    else:
+        sent = dense.to_sparse(layout=layout)
+    codec = Codec(landed=True)
+    body, parts = codec.encode(sent)
+    buffers = land(parts)
+    torch.cuda.synchronize()
+    codec.decode(body, buffers)
+    torch.cuda._sleep(400_000_000)
+    arrived = codec.decode(body, buffers)
+    assert not torch.cuda.current_stream().query()
+    assert arrived.layout is layout
+    torch.cuda.synchronize()
+
+
 def test_a_pickled_module_keeps_its_tensors_on_the_device():
     model = nn.Linear(4, 4).cuda()
     assert torch.equal(carry(model, trusted=True).weight, model.weight)

@@ -1,6 +1,6 @@
 import datetime as dt
 import threading
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from aiotensor import CodecError
-from aiotensor._codec import Codec, register
+from aiotensor._codec import Codec, bulk, register
 
 from .support import carry, check, size_of
+
+Pair = namedtuple("Pair", "left right")
 
 VALUES = [
     *(None, True, 0, -(2**63), 2**64 - 1, 2**64, -(2**63) - 1, -(10**400), -0.0, float("nan")),
@@ -59,12 +61,12 @@ def test_a_mutable_object_mentioned_twice_arrives_shared(width):
     row = [0] * width
     rows = check([row] * width)
     assert all(other is rows[0] for other in rows)
-    bulk = [[n] for n in range(width)]
-    first, inner = check((bulk, bulk[1]))
+    many = [[n] for n in range(width)]
+    first, inner = check((many, many[1]))
     assert inner is first[1]
-    inner, first = check((bulk[1], bulk))
+    inner, first = check((many[1], many))
     assert inner is first[1]
-    first, second = check((bulk, list(bulk)))
+    first, second = check((many, list(many)))
     assert first[1] is second[1] and first is not second
 
 
@@ -75,6 +77,56 @@ def test_a_tower_of_shared_lists_stays_small():
     assert size_of(tower) < 4000
     arrived = carry(tower)
     assert arrived[0] is arrived[9]
+
+
+@pytest.mark.parametrize(
+    "pair", [lambda v: (v, v), lambda v: (v,) * 40, lambda v: slice(v, v), lambda v: Pair(v, v)]
+)
+def test_a_tower_of_shared_immutable_values_stays_small(pair):
+    tower = ()
+    for _ in range(50):
+        tower = pair(tower)
+    assert size_of(tower) < 20_000
+    assert type(carry(tower, allow=[Pair])) is type(tower)
+
+
+@pytest.mark.parametrize("kind", [tuple, frozenset])
+def test_a_large_immutable_value_travels_once_but_is_spelled_out_in_keys(kind):
+    large = kind(range(1000))
+    assert size_of([large] * 100) < 2 * size_of(large)
+    first, keyed, members, last = check([large, {(large, 1): large}, {large}, large])
+    assert first is last is keyed[large, 1] and members == {large}
+
+
+def test_a_key_that_unfolds_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr("aiotensor._codec.walk._LARGEST_KEY", 1000)
+    tower = frozenset()
+    for _ in range(40):
+        tower = frozenset({tower, (tower,)})
+    with pytest.raises(CodecError, match="a key at value"):
+        carry(tower)
+
+
+def test_references_do_not_nest_tuples_without_bound():
+    chain = [()]
+    for _ in range(300):
+        chain.append((chain[-1], *range(40)))
+    with pytest.raises(CodecError, match="max_depth"):
+        carry(chain)
+
+
+def test_a_shared_list_is_not_scanned_again_for_each_holder(monkeypatch):
+    scanned = []
+    flatten = bulk._flatten
+    monkeypatch.setattr(bulk, "_flatten", lambda of: scanned.extend(of := [*of]) or flatten(of))
+    shared = [*range(100), ()]
+    check([[shared, *range(8)] for _ in range(50)])
+    assert sum(item is shared for item in scanned) == 1
+
+
+def test_trust_is_never_a_guess():
+    with pytest.raises(TypeError, match="True or False"):
+        Codec(trusted="false")
 
 
 def test_a_cycle_is_refused_and_located():
@@ -108,7 +160,10 @@ def test_depth_is_bounded_at_both_ends(wrap, trusted):
         carry(nest(14), receiver=Codec(max_depth=10, trusted=trusted))
 
 
-@pytest.mark.parametrize("value", ["x" * 2000, torch.zeros(10**5), torch.zeros(1).expand(2**40)])
+@pytest.mark.parametrize(
+    "value",
+    ["x" * 2000, torch.zeros(10**5), torch.zeros(1).expand(2**40), np.broadcast_to(0, 2**40)],
+)
 def test_size_is_bounded_when_sending(value):
     with pytest.raises(CodecError, match=r"can't send.*limit is 1,000"):
         Codec(max_bytes=1000).encode(value)

@@ -54,7 +54,10 @@ values = st.recursive(
         st.lists(inner, max_size=3).map(deque),
         st.dictionaries(keys, inner, max_size=3),
         st.dictionaries(keys, inner, max_size=3).map(OrderedDict),
+        st.lists(inner, max_size=2).map(lambda items: [(*range(40), *items)] * 2),
         st.builds(Request, inner, inner),
+        inner.map(lambda item: [Request(n, item if n < 2 else n) for n in range(8)]),
+        inner.map(lambda item: [Point(n, item if n < 2 else n) for n in range(8)]),
         st.builds(Point, inner, inner),
     ),
     max_leaves=12,
@@ -75,6 +78,8 @@ def samples():
     yield torch.quantize_per_channel(dense, torch.ones(3), torch.zeros(3).long(), 0, torch.qint8)
     yield torch.nested.nested_tensor([dense, dense[:1]], layout=torch.jagged)
     yield [Request([Point(1, Color.RED)], Key("k")), Access.READ, Counted(), OSError(2, "x", "y")]
+    yield from ([make(n, Key("k")) for n in range(8)] for make in (Request, Point))
+    yield [tuple(range(40))] * 2
     yield [[{"a": n} for n in range(9)], [(n, n) for n in range(9)], dense, dense]
 
 
@@ -159,6 +164,11 @@ BAD = {
     "copy of a reference": [
         [1, wire.LIST],
         ["collections.deque", True, None, [0, wire.REF], {}, wire.OBJECT],
+        wire.LIST,
+    ],
+    "reference in a key": [
+        [[1, wire.TUPLE], wire.KEPT],
+        [[0, wire.REF], wire.SET],
         wire.LIST,
     ],
     "colliding keys": [

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from aiotensor import CodecError
-from aiotensor._codec import Codec
+from aiotensor._codec import Codec, layouts
 from aiotensor._codec.dense import DENSE_NAMES
 
 from .support import bits, carry, check, land, size_of
@@ -182,6 +182,16 @@ def test_nested_tensors(layout):
     first, second = carry([sent, sent * 2])
     assert first.layout == layout
     assert [bits(row) for row in (second - first).unbind()] == [bits(row) for row in rows]
+
+
+def test_shared_offsets_are_checked_once(monkeypatch):
+    checks = []
+    extent = layouts._extent
+    monkeypatch.setattr(layouts, "_extent", lambda *args: checks.append(1) or extent(*args))
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged)
+    arrived = carry([jagged * n for n in range(5)])
+    assert len(checks) == 1
+    assert (arrived[1] + arrived[4]).values().tolist() == [5, 5, 5]
 
 
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.quint8, torch.qint32], ids=str)
