@@ -1,9 +1,9 @@
 """Calls between processes: services, servers, peers, streams and remote objects."""
 
-from aiotensor._observe.figures import stats
 from aiotensor._rpc.blocking import BlockingPeer, BlockingStream, connect_sync
 from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.calls import rpc_call
+from aiotensor._rpc.figures import stats
 from aiotensor._rpc.objects import RemoteObject, remote
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.peer import Peer, connect

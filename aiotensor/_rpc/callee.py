@@ -1,21 +1,19 @@
 """The serving end of one connection: which requests start, and how each is answered."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from aiotensor import _transport
 from aiotensor._codec import Codec
 from aiotensor._errors import AuthError, CodecError, DeadlineExceeded, Overloaded, PeerLost
-from aiotensor._observe import figures, lag
 from aiotensor._observe.census import Census
 from aiotensor._observe.telemetry import API, modules, recorder
-from aiotensor._rpc import handling
+from aiotensor._rpc import builtin, handling
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.capture import Captured, keep_for_current_streams
 from aiotensor._rpc.deadlines import CallerClock, Deadlines
 from aiotensor._rpc.directory import Directory
@@ -51,6 +49,8 @@ class Callee:
         self.state = state
         self.running: dict[int, Scope] = {}
         """Requests that outlasted their first step, until their handlers have really ended."""
+        self.settled: deque[tuple[Context, Scope, Handler, Any]] = deque()
+        """Requests whose futures are done, until the loop's next turn answers them."""
         self.feeds: dict[int, Feed] = {}
         self.objects: dict[int, Directory | None] = {}
         """By the channel that created each. None while it is being built."""
@@ -97,7 +97,9 @@ class Callee:
                 raise PeerLost(f"the server at {self.link.address} is closing")
             if len(self.running) >= self._limits.max_calls:
                 raise self._full("calls in flight", "max_calls")
-            nbytes = len(body) + sum(map(len, buffers)) if buffers else len(body)
+            nbytes = len(body)
+            for buffer in buffers:
+                nbytes += buffer.nbytes
             if self._nbytes + nbytes > self._limits.max_queued_bytes:
                 raise self._full("bytes of arguments in flight", "max_queued_bytes")
             directory = self.objects.get(request.object) if request.object else self._directory
@@ -108,8 +110,10 @@ class Callee:
                 handler, args, kwargs = self._admit(kind, request, directory, body, buffers)
             else:
                 args, kwargs = self.codec.decode(body, buffers, name)  # type: ignore[arg-type]
-            if buffers:
+            if buffers and self.state.placement != self.link.placement:
                 self.state.call(keep_for_current_streams, buffers)
+            if buffers and monotonic() >= now + left:
+                raise DeadlineExceeded("it expired while it was decoded, and was not run")
         except Exception as error:
             # Where in aiotensor it was refused is of no use to the caller.
             self.send_error(channel, error.with_traceback(None), m.NOT_RUN)
@@ -142,12 +146,12 @@ class Callee:
     ) -> tuple[Handler, tuple[Any, ...], dict[str, Any]]:
         """A request's handler and arguments. Nothing is decoded for one that is refused."""
         if kind == m.PING:
-            return _PING, (), {}
+            return builtin.PING, (), {}
         if kind == m.DESCRIBE:
-            return _DESCRIBE, (directory,), {}
+            return builtin.DESCRIBE, (directory,), {}
         if kind == m.RELEASE:
             self.objects.pop(request.object, None)
-            return _RELEASE, (directory,), {}
+            return builtin.RELEASE, (directory,), {}
         if kind == m.STREAM and len(self.feeds) >= self._limits.max_streams:
             raise self._full("open streams", "max_streams")
         if kind == m.CREATE and len(self.objects) >= self._limits.max_objects:
@@ -294,39 +298,3 @@ class Callee:
 def _record_refusal(kind: int, request: m.Request, error: Exception) -> None:
     if kind <= m.CREATE and (recording := recorder()):
         recording.serving(request.name or "a function", request.trace, Context()).end(error)
-
-
-def _figures() -> dict[str, int]:
-    """Nothing is spent on these between readings but one counter."""
-    callees, callers = Callee.alive.members(), Caller.alive.members()
-    return {
-        "calls_in_flight": sum(len(caller.pending) for caller in callers),
-        "calls_running": sum(len(callee.running) for callee in callees),
-        "calls_served": Callee.served_by_closed + sum(callee.served for callee in callees),
-        "clients": len(callees),
-        "remote_objects": sum(len(callee.objects) for callee in callees),
-        "streams": sum(len(callee.feeds) for callee in callees),
-    }
-
-
-figures.sources += (_figures, _transport.stats)
-lag.loop_sources.append(lambda: [end.loop for end in Callee.alive.members()])
-lag.loop_sources.append(lambda: [end.loop for end in Caller.alive.members()])
-
-
-async def _describe(directory: Directory) -> dict[str, Any]:
-    lag.figures()  # The first reading starts the probe, which then has its first turn.
-    await asyncio.sleep(0)
-    stats = figures.stats()
-    stats["calls_running"] -= 1  # This request is none of the service's work.
-    exposed, workers = await asyncio.gather(directory.exposed(), directory.workers())
-    return {"exposed": exposed, "stats": stats, "workers": workers}
-
-
-async def _release(directory: Directory) -> None:
-    await directory.release()
-
-
-_PING = Handler(lambda: None)
-_DESCRIBE = Handler(_describe)
-_RELEASE = Handler(_release)

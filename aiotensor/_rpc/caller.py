@@ -166,13 +166,13 @@ class Caller:
                 self.tell(m.CANCEL, channel)
             call = self.forget(channel)
             if call is not None and error is not None:
-                call._fail(error)
+                call.fail(error)
 
     def _settle(self, channel: int, error: BaseException) -> None:
         self.withdraw(channel)
         call = self.forget(channel)
         if call is not None:
-            call._fail(error)
+            call.fail(error)
 
     def _expire(self, call: Call) -> None:
         text = f"{call._name!r} got no answer from {self.label} in {call._timeout:.3g} s"
@@ -195,7 +195,10 @@ class Caller:
         elif call is None:
             return
         elif kind == m.ERROR:
-            self._settle(channel, self._read_error(meta, body))
+            if call.stopped and meta != m.CLEANUP:
+                call._streamed(m.END, b"", b"", ())  # It came of items that nobody read.
+            else:
+                self._settle(channel, self._read_error(meta, body))
         elif kind == m.EXPIRED:
             if monotonic() < call.deadline:  # A clock has jumped, as when a machine is suspended.
                 self._send_clock()
@@ -240,7 +243,7 @@ class Caller:
         self._held.clear()
         for call in calls:
             unsent = link is None or link.unsent(call._channel)
-            call._fail(_lost(error, maybe_ran=not unsent))
+            call.fail(_lost(error, maybe_ran=not unsent))
         if not self.closed.done():
             self.closed.set_result(None)
 

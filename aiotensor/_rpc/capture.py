@@ -11,6 +11,8 @@ from aiotensor._state import neutral
 from aiotensor._transport import memory
 from aiotensor._transport.capture import copy_elements
 
+_HOST_BUFFERS = frozenset({memoryview})
+
 
 class Captured(NamedTuple):
     """An encoded value that shares no memory with its owner."""
@@ -53,4 +55,4 @@ def keep_for_current_streams(buffers: Sequence[object]) -> None:
 
 
 def on_device(buffers: Sequence[object]) -> bool:
-    return any(type(buffer) is not memoryview for buffer in buffers)
+    return not _HOST_BUFFERS.issuperset(map(type, buffers))

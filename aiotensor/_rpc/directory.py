@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Collection
 from contextvars import Context
+from inspect import getattr_static, isfunction
 from typing import Any
 
 from aiotensor._codec import Codec
@@ -30,7 +31,7 @@ class Directory:
 
     def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
         """The handler for a request of this kind. Only a trusted caller's `fn` is not a name."""
-        handler = self._named(fn) if isinstance(fn, str) else Handler(fn)
+        handler = self._named(fn) if isinstance(fn, str) else Handler(fn, sent=True)
         kinds, advice = _USES[handler.kind]
         if kind not in kinds:
             raise TypeError(f"{getattr(fn, '__name__', fn)!r} is {advice}")
@@ -101,7 +102,14 @@ class ObjectDirectory(Directory):
 
     def _named(self, name: str) -> Handler:
         if name not in self._methods:
-            what = f"a public method of {type(self._instance).__name__}"
+            cls = type(self._instance)
+            if not name.startswith("_") and isfunction(getattr_static(cls, name, None)):
+                base = next(base for base in cls.__mro__ if name in vars(base))
+                raise AuthError(
+                    f"{cls.__name__} only inherits {name!r} from a library, so it is not exposed: "
+                    f"define it in the class, or write `{name} = {base.__name__}.{name}` there"
+                )
+            what = f"a public method of {cls.__name__}"
             raise _unknown(name, self._methods, what, "nothing else of it can be reached")
         return Handler(getattr(self._instance, name))
 

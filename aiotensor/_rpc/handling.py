@@ -6,21 +6,25 @@ with `Callee.finish`.
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiotensor._errors import DeadlineExceeded, PeerLost
 from aiotensor._futures.bridges import is_pending
-from aiotensor._futures.future import wrap
+from aiotensor._futures.future import Future, wrap
 from aiotensor._futures.threads import around
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.capture import Captured, copy_parts
+from aiotensor._rpc.capture import capture_value
 from aiotensor._rpc.directory import Directory
 from aiotensor._rpc.scope import Scope, current_scope
 from aiotensor._rpc.service import Handler
-from aiotensor._state import neutral
+
+if TYPE_CHECKING:
+    from aiotensor._rpc.callee import Callee
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -54,21 +58,45 @@ def _on_worker_thread(scope: Scope, fn: Callable[..., Any], args: Args, kwargs: 
     if scope.cancelled or is_pending(result):
         return result
     # The lane's next call may overwrite a reused output buffer before the loop gets to this one.
-    with neutral():
-        body, parts = scope.callee.codec.encode(result)
-        return Captured(body, copy_parts(parts))
+    return capture_value(scope.callee.codec, result)
 
 
 def _reply_when_done(scope: Scope, handler: Handler, pending: object) -> None:
-    future, state = wrap(pending), scope.callee.state
-    future.add_done_callback(lambda done: state.call(_settled, scope, handler, done))
+    callee = scope.callee
+    future = wrap(pending, loop=callee.loop)
     scope.started = True
-    scope.callee.track(scope, future)
+    callee.track(scope, future)
+    future.when_set(partial(_queue, copy_context(), scope, handler))
 
 
-def _settled(scope: Scope, handler: Handler, future: "asyncio.Future[Any]") -> None:
+def _queue(context: Context, scope: Scope, handler: Handler, future: Future[Any]) -> None:
+    """Futures that are done together, as a batch's are, share one callback of the loop."""
+    if not future.done():
+        # Unlike the future's own method, this names no consumer: `_settled` hands the value over.
+        asyncio.Future.add_done_callback(future, partial(_queue, context, scope, handler))
+        return
+    callee = scope.callee
+    if not callee.settled:
+        callee.loop.call_soon(callee.state.call, _answer_settled, callee)
+    callee.settled.append((context, scope, handler, future))
+
+
+def _answer_settled(callee: "Callee") -> None:
+    queue, callee.settled = callee.settled, deque()
     try:
-        result = future.result()
+        while queue:
+            context, scope, handler, future = queue.popleft()
+            context.run(_settled, scope, handler, future)
+    finally:
+        for entry in queue:  # Left behind by KeyboardInterrupt or SystemExit.
+            _queue(*entry)
+
+
+def _settled(scope: Scope, handler: Handler, future: Future[Any]) -> None:
+    try:
+        result = asyncio.Future.result(future)
+        if future.outcome is not None and future.outcome.arrays:
+            future.outcome.hand_over(wait=False)
         if is_pending(result) and not scope.cancelled:
             _reply_when_done(scope, handler, result)
             return
@@ -123,7 +151,8 @@ def report(scope: Scope, handler: Handler, error: BaseException, awaited: bool =
     if awaited or not scope.cancelled:
         # A handler that lets a PeerLost out has run, whatever the error says of its own call.
         not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
-        scope.callee.send_error(scope.channel, error, m.NOT_RUN if not_run else m.RAN)
+        meta = m.NOT_RUN if not_run else m.CLEANUP if scope.cancelled else m.RAN
+        scope.callee.send_error(scope.channel, error, meta)
     elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
         _log.warning("a handler failed after its request was cancelled", exc_info=error)
     # On the loop these may come from a signal; on a worker thread they are the handler's alone.

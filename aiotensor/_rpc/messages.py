@@ -28,7 +28,7 @@ CLOCK: Final = 9  # The meta is a TIME: the caller's clock, replacing what was k
 
 # From the callee.
 REPLY: Final = 10
-ERROR: Final = 11  # The meta is RAN or NOT_RUN.
+ERROR: Final = 11  # The meta is RAN, NOT_RUN or CLEANUP.
 EXPIRED: Final = 12
 ITEM: Final = 13  # The meta is a PLACE: the item's index, and how much of the window it takes.
 END: Final = 14  # The meta is a COUNT of the items sent.
@@ -36,6 +36,8 @@ DRAINING: Final = 15  # No request on a channel above this message's will ever s
 
 RAN: Final = b""
 NOT_RUN: Final = b"\0"
+CLEANUP: Final = b"\1"
+"""Raised by a generator that had been told to stop."""
 
 COUNT: Final = struct.Struct("<Q")
 TIME: Final = struct.Struct("<d")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, overload
 
-from aiotensor._errors import CodecError, DeadlineExceeded, PeerLost
+from aiotensor._codec import register
+from aiotensor._errors import CodecError, DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.messages import CANCEL, CREATE, RELEASE
 from aiotensor._rpc.opening import Opening
@@ -15,6 +16,10 @@ from aiotensor._rpc.target import Target, request, resolve
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _never_sent(_: object) -> NoReturn:
+    raise CodecError("a remote object's handle can't be received")
 
 
 class RemoteObject(Target, Generic[T]):
@@ -46,7 +51,7 @@ class RemoteObject(Target, Generic[T]):
         call = request(Call, RELEASE, view, self._name, (), {})
         self._closed = True
         try:
-            with suppress(PeerLost, DeadlineExceeded):
+            with suppress(PeerLost, DeadlineExceeded, Overloaded):
                 await call
         finally:
             self._finalizer()  # In case the request was never started.
@@ -64,6 +69,9 @@ class RemoteObject(Target, Generic[T]):
 
     def __repr__(self) -> str:
         return f"<remote {self._name} at {self._caller.label}{' (closed)' if self._closed else ''}>"
+
+
+register(RemoteObject, RemoteObject.__reduce__, _never_sent)
 
 
 def on_collection(

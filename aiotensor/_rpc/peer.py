@@ -5,6 +5,7 @@ import contextvars
 import os
 import random
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
@@ -30,12 +31,15 @@ Device: TypeAlias = torch.device | str | int | None
 _FIRST_PAUSE = 0.01
 _PAUSE_WITH_CALLS_WAITING = 0.2
 _LONGEST_PAUSE = 5.0
+_LONGEST_ATTEMPT = 60.0
 _STRAGGLERS = 1.0
 """How long `open` waits for the other addresses, once one has answered."""
 
 
 def make_codec(allow: Iterable[type], trusted: bool, limits: Limits) -> Codec:
-    return Codec(allow, trusted, max_depth=limits.max_depth, max_bytes=limits.max_message_bytes)
+    if not isinstance(limits, Limits):
+        raise TypeError(f"limits must be an aiotensor.Limits, not a {type(limits).__name__}")
+    return Codec(allow, trusted, limits.max_depth, limits.max_message_bytes, landed=True)
 
 
 class _Endpoint:
@@ -87,7 +91,7 @@ class Peer(Target):
         self._endpoints = [_Endpoint(address) for address in addresses]
         if not self._endpoints:
             raise ValueError("the list of addresses is empty")
-        if not wait >= 0:
+        if not (isinstance(wait, int | float) and wait >= 0):
             raise ValueError(f"wait must be 0 or more seconds, not {wait!r}")
         self._label = label or ", ".join(str(endpoint.address) for endpoint in self._endpoints)
         self._limits = limits or Limits()
@@ -234,6 +238,7 @@ class Peer(Target):
                 endpoint.dialling = task
 
     async def _reach(self, endpoint: _Endpoint) -> None:
+        limit = self._limits.handshake_timeout
         while True:
             pause = (
                 endpoint.failed_at + min(endpoint.pause, _PAUSE_WITH_CALLS_WAITING) - monotonic()
@@ -244,8 +249,13 @@ class Peer(Target):
                 address = (
                     await endpoint.address() if callable(endpoint.address) else endpoint.address
                 )
-                await self._dial(address, partial(self._accept, endpoint))
-                return
+                # Nothing ends an attempt that is cut off before heartbeats begin. But the server's
+                # loop may only be held, so silence is no failure: the next attempt gets longer.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(limit, 1e9)):
+                        await self._dial(address, partial(self._accept, endpoint))
+                    return
+                limit = min(2 * limit, max(limit, _LONGEST_ATTEMPT))
             except Exception as error:
                 endpoint.failed(error)
                 passing = isinstance(error, PeerLost | Overloaded)

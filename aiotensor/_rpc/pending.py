@@ -23,6 +23,8 @@ class Call(Future[Any]):
     _timeout = inf
     _trace: dict[str, str] | None = None
     deadline = inf
+    stopped = False
+    """It is a stream that its reader has given up."""
 
     def _record(self, recorder: "Recorder", fn: object) -> None:
         """Before it is sent: give this request a span, which ends with it."""

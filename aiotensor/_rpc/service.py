@@ -1,9 +1,11 @@
 """The functions and classes that a process lets others call."""
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import PurePath
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 from weakref import WeakKeyDictionary
@@ -34,14 +36,27 @@ def _kind_of(fn: Callable[..., Any]) -> Kind:
     return "coroutine" if inspect.iscoroutinefunction(fn) else "function"
 
 
+def _is_library(base: type, cls: type) -> bool:
+    """Whether `cls` inherits `base` from Python, torch, or an installed package not its own."""
+    package = base.__module__.partition(".")[0]
+    if base is cls:
+        return False
+    if package == "torch" or package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+    return installed and package != cls.__module__.partition(".")[0]
+
+
 class Handler:
-    """Something callable, and how to run it."""
+    """Something callable, and how to run it. `sent` means that a trusted caller sent it."""
 
     relays = False
     """It only passes requests on, so what its errors say of them is true of the original."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], sent: bool = False) -> None:
         refuse_mode_decorated_async(fn)
+        self._sent = sent
         self.fn = fn
         self.kind = _kind_of(fn)
         self.offloaded = is_offloaded(fn)
@@ -50,7 +65,7 @@ class Handler:
     def methods(self) -> dict[str, Callable[..., Any]]:
         """A class's public methods. Properties, nested classes and attributes are not."""
         found = {}
-        for name, member in inspect.getmembers_static(self.fn) if self.kind == "class" else ():
+        for name, member in self._members().items():
             if not name.startswith("_") and inspect.isroutine(member):
                 method = getattr(self.fn, name)
                 if callable(method) and not inspect.isclass(method):
@@ -58,13 +73,22 @@ class Handler:
                     found[name] = method
         return found
 
+    def _members(self) -> dict[str, Any]:
+        """What the class's author wrote. A library's methods were not written for strangers."""
+        members: dict[str, Any] = {}
+        if isinstance(cls := self.fn, type):
+            for base in reversed(cls.__mro__):
+                offered = self._sent or not _is_library(base, cls)
+                members |= vars(base) if offered else dict.fromkeys(vars(base))
+        return dict(sorted(members.items()))
+
     def allow_in(self, codec: Codec) -> None:
         """Let `codec` build the types that are named in the signatures."""
         if self.kind != "class":
             codec.allow_signature(self.fn)
             return
         for method in (inspect.getattr_static(self.fn, "__init__"), *self.methods.values()):
-            # What a class inherits from torch was not annotated with strangers in mind.
+            # torch's annotations name modules and hooks, which no caller should get to build.
             if not str(getattr(method, "__module__", "")).startswith("torch."):
                 codec.allow_signature(method)
 

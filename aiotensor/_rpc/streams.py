@@ -33,7 +33,6 @@ class Inbox(Call):
         """Each with its places in the window. A device item waits inside a Future."""
         self.error: BaseException | None = None
         """What the reader gets after the items."""
-        self.stopped = False
         self.readers: list[asyncio.Future[None]] = []
         self._received = 0
         self._cut_short: BaseException | None = None
@@ -78,7 +77,7 @@ class Inbox(Call):
             self.set_host_result(None)
         self._wake()
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         if self._received and isinstance(error, PeerLost):
             error.maybe_ran = True
         self.error = self.error or error

@@ -9,8 +9,8 @@ from time import monotonic
 from types import EllipsisType
 from typing import Any, TypeVar
 
-from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._errors import PeerLost
+from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.messages import CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
@@ -168,7 +168,7 @@ def request(
                 if caller is (caller := target._route()):
                     raise
     except Exception as error:
-        call._fail(error)
+        call.fail(error)
     except asyncio.CancelledError:
         call.interrupt()
     return call

@@ -5,8 +5,10 @@ import concurrent.futures
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -509,3 +511,42 @@ def test_a_blocking_peer_serves_many_threads(server):
     assert not [thread for thread in threading.enumerate() if thread.name == "aiotensor-peer"]
     with pytest.raises(at.PeerLost, match="closed"):
         peer.ping()
+
+
+async def test_a_connection_that_is_cut_off_in_its_handshake_is_made_again():
+    service = at.Service()
+    service.expose(abs)
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as silent:
+        path = f"{folder}/socket"
+        silent.bind(path)
+        silent.listen()
+        silent.setblocking(False)
+        limits = at.Limits(handshake_timeout=0.1)
+        async with at.Peer(f"unix://{path}", limits=limits, timeout=5, wait=5) as peer:
+            call = at.rpc_call(peer, "abs", -1)
+            connection, _ = await asyncio.get_running_loop().sock_accept(silent)
+            os.unlink(path)
+            with connection:
+                async with at.serve(service, f"unix://{path}"):
+                    assert await call == 1
+
+
+class Slow:
+    def __getstate__(self):
+        return 0.3
+
+    def __setstate__(self, seconds):
+        time.sleep(seconds)
+
+
+async def test_a_call_that_expires_while_it_is_decoded_never_runs(local):
+    ran = []
+
+    def take(*values):
+        ran.append(values)
+
+    peer = await local(take, allow=[Slow])
+    with pytest.raises(at.DeadlineExceeded):
+        await at.rpc_call(peer.with_options(timeout=0.2), "take", Slow(), torch.ones(20_000))
+    await peer.ping()
+    assert not ran

@@ -1,12 +1,15 @@
 """What is refused, with no user code run."""
 
 import asyncio
+import collections
 import contextlib
 import os
 import socket
 import tempfile
 
 import pytest
+import torch
+import trustme
 
 import aiotensor as at
 from tests.rpc import served
@@ -102,3 +105,32 @@ async def test_another_protocol_version(server, monkeypatch):
     monkeypatch.setattr("aiotensor._transport.handshake.VERSION", 99)
     with pytest.raises(at.AuthError, match="version"):
         await asyncio.wait_for(at.connect(server.address, wait=60), 20)
+
+
+class Base(torch.nn.Module, trustme.Blob, collections.UserDict):
+    def greet(self, value: served.Stranger | None = None):
+        return value is None
+
+
+class Model(Base):
+    state_dict = torch.nn.Module.state_dict
+
+
+@pytest.mark.parametrize("relayed", [False, True])
+async def test_a_method_that_is_only_inherited_from_a_library(local, relayed):
+    peer = await local(Model, trusted=relayed)
+    if relayed:
+        peer = await local(peer)
+    assert list((await peer.describe())["exposed"]["Model"]["methods"]) == ["greet", "state_dict"]
+    async with at.remote(peer, "Model") as model:
+        assert await at.rpc_call(model, "state_dict") == {}
+        assert await at.rpc_call(model, "greet")
+        for name in "load_state_dict", "to", "apply", "write_to_path", "clear":
+            with pytest.raises(at.AuthError, match=rf"only inherits.*`{name} = "):
+                await at.rpc_call(model, name)
+
+
+async def test_a_class_that_a_trusted_caller_sends_offers_all_its_methods(local):
+    peer = await local(at.Service(), trusted=True)
+    async with at.remote(peer, torch.nn.Linear, 1, 1) as linear:
+        assert list(await at.rpc_call(linear, "state_dict")) == ["weight", "bias"]

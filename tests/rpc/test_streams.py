@@ -267,3 +267,51 @@ async def test_a_relay_passes_on_errors_cancellation_and_whether_a_call_ran(star
                 await at.rpc_call(front, name)
             assert lost.value.maybe_ran is maybe_ran
             server.join()
+
+
+async def test_an_offloaded_item_is_captured_before_another_stream_overwrites_it(local):
+    output = torch.zeros(4)
+
+    @at.offload
+    def repeat(value):
+        for _ in range(50):
+            yield output.fill_(value)
+
+    async def read(value):
+        return {int(item[0]) async for item in at.rpc_stream(peer, "repeat", value)}
+
+    peer = await local(repeat)
+    assert await asyncio.gather(read(1), read(2), read(3)) == [{1}, {2}, {3}]
+
+
+async def test_a_reader_that_leaves_early_never_sees_the_error_of_a_later_item(local):
+    async def brittle():
+        yield 1
+        await asyncio.sleep(0)
+        raise ValueError("the second item")
+
+    peer = await local(brittle)
+    for steps in range(8):
+        async with at.rpc_stream(peer, "brittle") as items:
+            assert await anext(items) == 1
+            for _ in range(steps):
+                await asyncio.sleep(0)
+
+
+async def test_closing_a_remote_object_frees_it_on_a_full_server(local):
+    built = weakref.WeakSet()
+
+    class Thing:
+        def __init__(self):
+            built.add(self)
+
+    async def hold():
+        await asyncio.Event().wait()
+
+    peer = await local(Thing, hold, limits=at.Limits(max_calls=1))
+    async with at.remote(peer, "Thing") as thing:
+        with pytest.raises(at.CodecError, match="belongs to one connection"):
+            await at.rpc_call(peer, "hold", thing)
+        holding = at.rpc_call(peer, "hold")
+    await until(lambda: not built)
+    holding.cancel()
