@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import Part
+from aiotensor._codec import INTEGERS, Part, bytes_of
 from aiotensor._state import neutral
 from aiotensor._transport import memory
 from aiotensor._transport.fence import fence
@@ -24,13 +24,10 @@ Steps: TypeAlias = Generator[asyncio.Future[Any] | None, None, None]
 STAGED_AHEAD = 3
 """Chunks that are copied off the device while the socket takes an earlier one."""
 
-# Copies as integers keep every bit, and exist for every dtype.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
     """Put the elements of `source` into the bytes `target`, in row-major order."""
-    dtype = _INTEGERS.get(source.element_size(), source.dtype)
+    dtype = INTEGERS.get(source.element_size(), source.dtype)
     target.view(dtype).view(source.shape).copy_(source.view(dtype), non_blocking=True)
 
 
@@ -148,13 +145,9 @@ class HostOutbound(Outbound):
             if start == end:
                 continue
             if tensor.is_contiguous():
-                memory.copy(target[start:end], memory.bytes_of(tensor))
-            elif end - start < memory.THREADED:
-                # On a busy host, waiting for torch's OpenMP threads takes far longer than this.
-                memory.gather(target[start:end], tensor)
+                memory.copy(target[start:end], bytes_of(tensor))
             else:
-                with neutral():
-                    copy_elements(torch.frombuffer(target[start:end], dtype=torch.uint8), tensor)
+                memory.gather(target[start:end], tensor)
         self._parts = ()
 
     def stop_borrowing(self, push: Callable[[], None]) -> None:
@@ -182,7 +175,7 @@ class HostOutbound(Outbound):
             if large and self._lazy:
                 self._slot = self._slots.take(self.size, False)
             if self._slot is None and self._is_flat():
-                self._rest = memory.bytes_of(self._parts[0].tensor)
+                self._rest = bytes_of(self._parts[0].tensor)
             elif self._lazy and self.size > CHUNK:
                 yield self._watch(memory.off_loop(self._pack, self._target()))
             else:

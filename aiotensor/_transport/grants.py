@@ -152,7 +152,7 @@ class Grants:
     def _announce(self) -> None:
         if self._released:
             self.gather_releases()
-            self._wire.flush()
+            self._wire.signal(b"")
 
     def returned(self, number: int) -> None:
         """The slot leaves the pool. Tensors that live in it keep it mapped."""

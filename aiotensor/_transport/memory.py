@@ -1,9 +1,7 @@
 """Host memory: leases, a cache of warm private buffers, and copies on several threads."""
 
 import asyncio
-import ctypes
 import os
-import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
@@ -17,10 +15,13 @@ import numpy as np
 import torch
 
 from aiotensor import _device
+from aiotensor._codec import ADDRESS_SPACE
+from aiotensor._codec import bytes_of as bytes_of
 from aiotensor._errors import AiotensorError, DeviceError, Overloaded
 from aiotensor._state import neutral
 from aiotensor._transport.framing import ALIGN, INLINE
 
+Array: TypeAlias = np.ndarray[Any, Any]
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 Pinned: TypeAlias = tuple[torch.Tensor, memoryview]
 """The same bytes twice. The view keeps them alive too."""
@@ -37,19 +38,9 @@ THREADED = 4 * MiB
 counters: Counter[str] = Counter()
 """Process-wide figures for `stats`."""
 
-_ADDRESS_SPACE = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _PIECE = 2 * MiB
 _THREADS = min(_CORES, 4)
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A contiguous host tensor's memory. The caller keeps the tensor alive.
-
-    `Tensor.numpy` is slower, and would leave the user's storage unresizable.
-    """
-    start = tensor.data_ptr() - 1
-    return _ADDRESS_SPACE[start : start + tensor.nbytes]
 
 
 class Staging:
@@ -173,7 +164,13 @@ def copy(
         return
     to, of = np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8)
     step = _PIECE if use_front else -(-nbytes // _THREADS)
-    pieces = deque((at + step, to[at:][:step], of[at:][:step]) for at in range(0, nbytes, step))
+    _copy_on_threads(to, of, step, use_front)
+
+
+def _copy_on_threads(
+    to: Array, of: Array, step: int, use_front: Callable[[], int] | None = None
+) -> None:
+    pieces = deque((at + step, to[at:][:step], of[at:][:step]) for at in range(0, len(to), step))
     helping = [_helpers.submit(_copy_pieces, pieces) for _ in range(_helper_count())]
     try:
         _copy_pieces(pieces, use_front)
@@ -185,17 +182,32 @@ def copy(
 
 
 def gather(target: memoryview, tensor: torch.Tensor) -> None:
-    """Put a strided host tensor's elements into `target`, in row-major order, on this thread."""
+    """Put a strided host tensor's elements into `target`, in row-major order.
+
+    On a busy host, waiting for torch's OpenMP threads would take far longer than the copy.
+    """
     width = tensor.element_size()
     dtype = "c16" if width == 16 else f"u{width}"
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     shape, strides = zip(*[(n, step * width) for n, step in axes if n > 1], strict=True)
-    source = np.ndarray(shape, dtype, _ADDRESS_SPACE, tensor.data_ptr() - 1, strides)
-    np.copyto(np.ndarray(shape, dtype, target), source)
+    to = np.ndarray(shape, dtype, target)
+    of = np.ndarray(shape, dtype, ADDRESS_SPACE, tensor.data_ptr() - 1, strides)
+    if len(target) < THREADED:
+        np.copyto(to, of)
+    else:
+        _copy_on_threads(to, of, -(-len(to) // _THREADS))
+
+
+def elements_of(tensor: torch.Tensor) -> memoryview:
+    """A small host tensor's elements in row-major order. The caller keeps the tensor alive."""
+    if tensor.is_contiguous():
+        return bytes_of(tensor)
+    gather(view := memoryview(bytearray(tensor.nbytes)), tensor)
+    return view
 
 
 def _copy_pieces(
-    pieces: deque[tuple[int, Bytes, Bytes]], use_front: Callable[[], int] | None = None
+    pieces: deque[tuple[int, Array, Array]], use_front: Callable[[], int] | None = None
 ) -> None:
     """NumPy copies without the GIL. The caller works too, so a busy helper delays nothing."""
     used = 0

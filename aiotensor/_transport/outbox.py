@@ -67,8 +67,8 @@ class Outbox:
             length = len(meta) + len(body)
             opening = framing.HEADER.pack(length, framing.MESSAGE, kind, len(meta), channel)
             opening += meta + body
-        elif nbytes - len(body) <= framing.INLINE and all(map(_is_plain, parts)):
-            views = [memory.bytes_of(part.tensor) for part in parts]
+        elif nbytes - len(body) <= framing.INLINE and all(map(_is_on_host, parts)):
+            views = [memory.elements_of(part.tensor) for part in parts]
             opening = framing.whole(kind, channel, meta, body, views)
         else:
             sizes = [p.nbytes if p.device is None else p.nbytes | framing.ON_DEVICE for p in parts]
@@ -228,8 +228,8 @@ def _raise_explained(error: BaseException) -> NoReturn:
     raise error
 
 
-def _is_plain(part: Part) -> bool:
-    return part.device is None and part.tensor.is_contiguous()
+def _is_on_host(part: Part) -> bool:
+    return part.device is None
 
 
 def overloaded(queued: int, limits: Limits) -> Overloaded:

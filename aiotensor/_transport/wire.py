@@ -63,6 +63,11 @@ class Wire:
             if not self._due:
                 self.soon()
             return
+        self._send(data)
+        self.burst_ends = monotonic() + BURST
+
+    def _send(self, data: bytes) -> None:
+        """What is gathered and then `data`, with one plain call if the socket has room."""
         if self._gathered:
             data = b"".join((*self._gathered, data))
             self._gathered.clear()
@@ -77,11 +82,9 @@ class Wire:
                             self.error = _bare(error)
                     self.written += sent
                     if sent == len(data):
-                        self.burst_ends = monotonic() + BURST
                         return
                 self._backlog.append(data[sent:])
         self.flush()
-        self.burst_ends = monotonic() + BURST
 
     def soon(self) -> None:
         """Have what is gathered leave by the loop's next turn."""
@@ -91,8 +94,9 @@ class Wire:
 
     def signal(self, data: bytes) -> None:
         """Send a frame now, without making the next message wait for company."""
-        self.gather(data)
-        self.flush()
+        self.queued += len(data)
+        self._send(data)
+        self.burst_ends = 0.0
 
     def gather(self, data: bytes) -> None:
         """Queue a frame that a later `write` or `flush` will send."""

@@ -10,7 +10,17 @@ import torch
 
 from aiotensor import PeerLost
 from aiotensor._transport import grants, memory, segments, stats
-from tests.transport.peers import ECHO_KEPT, KEEP, Echo, KiB, MiB, noise, segments_mapped, until
+from tests.transport.peers import (
+    ECHO_KEPT,
+    KEEP,
+    Echo,
+    KiB,
+    MiB,
+    noise,
+    raw,
+    segments_mapped,
+    until,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd and /proc")
 
@@ -164,3 +174,18 @@ async def test_a_large_tensor_costs_one_extra_copy_a_side(net, address):
     before = (await client.figures())["peak"]
     await client.echo(torch.ones(96 * MiB, dtype=torch.uint8))
     assert (await client.figures())["peak"] - before < 2.2 * 96 * MiB
+
+
+@pytest.mark.parametrize("size", [60 * KiB, 9 * MiB])
+@pytest.mark.parametrize("copy", [True, False])
+async def test_strided_views_of_any_size_keep_every_bit(net, size, copy):
+    sender, receiver = await net.pair()
+    data = noise(2 * size)
+    for view in [
+        data[::2],
+        data.view(torch.bfloat16).view(3, -1)[:, 1::2],
+        data.view(torch.complex128).view(-1, 8).T[::2],
+        data[: size // 5].expand(1, 5, -1),
+    ]:
+        sender.send(view, copy=copy)
+        assert torch.equal((await receiver.tensors())[0], raw(view))
