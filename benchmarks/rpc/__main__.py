@@ -17,8 +17,8 @@ from benchmarks.rpc.rows import GROUPS, ROWS, Job, MiB, Row
 _PATIENCE = 180
 """Seconds for one row, after which its contender counts as hung."""
 
-_CUDA_BUDGET = 52
-"""Seconds for all CUDA rows together, since time on a GPU is dear."""
+_CUDA_BUDGET = 45
+"""The most seconds for all CUDA rows together, since time on a GPU is dear."""
 
 
 def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
@@ -27,18 +27,18 @@ def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
         description=__doc__,
         epilog=f"Rows: {', '.join(ROWS)}. Contenders: {', '.join(CONTENDERS)}.",
     )
+    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
     add = parser.add_argument
     add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     add("--rows", nargs="+", metavar="ROW", help="names, patterns, or the groups main, sweep, cuda")
-    add("--contenders", nargs="+", metavar="NAME", default=["*"], help="names or patterns")
+    add("--contenders", nargs="+", metavar="NAME", default=usual, help="names or patterns")
     add("--cuda", action="store_true", help="the CUDA rows in place of main and sweep")
-    add("--quick", action="store_true", help="one short run, by default of nothing over 64 MiB")
-    add("--seconds", type=float, help="for each row and contender (default: 1)")
-    add("--repeat", type=int, help="runs, of which each contender's best counts (default: 2)")
+    add("--quick", action="store_true", help="short runs, by default of nothing over 64 MiB")
+    add("--seconds", type=float, help="for each row and contender (default: 0.5)")
+    add("--repeat", type=int, default=1, help="runs, of which each contender's best counts")
     add("--no-plot", action="store_true", help="do without matplotlib")
     options = parser.parse_args()
-    options.seconds = options.seconds or (0.2 if options.quick else 0.7 if options.cuda else 1)
-    options.repeat = options.repeat or (1 if options.quick or options.cuda else 2)
+    options.seconds = options.seconds or (0.2 if options.quick else 0.5)
 
     def pick(patterns: list[str], names: list[str], groups: dict[str, list[Row]]) -> list[str]:
         picked = set()
@@ -69,7 +69,9 @@ def plan(rows: list[Row], contenders: list[str], seconds: float, out: Path) -> l
             able = [
                 row
                 for job, row in jobs.items()
-                if job.link in contender.links and (contender.has_loop or not job.needs_loop)
+                if job.link in contender.links
+                and (contender.has_loop or not job.needs_loop)
+                and (job.payload.size <= contender.largest or job.measure != "latency")
             ]
             if able:
                 pairs.append(Pair(name, able, seconds, out / f"{name}.log"))

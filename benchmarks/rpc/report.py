@@ -19,7 +19,8 @@ Each call is an echo between two processes, awaited on uvloop (torch.multiproces
 replies checked. A figure is the best of {repeat} run(s) of {seconds} s; a time is a run's median
 unless it says otherwise, and a stall is the median of each transfer's longest. aiotensor has
 default settings. A tuned peer keeps its heap warm, and tuned torch RPC does not spin. Peers use
-their one kind of handler in both the `def` and the `async def` row."""
+their one kind of handler in both the `def` and the `async def` row. grpc's echo is not timed above
+64 MiB."""
 
 
 @dataclass

@@ -28,18 +28,25 @@ class Contender:
     has_loop: bool = False
     """Whether the callee runs on an event loop, and can stream."""
     tuned: bool = False
+    by_default: bool = True
+    """False where the tuned contender is the same but for its warm heap."""
+    largest: float = float("inf")
+    """The size above which its echo is not timed."""
     env: dict[str, str] = field(default_factory=dict)
 
 
 _ALL = ("local", "tcp", "cuda")
+_GRPC_LARGEST = 64 << 20  # There it is several times slower than the rest already.
 
 CONTENDERS = {
     OURS: Contender("ours", _ALL, has_loop=True),
     "torch-rpc": Contender("torch_rpc", _ALL),
-    "torch-rpc-tuned": Contender("torch_rpc", _ALL, tuned=True, env=_WARM_HEAP),
-    "grpc": Contender("grpc_aio", has_loop=True),
-    "grpc-tuned": Contender("grpc_aio", has_loop=True, tuned=True, env=_WARM_HEAP),
-    "pyzmq": Contender("pyzmq"),
+    "torch-rpc-tuned": Contender("torch_rpc", tuned=True, env=_WARM_HEAP),
+    "grpc": Contender("grpc_aio", has_loop=True, by_default=False, largest=_GRPC_LARGEST),
+    "grpc-tuned": Contender(
+        "grpc_aio", has_loop=True, tuned=True, largest=_GRPC_LARGEST, env=_WARM_HEAP
+    ),
+    "pyzmq": Contender("pyzmq", by_default=False),
     "pyzmq-tuned": Contender("pyzmq", tuned=True, env=_WARM_HEAP),
     "torch-multiprocessing": Contender("torch_multiprocessing", ("cuda",)),
 }
