@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -95,8 +97,19 @@ class Link:
         except BaseException:
             self._release()
             raise
-        if not self._ended:
-            self._loop.add_reader(self._fd, self._read)
+        self._watch()
+
+    def _watch(self) -> None:
+        """On a socket error uvloop calls a reader once and drops it, though more may be unread."""
+        if self._error is None:
+            reader = partial(self._read)
+            self._reader = weakref.ref(reader, self._reader_dropped)
+            self._loop.remove_reader(self._fd)
+            self._loop.add_reader(self._fd, reader)
+
+    def _reader_dropped(self, _: object) -> None:
+        if self._error is None and not self._loop.is_closed():
+            self._loop.call_soon(self._watch)
 
     # Sending
 

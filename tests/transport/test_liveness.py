@@ -8,9 +8,11 @@ import time
 
 import pytest
 import torch
+import uvloop
 
 from aiotensor import PeerLost
 from aiotensor._transport import Limits, dial, spin
+from tests.transport.conftest import Network
 from tests.transport.peers import (
     ECHO_AND_EXIT,
     FORK,
@@ -103,6 +105,7 @@ async def test_a_receiver_that_raises_ends_its_link(net):
 
 CARELESS = """
 import asyncio, sys
+from tests.transport.conftest import Network
 from tests.transport.peers import *
 from aiotensor._transport import listen
 
@@ -192,3 +195,22 @@ async def test_a_new_link_is_not_charged_with_silence_from_before_it(net):
     await asyncio.sleep(0.02)
     os.kill(server.pid, signal.SIGCONT)
     assert await client.echo() == []
+
+
+@pytest.mark.parametrize("run", [uvloop.run, asyncio.run], ids=["uvloop", "asyncio"])
+def test_a_peer_that_ends_with_a_message_unread_is_read_to_its_end(run):
+    """That is an error to `poll`, on which uvloop calls a reader once and then drops it."""
+
+    async def main():
+        net = Network()
+        client, server = await net.pair()
+        for channel in range(4):
+            server.send(channel=channel, body=bytes(40_000))
+            server.link._wire.flush()
+        client.send(body=b"never read")
+        server.link.abort()
+        await asyncio.wait_for(client.lost, 3)
+        assert [(await client.next())[1] for _ in range(4)] == [0, 1, 2, 3]
+        await net.end()
+
+    run(main())
