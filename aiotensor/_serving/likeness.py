@@ -25,28 +25,28 @@ class _Itself:
         return isinstance(other, _Itself) and self.value is other.value
 
 
-def argument_key(value: Any, holders: tuple[int, ...] = ()) -> Hashable:
+def argument_key(value: object) -> Hashable:
     """Equal for arguments that may stand for each other. `1`, `1.0` and `True` may not.
 
     It is a snapshot, so what a caller or the function later does to `value` changes no group.
     """
+    return _key(value, {}, 0)
+
+
+def _key(value: Any, seen: dict[int, tuple[int, object]], depth: int) -> Hashable:
     kind: Any = type(value)
     if kind in _BY_VALUE:
         return kind, value
     if isinstance(value, float | complex | numpy.inexact):
         return kind, repr(value)  # NaN is like NaN, and -0.0 is unlike 0.0.
-    if (
-        isinstance(value, torch.Tensor | numpy.ndarray)
-        or len(holders) > _DEPTH
-        or id(value) in holders
-    ):
+    if isinstance(value, torch.Tensor | numpy.ndarray) or depth > _DEPTH:
         return _Itself(value)
-    holders = (*holders, id(value))
-    if kind is set or kind is frozenset:
-        return kind, frozenset(argument_key(each, holders) for each in value)
-    if kind is list or kind is dict or isinstance(value, tuple):
+    if id(value) in seen:  # Met before, or a cycle: its number stands for it.
+        return seen[id(value)][0]
+    seen[id(value)] = len(seen), value
+    if kind in (list, dict, set, frozenset) or isinstance(value, tuple):
         parts = value.items() if kind is dict else value
-        return kind, *[argument_key(each, holders) for each in parts]
+        return kind, *[_key(each, seen, depth + 1) for each in parts]
     try:
         hash(value)
     except TypeError:
@@ -58,7 +58,7 @@ def argument_key(value: Any, holders: tuple[int, ...] = ()) -> Hashable:
         recipe = [list(x) if isinstance(x, Iterator) else x for x in value.__reduce_ex__(4)[1:]]
     except Exception:
         return _Itself(value)
-    return kind, argument_key(recipe, holders)
+    return kind, _key(recipe, seen, depth + 1)
 
 
 def item_key(item: object) -> Hashable:

@@ -275,7 +275,7 @@ async def test_a_parent_lets_go_of_a_cancelled_child():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-async def test_callbacks_run_in_a_process_that_a_callback_forked():
+async def test_callbacks_run_in_a_process_that_a_callback_forked(sim_devices):
     def fork(_):
         if pid := os.fork():
             return os.waitpid(pid, 0)[1]
@@ -287,4 +287,5 @@ async def test_callbacks_run_in_a_process_that_a_callback_forked():
         finally:
             os._exit(not ran)
 
+    sim_devices.auto = True
     assert await at.ready().then(fork) == 0

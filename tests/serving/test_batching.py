@@ -336,6 +336,15 @@ async def test_arguments_that_only_compare_equal_do_not_share():
     assert {size for _, size in await asyncio.gather(*(show(0, each) for each in alike))} == {2}
 
 
+async def test_an_argument_full_of_shared_parts_is_looked_at_once():
+    option = []
+    for _ in range(25):
+        option = [option] * 4
+    identity, seen = recording()
+    await asyncio.gather(identity(1, option), identity(2, list(option)))
+    assert seen == [[1, 2]]
+
+
 async def test_unlike_arguments_are_not_compared_in_pairs():
     class Counted:
         comparisons = 0
