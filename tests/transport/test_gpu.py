@@ -49,6 +49,20 @@ async def check(client, landing="cuda"):
     return stats()["device_ipc_bytes"] - before
 
 
+async def check_lone_tensors(client):
+    """These leave inside `send` if their copy is quick, and later if a kernel is ahead of it."""
+    for size in KiB, MiB:
+        tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+        for value in range(1, 20):
+            if value % 8 == 0:
+                torch.cuda._sleep(5_000_000)
+            client.send(tensor.fill_(value))
+            tensor.zero_()
+            (received,) = await client.tensors()
+            assert received.shape == (size,)
+            assert (received == value).all()
+
+
 @needs_ipc
 async def test_ipc_with_expandable_segments_and_a_sender_that_exits(net, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -56,6 +70,7 @@ async def test_ipc_with_expandable_segments_and_a_sender_that_exits(net, monkeyp
     client = await net.connect(server)
     assert await check(client) > 3 * 70 * MiB
     assert (await client.figures())["device_ipc_bytes"] > 3 * 70 * MiB
+    await check_lone_tensors(client)
     await check(await net.connect(server, device="cpu"), landing="cpu")
     (tensor,) = await client.echo(noise(8 * MiB).cuda(), kind=ECHO_AND_EXIT)
     server.process.join()
