@@ -14,7 +14,7 @@ from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
 from aiotensor._transport.address import Address
 from aiotensor._transport.capture import Ways
-from aiotensor._transport.framing import HEADER, INLINE, MESSAGE, Parser
+from aiotensor._transport.framing import HEADER, INLINE, MESSAGE, RELEASE, Parser
 from aiotensor._transport.grants import Grants
 from aiotensor._transport.heartbeat import Pulse, heart
 from aiotensor._transport.inbox import Buffer, Inbox
@@ -74,7 +74,7 @@ class Link:
         self._local = local = address.scheme == "unix"
         self._small = min(INLINE, limits.max_message_bytes)
         self._wire = wire = Wire(sock, self._progress)
-        self._slots = slots = Slots(wire, local)
+        self._slots = slots = Slots(wire, local, self._read_release)
         self._grants = Grants(wire, local, landing)
         self._spinner = Spinner.of(self._loop)
         ways = Ways(wire, slots, Staging(), self._spinner)
@@ -245,6 +245,18 @@ class Link:
             self._hand_over()
         elif self._inbox.held:
             self._spinner.heard()
+
+    def _read_release(self) -> bool:
+        """Take the socket's next frame if it is a RELEASE. That is safe inside `send`."""
+        sock = self._sock
+        assert isinstance(sock, socket.socket)
+        if not self._parser.mid_frame:
+            with suppress(OSError):
+                head = sock.recv(HEADER.size, socket.MSG_PEEK)
+                if len(head) == HEADER.size and HEADER.unpack(head)[:4] == (0, RELEASE, 0, 0):
+                    self._parser.feed(sock.recv(HEADER.size))
+                    return True
+        return False
 
     def _landed(self) -> None:
         if self._inbox.arrivals:

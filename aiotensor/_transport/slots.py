@@ -10,7 +10,7 @@ import os
 import socket
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -49,10 +49,11 @@ class Slot:
 class Slots:
     """A slot is free, being filled (only its filler knows it), or lent to the peer."""
 
-    def __init__(self, wire: Wire, local: bool) -> None:
+    def __init__(self, wire: Wire, local: bool, read_release: Callable[[], bool]) -> None:
         self.awaited = 0
         """Descriptors that may be on their way here."""
         self._wire = wire
+        self._read_release = read_release
         self._loop = asyncio.get_running_loop()
         self._free: defaultdict[Shape, list[Slot]] = defaultdict(list)
         self._lent: dict[int, Slot] = {}
@@ -74,9 +75,14 @@ class Slots:
     def take(self, nbytes: int, on_device: bool) -> Slot | None:
         """A free slot for `nbytes`. If there is none, ask for one, to have it next time."""
         sizes = _sizes(nbytes, on_device)
-        for size in sizes:
-            if free := self._free.get((on_device, size)):
-                return free.pop()
+        while True:
+            for size in sizes:
+                if free := self._free.get((on_device, size)):
+                    return free.pop()
+            # A second large slot costs its memory, and a page fault for each page of it.
+            large = nbytes >= memory.THREADED and not on_device
+            if not (large and self._lent and self._read_release()):
+                break
         if sizes and monotonic() >= self._ask_from[on_device]:
             shape = on_device, sizes[0]
             enough = on_device and self._owned[shape] + self._asked[shape] >= DEVICE_SLOTS

@@ -193,11 +193,13 @@ async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net,
     for value in range(24):
         tensor = sim.tensor(torch.full((3 * MiB // 2,), value, dtype=torch.uint8))
         sender.send(tensor, channel=value % 8, body=bytes([value]))
+    peak = 0
     for _ in range(24):
         *_, body, (tensor,) = await receiver.next()
+        peak = max(peak, stats()["device_ipc_pool_bytes"])
         assert tensor.cpu().min() == tensor.cpu().max() == body[0]
     assert ipc_bytes() - before == 36 * MiB
-    assert 0 < stats()["device_ipc_pool_bytes"] <= slots.DEVICE_SLOTS * 2 * MiB
+    assert 0 < peak <= slots.DEVICE_SLOTS * 2 * MiB
     await until(lambda: not stats()["device_ipc_pool_bytes"])
 
 

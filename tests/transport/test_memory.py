@@ -189,3 +189,21 @@ async def test_strided_views_of_any_size_keep_every_bit(net, size, copy):
     ]:
         sender.send(view, copy=copy)
         assert torch.equal((await receiver.tensors())[0], raw(view))
+
+
+async def test_a_large_block_finds_the_slot_whose_release_is_still_unread(net):
+    sender, receiver = await net.pair()
+    tensor = noise(4 * MiB)
+    for _ in range(2):
+        await until(lambda: not sender.link._slots.awaited)
+        sender.send(tensor)
+        kept = await receiver.tensors()
+    await asyncio.sleep(0)
+    del kept
+    receiver.link._grants._announce()
+    receiver.send(body=b"behind the release")
+    before = stats()["shared_memory_bytes"]
+    sender.send(tensor)
+    assert stats()["shared_memory_bytes"] - before == 4 * MiB
+    assert (await sender.next())[3] == b"behind the release"
+    assert torch.equal((await receiver.tensors())[0], tensor)
