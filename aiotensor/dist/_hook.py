@@ -25,6 +25,7 @@ from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import wrap
 from aiotensor._futures.work import Callback
 from aiotensor._state import capture, refuse_mode_decorated_async, start_task
+from aiotensor._state.internals import after_backward
 from aiotensor.dist._queue import IssueQueue, gate
 
 S = TypeVar("S")
@@ -128,8 +129,7 @@ def comm_hook(
         if not rotation.buckets:
             # DDP may skip its last bucket. Outside a backward pass, as for `join`, it never does.
             with suppress(RuntimeError):
-                engine: Any = torch.autograd.Variable._execution_engine
-                engine.queue_callback(lambda: rotation.turn(to_the_end=True))
+                after_backward(lambda: rotation.turn(to_the_end=True))
         begun = _Bucket(lambda: async_fn(state, bucket), bucket.buffer(), rotation.loop)
         rotation.buckets.append(begun)
         rotation.turn(to_the_end=bucket.is_last())

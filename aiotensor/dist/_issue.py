@@ -32,15 +32,17 @@ def issue(
     *,
     root: Hashable = None,
     peer: Hashable = None,
+    pairwise: bool = False,
+    future: Future[Any] | None = None,
 ) -> Future[Any]:
     """A future for `output`, once the work from `call(*operands, group=group)` is over."""
-    future: Future[Any] = Future()
+    future = Future() if future is None else future
     collective = _Collective(name, call, operands, output, find_group(group), future)
     if collective.group is None:
         call(*operands, group=group)  # torch warns, and does nothing.
         future.set_result(output)
     elif collective.device is None:
-        Steps(collective.run_on_host(), future, name)
+        Steps(collective.run_on_host(pairwise), future, name)
     else:
         Steps(collective.run_on_device(collective.device, root, peer), future, name)
     return future
@@ -109,11 +111,12 @@ class _Collective:
                 if (stand_in := self.stand_ins.get(id(tensor))) is not None:
                     tensor.copy_(stand_in)
 
-    async def run_on_host(self) -> None:
+    async def run_on_host(self, pairwise: bool) -> None:
         """Also for a device that no backend of ours drives: that belongs to the caller's thread."""
         queue, loop = queue_of(self.group), self.future.get_loop()
         as_caller: Callable[..., Any] = operator.call
-        if not queue.take():
+        queued = not (pairwise and all(t.is_cpu for t in self.tensors) and queue.pairs_by_tag())
+        if queued and not queue.take():
             as_caller = capture().call
             await queue.turn()
         try:
@@ -121,7 +124,8 @@ class _Collective:
                 await back_on(loop)
             work = as_caller(self._start)
         finally:
-            queue.release()
+            if queued:
+                queue.release()
         if self.nbytes <= LARGEST:
             await suspend(partial(as_caller, soon_over, work, loop))
         else:
@@ -157,7 +161,7 @@ class _Collective:
             queue.release()
         await suspend(lambda resume: state.call(when_over, work, resume))
         self._copy_back()
-        on_loop(self.future.get_loop(), self.future._publish, self._outcome(device))
+        on_loop(self.future.get_loop(), self.future.publish, self._outcome(device))
 
     def _outcome(self, device: int) -> Outcome:
         """The output, once the current stream is past this point."""
@@ -182,7 +186,7 @@ class _Collective:
         self, loop: asyncio.AbstractEventLoop, outcome: Outcome, kernel: DeviceWork
     ) -> None:
         [stream] = outcome.events
-        self.future._publish(outcome)
+        self.future.publish(outcome)
         self.future._unfired += 1  # The verdict counts as one more event.
         kernel.watch(loop, stream, self._judge)
 
@@ -192,6 +196,6 @@ class _Collective:
             check()
         except Exception as error:
             error.add_note(f"in aiotensor.dist.{self.name}")
-            on_loop(loop, self.future._fail, error)
+            on_loop(loop, self.future.fail, error)
         else:
             on_loop(loop, self.future._event_fired, None)

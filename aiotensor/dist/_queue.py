@@ -50,6 +50,14 @@ class IssueQueue:
             self._streams[key] = _device.backend.new_stream(device)
         return self._streams[key]
 
+    def pairs_by_tag(self) -> bool:
+        """Whether a host `send` or `recv` may pass the queue.
+
+        Gloo matches them apart from collectives, so a rank may wait for an object that its peer
+        makes from what it sends. A hook's keep their place in its rotation.
+        """
+        return gate.get() is None and self.backends.get("cpu") == "gloo"
+
     def take(self) -> bool:
         """Hold the queue, if that needs no wait. The holder must `release` it."""
         if gate.get() is not None:

@@ -4,6 +4,7 @@ The tensors are borrowed until the future is done. Cancelling never withdraws a 
 still runs, and still writes its output. `async_op` is accepted and ignored.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from aiotensor import _device
 from aiotensor._futures.future import Future
 from aiotensor._state import neutral
+from aiotensor._state.internals import source_rank
 from aiotensor.dist._issue import issue
 from aiotensor.dist._objects import all_gather_object
 from aiotensor.dist._queue import device_for, find_group, queue_of, rank_in
@@ -181,7 +183,20 @@ def send(
 ) -> Future[None]:
     """Send `tensor` to one rank. Done when it may be overwritten."""
     call = partial(dist.isend, dst=dst, tag=tag, group_dst=group_dst)
-    return issue("send", call, (tensor,), None, group, peer=_other(group, dst, group_dst))
+    peer = _other(group, dst, group_dst)
+    return issue("send", call, (tensor,), None, group, peer=peer, pairwise=True)
+
+
+class Receipt(Future[Tensor]):
+    """What `recv` gives."""
+
+    _sender: Callable[[], int] | None = None
+
+    @property
+    def src(self) -> int:
+        """The sender's global rank, once the future is done; -1 on a rank outside the group."""
+        self.result()
+        return -1 if self._sender is None else self._sender()
 
 
 def recv(
@@ -190,10 +205,20 @@ def recv(
     group: ProcessGroup | None = None,
     tag: int = 0,
     group_src: int | None = None,
-) -> Future[Tensor]:
-    """Fill `tensor` from one rank or, on Gloo with no `src`, from any."""
-    call = partial(dist.irecv, src=src, tag=tag, group_src=group_src)
-    return issue("recv", call, (tensor,), tensor, group, peer=_other(group, src, group_src))
+) -> Receipt:
+    """Fill `tensor` from one rank or, on Gloo with no `src`, from any. The future's `src` tells."""
+    receipt, peer = Receipt(), _other(group, src, group_src)
+
+    def call(tensor: Tensor, group: Any) -> Any:
+        work = dist.irecv(tensor, src, group, tag, group_src)
+        if work is not None:
+            # Only a receive from any rank needs its work kept.
+            place = partial(source_rank, work) if peer is None else lambda: peer
+            receipt._sender = lambda: dist.get_global_rank(group, place())
+        return work
+
+    issue("recv", call, (tensor,), tensor, group, peer=peer, pairwise=True, future=receipt)
+    return receipt
 
 
 def _other(group: Any, rank: int | None, group_rank: int | None) -> int | None:

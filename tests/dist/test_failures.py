@@ -218,3 +218,37 @@ def random_programs(rank, size, signals):
 
 def test_random_programs_never_mix_their_data():
     assert ranks.in_group(random_programs, 3) == [None] * 3
+
+
+async def transfer_past_a_waiting_object(rank, size, signals):
+    """Rank 1 waits for the next weights, and rank 0 makes them from what rank 1 sends."""
+    if rank == 1:
+        weights = at.dist.broadcast_object(None, src=0)
+        await asyncio.wait_for(at.dist.send(torch.tensor([7]), 0), 5)
+        return await weights
+    sample = await asyncio.wait_for(at.dist.recv(torch.tensor([0]), 1), 5)
+    return await at.dist.broadcast_object(sample.item() + 1, src=0)
+
+
+def test_a_gloo_transfer_does_not_wait_behind_an_object_collective():
+    assert ranks.in_group(transfer_past_a_waiting_object, 2) == [8, 8]
+
+
+async def receive_from_anyone(rank, size, signals):
+    pair = dist.new_group([1, 2])
+    if rank != 1:
+        await at.dist.send(torch.tensor([rank]), 1)
+        if rank == 2:
+            for _ in range(2):
+                await at.dist.send(torch.tensor([rank]), 1, pair)
+        return await at.dist.barrier()
+    got = []
+    for options in {}, {}, {"group": pair}, {"group": pair, "group_src": 1}:
+        incoming = at.dist.recv(torch.tensor([-1]), **options)
+        got.append(((await incoming).item(), incoming.src))
+    await at.dist.barrier()
+    return sorted(got)
+
+
+def test_recv_names_the_senders_global_rank():
+    assert ranks.in_group(receive_from_anyone, 3)[1] == [(0, 0), (2, 2), (2, 2), (2, 2)]
