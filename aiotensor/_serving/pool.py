@@ -15,6 +15,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._errors import CodecError, PeerLost
+from aiotensor._futures.entry import running_loop
 from aiotensor._observe import figures
 from aiotensor._rpc import Caller, Opening, Options, Service, Target
 from aiotensor._rpc.target import seconds
@@ -45,7 +46,7 @@ class Pool(Target):
         self._options = Options(recipe.family.timeout)
         self._service = service
         self._recipe = recipe
-        self._loop = asyncio.get_running_loop()
+        self._loop = running_loop("spawn")
         with neutral():
             self._state = capture()
         self._supervisors: list[Supervisor] = []

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from aiotensor import _device
 from aiotensor._errors import AiotensorError, AuthError, DeadlineExceeded, PeerLost
+from aiotensor._futures.entry import running_loop
 from aiotensor._rpc import Opening, Peer, Server, Service, ranks_from, serve
 from aiotensor._rpc.peer import Device
 from aiotensor._state import capture
@@ -106,6 +107,7 @@ class Job:
     # Joining
 
     async def _open(self) -> Self:
+        running_loop("join")
         try:
             async with asyncio.timeout(self._timeout) as scope:
                 await self._enter()

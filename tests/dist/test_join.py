@@ -147,3 +147,9 @@ async def test_outside_a_job_the_error_says_how_to_start_one(monkeypatch):
         await at.join()
     with pytest.raises(RuntimeError, match="torchrun"):
         at.dist.barrier()
+
+
+@pytest.mark.parametrize("start", [at.join, lambda: at.spawn(1)])
+def test_another_kind_of_loop_is_told_what_is_needed(start):
+    with pytest.raises(RuntimeError, match="Trio is not supported"):
+        start().send(None)
