@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 API: Final = "opentelemetry"
 modules: Final = sys.modules
+_TRACES, _METRICS, _METERS = f"{API}.trace", f"{API}.metrics", f"{API}.metrics._internal"
 
 _recorder: "Recorder | None" = None
 
@@ -19,10 +20,11 @@ def recorder() -> "Recorder | None":
     """What records calls, once the program has set a tracer provider or a meter provider."""
     global _recorder
     # Many libraries import the API and set nothing. Its public way to ask reads the environment,
-    # at a microsecond a time, so look at the variables behind that.
+    # at a microsecond a time, so look at the variables behind that. One that has been renamed
+    # counts as set: recording with no provider is slower, but loses nothing.
     if _recorder is None and (
-        getattr(modules.get("opentelemetry.trace"), "_TRACER_PROVIDER", None)
-        or getattr(modules.get("opentelemetry.metrics._internal"), "_METER_PROVIDER", None)
+        (_TRACES in modules and getattr(modules[_TRACES], "_TRACER_PROVIDER", True))
+        or (_METRICS in modules and getattr(modules.get(_METERS), "_METER_PROVIDER", True))
     ):
         from aiotensor._observe import spans
 
@@ -32,5 +34,5 @@ def recorder() -> "Recorder | None":
 
 def publish_figures() -> None:
     """Offer `stats` to the meter provider, even one that is set later, with no call being made."""
-    if "opentelemetry.metrics" in modules:
+    if _METRICS in modules:
         import aiotensor._observe.meters  # noqa: F401

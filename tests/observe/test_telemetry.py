@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from aiotensor._observe import telemetry
 from aiotensor._observe.figures import FIGURES
 from tests.observe.support import APPS, environment
 
@@ -45,6 +47,15 @@ def outcomes(facts, name):
 def test_nothing_is_imported_or_recorded_until_a_provider_is_set(facts):
     assert not facts["imported unasked"]
     assert not facts["recording with no provider"]
+
+
+@pytest.mark.parametrize("api", ["opentelemetry.trace", "opentelemetry.metrics"])
+def test_an_api_that_hides_its_provider_elsewhere_is_recorded(api, monkeypatch):
+    recording = SimpleNamespace(Recorder=lambda: "a recorder")
+    monkeypatch.setattr("aiotensor._observe.spans", recording, raising=False)
+    monkeypatch.setattr(telemetry, "modules", {api: SimpleNamespace()})
+    monkeypatch.setattr(telemetry, "_recorder", None)
+    assert telemetry.recorder() == "a recorder"
 
 
 def test_the_trace_and_baggage_cross_an_untraced_pool_into_the_handlers_thread(facts):
