@@ -7,7 +7,6 @@ import logging
 import site
 import sysconfig
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch
 
 from aiotensor._device import blocking
 from aiotensor._device.blocking import Cause
+from aiotensor._device.places import users_frames
 from aiotensor._state.internals import hide_from_compiler
 
 _log = logging.getLogger("aiotensor")
@@ -81,8 +81,10 @@ def debugging(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
 
 
 def _notice(cause: Cause) -> None:
-    if asyncio._get_running_loop() not in _loops or not (callers := _callers()):
+    if asyncio._get_running_loop() not in _loops:
         return
+    if not (callers := list(users_frames(_WAITERS, _SCHEDULERS))):
+        return  # The wait is aiotensor's own.
     mine = (frame for frame in callers if not frame.f_code.co_filename.startswith(_LIBRARIES))
     frame = next(mine, callers[0])
     place = frame.f_code.co_filename, frame.f_lineno
@@ -106,18 +108,6 @@ def _notice(cause: Cause) -> None:
 
 hide_from_compiler(_notice)
 hide_from_compiler(blocking.StandIn.__call__)
-
-
-def _callers() -> list[FrameType]:
-    """The frames that led to this wait, innermost first. None if it is aiotensor's own."""
-    found = []
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        filename = frame.f_code.co_filename
-        if not filename.startswith(_WAITERS):
-            if filename.startswith(_SCHEDULERS):
-                break
-            found.append(frame)
-    return found
 
 
 def _source(frame: FrameType) -> tuple[str, str]:
