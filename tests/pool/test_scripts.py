@@ -18,11 +18,11 @@ SCRIPTS = Path(__file__).parent / "scripts"
 def start(tmp_path):
     started = []
 
-    def start(name, *arguments):
+    def start(name, *arguments, path=()):
         environment = {
             **os.environ,
             "TMPDIR": str(tmp_path),
-            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONPATH": os.pathsep.join([*map(str, path), *sys.path]),
             "PYTHONWARNINGS": "always::ResourceWarning",
         }
         environment.pop("PYTHONUNBUFFERED", None)
@@ -56,6 +56,14 @@ def test_a_script_with_no_guard_and_a_notebooks_redefinitions(start):
     program = start("unguarded.py")
     assert program.communicate() == ("top level\nprinted in a worker\ndone\n", "")
     assert program.returncode == 0
+
+
+def test_a_system_with_no_memfd_timerfd_or_abstract_sockets(start):
+    program = start("portable.py", path=[SCRIPTS / "no_extras"])
+    out, errors = program.communicate()
+    assert (program.returncode, out) == (0, "done\n"), errors
+    [replaced] = errors.splitlines()
+    assert "is being replaced" in replaced
 
 
 def test_workers_outlive_the_spawning_thread_but_not_a_killed_parent(start):
