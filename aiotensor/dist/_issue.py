@@ -90,13 +90,15 @@ class _Collective:
 
     def _start(self) -> Any:
         # Gloo takes any strides for contiguous ones, and reads and writes the wrong elements.
+        # For a lazily conjugated or negated view, torch hands it a copy, and the result is lost.
         for tensor in self.tensors:
             if tensor.layout is not torch.strided:
                 continue
             self.nbytes += tensor.nbytes
-            if not tensor.is_contiguous():
+            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
                 with neutral():
-                    self.stand_ins[id(tensor)] = tensor.detach().contiguous()
+                    plain = tensor.detach().contiguous().resolve_conj().resolve_neg()
+                self.stand_ins[id(tensor)] = plain
         operands = map(self._dense, self.operands) if self.stand_ins else self.operands
         return self.call(*operands, group=self.group)
 

@@ -213,7 +213,7 @@ def recv(
         work = dist.irecv(tensor, src, group, tag, group_src)
         if work is not None:
             # Only a receive from any rank needs its work kept.
-            place = partial(source_rank, work) if peer is None else lambda: peer
+            place: Callable[[], int] = partial(source_rank, work) if peer is None else lambda: peer
             receipt._sender = lambda: dist.get_global_rank(group, place())
         return work
 

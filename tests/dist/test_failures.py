@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 import os
+import re
 import signal
 import sys
 from datetime import timedelta
@@ -47,13 +48,13 @@ async def lose_rank_one(rank, size, signals, dies):
     return errors
 
 
-@pytest.mark.parametrize(("dies", "cause"), [(True, "by peer"), (False, "Timed out")])
+@pytest.mark.parametrize(("dies", "cause"), [(True, "by peer"), (False, "Timed out|timeout")])
 def test_a_dead_or_silent_rank_is_an_error_with_its_cause(dies, cause):
     errors, _ = ranks.in_group(partial(lose_rank_one, dies=dies), 2)
     *direct, queued = errors
     assert isinstance(queued, RuntimeError)
     for name, error in zip(WAITS, direct, strict=True):
-        assert isinstance(error, RuntimeError) and cause in str(error), name
+        assert isinstance(error, RuntimeError) and re.search(cause, str(error)), name
         assert name.startswith("wrap") or error.__notes__ == [f"in aiotensor.dist.{name}"]
 
 
@@ -252,3 +253,21 @@ async def receive_from_anyone(rank, size, signals):
 
 def test_recv_names_the_senders_global_rank():
     assert ranks.in_group(receive_from_anyone, 3)[1] == [(0, 0), (2, 2), (2, 2), (2, 2)]
+
+
+async def lazily_changed_views(rank, size, signals):
+    def conjugated():
+        return torch.tensor([complex(1, rank + 1)]).conj()
+
+    outputs = [conjugated(), conjugated()]
+    await at.dist.all_gather(outputs, conjugated())
+    outputs += [await at.dist.all_reduce(x) for x in (conjugated(), conjugated().imag)]
+    if rank == 0:
+        await at.dist.send(torch.tensor([5.0]), 1)
+    else:
+        outputs.append(await at.dist.recv(conjugated().imag, 0))
+    return [output.item() for output in outputs]
+
+
+def test_conjugated_and_negated_views_are_read_and_written():
+    assert ranks.in_group(lazily_changed_views, 2)[1] == [1 - 1j, 1 - 2j, 2 - 3j, -3, 5]
