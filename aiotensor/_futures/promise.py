@@ -134,8 +134,6 @@ class Promise(asyncio.Future[T]):
             _Base.set_exception(self, error)
             self._tell_listeners()
 
-    _fail, _publish = fail, publish
-
     def inherit_failure(self, source: "Promise[Any]") -> bool:
         """Fail or be cancelled as `source` was, if it was."""
         if source.cancelled():
