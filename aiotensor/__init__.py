@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from aiotensor._serving.batching import batched as batched
     from aiotensor._serving.handle import Worker as Worker
     from aiotensor._serving.pool import Pool as Pool
-    from aiotensor._serving.pool import spawn as spawn
+    from aiotensor._serving.spawning import spawn as spawn
     from aiotensor._transport.limits import Limits as Limits
     from aiotensor.dist._job import Job as Job
     from aiotensor.dist._job import join as join
@@ -78,7 +78,7 @@ _HOMES = {
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",
-    "spawn": "_serving.pool",
+    "spawn": "_serving.spawning",
     "stats": "_observe.figures",
     "stream": "_futures.context",
     "to": "_futures.transfer",

@@ -16,7 +16,7 @@ from typing import Any
 
 import aiotensor as at
 from aiotensor._commands.tls import Setting
-from aiotensor._serving.worker import _devices_work
+from aiotensor._serving.health import devices_work
 from aiotensor._state import refuse_mode_decorated_async
 
 
@@ -129,10 +129,10 @@ async def _serve(plan: Plan, service: at.Service, init: Any, allow: list[type]) 
                     if inspect.isawaitable(result := init()):
                         await result
             server = await serve(service)
-            server.healthy = _devices_work
+            server.healthy = devices_work
         # Whoever reads this line may send SIGTERM at once, so it follows the handler's setting.
         line = f"Serving {plan.service} at {server.address}"
         asyncio.get_running_loop().call_soon(partial(print, line, flush=True))
         await server.serve_forever()
-    if not _devices_work():
+    if not devices_work():
         raise at.DeviceError("a device has faulted: restart, or use --workers, which are replaced")

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import io
-import logging
 import os
 import signal
 import socket
@@ -16,10 +15,10 @@ import torch
 
 from aiotensor import _device
 from aiotensor._codec import Codec
-from aiotensor._errors import DeviceError
 from aiotensor._futures.runtime import run
 from aiotensor._rpc import Server, serve
 from aiotensor._serving.handle import services
+from aiotensor._serving.health import devices_work
 from aiotensor._serving.recipe import Recipe, receive, send
 from aiotensor._serving.script import Reducer
 from aiotensor._transport.sockets import track
@@ -83,7 +82,7 @@ async def _prepare(recipe: Recipe, device: int | None, address: str) -> Server:
         service, address, trusted=True, device="cpu" if device is None else None, limits=limits
     )
     server._codec.reducer = Reducer(server._codec, parent=False)
-    server.healthy = _devices_work
+    server.healthy = devices_work
     return server
 
 
@@ -92,24 +91,7 @@ async def _until_dismissed(control: socket.socket) -> None:
     hung_up = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(control, 1))
     period = _CHECK_EVERY if _device.backend.device_count() else None
     try:
-        while not hung_up.done() and _devices_work():
+        while not hung_up.done() and devices_work():
             await asyncio.wait([hung_up], timeout=period)
     finally:
         hung_up.cancel()
-
-
-def _devices_work() -> bool:
-    """A fault fails every later call to its device, so one on an idle stream shows it."""
-    backend = _device.backend
-    if backend.placement() is None:
-        return True
-    try:
-        with backend.polling():
-            for device in backend.active_devices():
-                backend.query(backend.record(backend.copy_stream(device)))
-    except (DeviceError, torch.AcceleratorError) as error:
-        logging.getLogger("aiotensor").error("process %d stops serving: %s", os.getpid(), error)
-        return False
-    except RuntimeError:  # This thread is capturing a graph.
-        pass
-    return True

@@ -11,7 +11,7 @@ import pytest_asyncio
 import torch
 
 import aiotensor as at
-from aiotensor._serving import pool as pools
+from aiotensor._serving import spawning
 from aiotensor.testing import SimulatedDevices
 from tests.pool import served
 
@@ -140,11 +140,11 @@ async def test_figures(pool):
 
 async def test_workers_are_dealt_over_the_devices():
     with SimulatedDevices(count=3):
-        assert pools._deal(None, 5) == [0, 1, 2, 0, 1]
-        assert pools._deal([2, "CPU"], 3) == [2, None, 2]
-        assert pools._deal(1, 2) == [1, 1]
+        assert spawning._deal(None, 5) == [0, 1, 2, 0, 1]
+        assert spawning._deal([2, "CPU"], 3) == [2, None, 2]
+        assert spawning._deal(1, 2) == [1, 1]
     with SimulatedDevices(count=0):
-        assert pools._deal(None, 2) == [None, None]
+        assert spawning._deal(None, 2) == [None, None]
 
 
 @torch.no_grad()
