@@ -20,14 +20,15 @@ import torch.distributed.run
 
 import aiotensor as at
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(
     [
         "pytest",
         "hypothesis",
         "torch.distributed.run",
         "torch._dynamo",
         "aiotensor.dist._job",
+        "aiotensor._serving.worker",
         "aiotensor.testing",
     ]
 )
@@ -90,8 +91,8 @@ def launch(fn, size, *args, env=lambda rank: {}, limit=60):
     reports, readers = [{} for _ in range(size)], {}
     with ExitStack() as cleanup:
         for rank in range(size):
-            reader, writer = _context.Pipe(duplex=False)
-            process = _context.Process(target=_main, args=(fn, rank, size, args, env(rank), writer))
+            reader, writer = forks.Pipe(duplex=False)
+            process = forks.Process(target=_main, args=(fn, rank, size, args, env(rank), writer))
             process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)

@@ -14,6 +14,7 @@ from tests.pool import served
 from tests.pool.support import children, running, until
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_a_killed_worker_is_replaced_while_the_other_takes_its_calls(tmp_path, caplog):
     flag, log = tmp_path / "flag", tmp_path / "log"
     async with at.spawn(2, served.service, init=partial(served.load_unless, flag)) as pool:
@@ -53,6 +54,7 @@ async def test_a_killed_worker_is_replaced_while_the_other_takes_its_calls(tmp_p
         assert f"worker 0 (pid {old.pid}) was ended by signal 9" in caplog.text
 
         spared = pool[0]
+        flag.write_text("wait")
         call = at.rpc_call(other, asyncio.sleep, 1, "finished")
         await other.ping()
         os.killpg(os.getpgid(spared.pid), signal.SIGTERM)  # As when every process gets one.
@@ -84,6 +86,7 @@ async def test_stopped_workers_are_replaced_and_calls_wait_for_one():
         assert not running(first) and not running(second)
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_a_worker_whose_device_faults_is_replaced():
     async with at.spawn(1, served.service, init=served.load_simulated, devices="cpu") as pool:
         first = pool[0].pid
@@ -101,6 +104,7 @@ async def test_a_worker_whose_device_faults_is_replaced():
         await until(lambda: pool[0].pid != second)
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_a_failing_init_shows_its_traceback(tmp_path):
     flag = tmp_path / "flag"
     flag.touch()
@@ -110,19 +114,22 @@ async def test_a_failing_init_shows_its_traceback(tmp_path):
     assert (tmp_path / "flag.runs").read_text() == "x"
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_a_worker_that_exits_in_init_is_an_error():
     with pytest.raises(at.PeerLost, match="exited with status 3 before it was ready"):
         await at.spawn(1, init=partial(os._exit, 3))
 
 
-async def test_a_replacement_that_keeps_failing_is_given_up(tmp_path, monkeypatch, caplog):
+async def test_a_replacement_that_keeps_failing_is_given_up(
+    forked_workers, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(supervisor, "PAUSES", (0, 0))
     flag, before = tmp_path / "flag", children()
     async with at.spawn(1, served.service, init=partial(served.load_unless, flag)) as pool:
         flag.touch()
         os.kill(pool[0].pid, signal.SIGKILL)
         # The loop is held, so the next call is the first to find that the worker is dead.
-        os.waitid(os.P_PID, pool[0].pid, os.WEXITED | os.WNOWAIT)
+        forked_workers[0].wait(30)
         for _ in ("a call that waited", "a later one"):
             with pytest.raises(at.PeerLost, match="no such checkpoint") as lost:
                 await at.rpc_call(pool, "pid")
@@ -131,6 +138,7 @@ async def test_a_replacement_that_keeps_failing_is_given_up(tmp_path, monkeypatc
         with pytest.raises(at.PeerLost, match="failed to start"):
             await at.rpc_call(pool[0], "pid")
         await until(lambda: children() == before)
+        assert not any(running(each.pid) for each in forked_workers)
         assert (tmp_path / "flag.runs").read_text() == "xxx"
         assert pool.stats()["workers_failed"] == 1
         assert "in load_unless" in caplog.text
@@ -163,6 +171,7 @@ async def test_closing_finishes_calls_and_lets_workers_exit(tmp_path):
     await pool.aclose()
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_closing_kills_what_is_stuck_at_the_deadline():
     pool = await at.spawn(1, served.service, timeout=1e-4)
     for target in pool, pool[0]:
