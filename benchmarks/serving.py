@@ -67,9 +67,9 @@ def minilm() -> Model:
     return forward
 
 
-def ours(model: Model, **options: Any) -> Call:
+def ours(model: Model, concurrency: int | None = None, **options: Any) -> Call:
     @at.batched(BATCH, **options)
-    @at.offload
+    @at.offload(concurrency=concurrency)
     def forward(batch: torch.Tensor) -> torch.Tensor:
         return model(batch).to("cpu", non_blocking=True)
 
@@ -171,9 +171,10 @@ def images(label: str, model: Model, items: torch.Tensor, lanes: int) -> None:
 
     header(label, "Images a second", "Of the ceiling", "p99 of a turn of the loop, ms")
     row("data already on the device", f"{ceiling:,.0f}", "100%", "")
+    option, value = ("concurrency", lanes) if lanes > 1 else ("device", DEVICE)
     for name, run, make in (
         ("aiotensor", at.run, partial(ours, model)),
-        ("aiotensor, `device=`", at.run, partial(ours, model, device=DEVICE)),
+        (f"aiotensor, `{option}={value!r}`", at.run, partial(ours, model, **{option: value})),
         ("by hand, blocking", uvloop.run, partial(ByHand, model, 0)),
         (f"by hand, `to_thread`, {lanes} at a time", uvloop.run, partial(ByHand, model, lanes)),
     ):

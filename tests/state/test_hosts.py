@@ -16,11 +16,7 @@ import httpx
 import pytest
 import pytest_asyncio
 import torch
-import uvicorn
 import uvloop
-from starlette.applications import Starlette
-from starlette.responses import JSONResponse
-from starlette.routing import Route
 
 import aiotensor as at
 from aiotensor._state import capture
@@ -233,6 +229,10 @@ def test_debug_mode_still_names_a_slow_task(new_loop, caplog):
 
 @loops
 def test_uvicorn_with_the_runtime_in_its_lifespan(new_loop):
+    uvicorn, fastapi = pytest.importorskip("uvicorn"), pytest.importorskip("fastapi")
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+
     @contextlib.asynccontextmanager
     async def lifespan(app):
         async with at.runtime():
@@ -254,7 +254,7 @@ def test_uvicorn_with_the_runtime_in_its_lifespan(new_loop):
         with asyncio.Runner(loop_factory=new_loop) as runner:
             runner.run(server.serve([listener]))
 
-    app = Starlette(routes=[Route("/{n:int}", endpoint)], lifespan=lifespan)
+    app = fastapi.FastAPI(routes=[Route("/{n:int}", endpoint)], lifespan=lifespan)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as thread:
         serving = thread.submit(serve, listener)
