@@ -20,7 +20,15 @@ from aiotensor._rpc.peer import Device
 from aiotensor._state import capture
 from aiotensor._transport import Address, Limits
 from aiotensor.dist._queue import queue_of
-from aiotensor.dist._roster import Entry, Roster, off_loop, own_interface, pauses, this_host
+from aiotensor.dist._roster import (
+    Entry,
+    Roster,
+    answered_within,
+    off_loop,
+    own_interface,
+    pauses,
+    this_host,
+)
 
 Tls: TypeAlias = SSLContext | tuple[SSLContext, SSLContext] | bool | None
 
@@ -186,7 +194,7 @@ class Job:
     async def _wait_for_the_others(self) -> None:
         """A rank that has left watches the next live one, so someone sees each death in time."""
         assert self._watched is not None
-        patiently = partial(asyncio.wait_for, timeout=self._limits.heartbeat_timeout)
+        patiently = partial(answered_within, self._limits.heartbeat_timeout)
         await patiently(self._roster.strike(self.rank))
         watched, pause = (self.rank + 1) % self.size, pauses()
         while watched != self.rank and not await patiently(self._roster.all_gone()):

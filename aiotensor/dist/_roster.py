@@ -6,7 +6,7 @@ The store has no authentication, so it holds only addresses and counts, and neve
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import cache, partial
 from ipaddress import ip_address
@@ -25,6 +25,7 @@ from aiotensor._state import capture
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 0.25
+_LOOKS = 8
 
 
 class Entry(NamedTuple):
@@ -40,6 +41,19 @@ def off_loop(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
     future: Future[T] = Future()
     on_own_thread(partial(capture().call, settle, future, partial(fn, *args, **kwargs)))
     return future
+
+
+async def answered_within(seconds: float, question: Awaitable[T]) -> T:
+    """`wait_for`, counted in steps: however long this loop is held, the store loses only one."""
+    asking = asyncio.ensure_future(question)
+    try:
+        for _ in range(_LOOKS):
+            await asyncio.wait([asking], timeout=seconds / _LOOKS)
+            if asking.done():
+                return asking.result()
+        raise TimeoutError(f"the store did not answer in {seconds:g} s")
+    finally:
+        asking.cancel()
 
 
 def pauses() -> Callable[[], float]:

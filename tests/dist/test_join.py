@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import aiotensor as at
+from aiotensor.dist._roster import Roster
 from tests.dist import ranks
 
 service = at.Service()
@@ -153,3 +155,25 @@ async def test_outside_a_job_the_error_says_how_to_start_one(monkeypatch):
 def test_another_kind_of_loop_is_told_what_is_needed(start):
     with pytest.raises(RuntimeError, match="Trio is not supported"):
         start().send(None)
+
+
+async def held_while_asking_the_store(rank, size):
+    """Rank 1 has left, and a handler holds its loop just as it asks who else has."""
+    held, all_gone = asyncio.Event(), Roster.all_gone
+
+    async def ask(roster):
+        if not held.is_set():
+            held.set()
+            asyncio.get_running_loop().call_soon(time.sleep, 1.5)
+        return await all_gone(roster)
+
+    Roster.all_gone = ask if rank else all_gone
+    async with at.join(service, limits=at.Limits(heartbeat_timeout=1)):
+        if rank == 0:
+            await asyncio.sleep(2)
+            return await at.rpc_call(1, whoami)
+    return None
+
+
+def test_a_rank_whose_loop_is_held_does_not_take_the_store_for_lost():
+    assert ranks.in_job(held_while_asking_the_store, 2) == [(1, True), None]
