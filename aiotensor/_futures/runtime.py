@@ -31,8 +31,8 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     if asyncio._get_running_loop() is not None:
         main.close()
         raise RuntimeError(
-            "aiotensor.run() can't be called from a running event loop; "
-            "use `async with aiotensor.runtime():` there"
+            "aiotensor.run() can't be called from a running event loop, as in a notebook; "
+            "write `async with aiotensor.runtime(): await main()` there"
         )
     if debug is None and debug_by_environment():
         debug = True

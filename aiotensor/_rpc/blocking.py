@@ -16,10 +16,11 @@ import uvloop
 from aiotensor._rpc.caller import closed_peer
 from aiotensor._rpc.calls import rpc_call
 from aiotensor._rpc.peer import AddressLike, Device, Peer
+from aiotensor._rpc.server import is_served_by
 from aiotensor._rpc.streams import RemoteStream, rpc_stream
 from aiotensor._rpc.target import Target, View
 from aiotensor._state import capture, isolate
-from aiotensor._transport import Limits
+from aiotensor._transport import Address, Limits
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,12 +68,22 @@ class _Portal:
                 raise closed_peer(self.peer._label)
             if self._pid != os.getpid():
                 self._start()
+            self._refuse_own_loop()
             coroutine: Coroutine[Any, Any, T] = isolate(awaited(), capture())
             future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
         finally:
             future.cancel()  # After a KeyboardInterrupt, the handler is not left running.
+
+    def _refuse_own_loop(self) -> None:
+        if (loop := asyncio._get_running_loop()) is not None:
+            for endpoint in self.peer._endpoints:
+                if isinstance(endpoint.address, Address) and is_served_by(loop, endpoint.address):
+                    raise RuntimeError(
+                        f"a blocking call would stop the very loop that serves {endpoint.address}: "
+                        "use `async with aiotensor.connect(...)` and `await rpc_call(...)` here"
+                    )
 
     def close(self, timeout: float | None, wait: bool = True) -> None:
         with self._lock():

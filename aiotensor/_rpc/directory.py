@@ -72,20 +72,22 @@ class ServiceDirectory(Directory):
         super().__init__(_with_lane(context, service))
         self._service = service
         self._codec = codec
-        self._allowed = 0
-        self._allow_new()
+        self._stale = False
+        service.allow_in(codec)
+        service._directories.add(self)
 
-    def _allow_new(self) -> None:
-        """A service may grow while it is served."""
-        if self._allowed != len(self._service.handlers):
-            self._service.allow_in(self._codec)
-            self._allowed = len(self._service.handlers)
+    def changed(self) -> None:
+        """A service may grow, or have a function replaced, while it is served."""
+        self._stale = True
+        self.calls.clear()
 
     def _named(self, name: str) -> Handler:
         handlers = self._service.handlers
         if name not in handlers:
             raise _unknown(name, handlers, "exposed", "put @service.expose on it")
-        self._allow_new()
+        if self._stale:
+            self._service.allow_in(self._codec)
+            self._stale = False
         return handlers[name]
 
     async def exposed(self) -> dict[str, Any]:

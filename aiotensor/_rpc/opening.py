@@ -5,6 +5,8 @@ from collections.abc import Collection, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
+from aiotensor._futures.entry import running_loop
+
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any, None])
 
 CLEANUP_GRACE = 1.0
@@ -32,10 +34,15 @@ class Opening(Coroutine[Any, Any, T]):
         self._coroutine.close()
 
     def __await__(self) -> Generator[Any, Any, T]:
+        try:
+            running_loop(self._name)
+        except RuntimeError:
+            self.close()
+            raise
         return self._coroutine.__await__()
 
     async def __aenter__(self) -> T:
-        self._opened = await self._coroutine
+        self._opened = await self
         return self._opened
 
     async def __aexit__(self, *exc_info: Any) -> None:
@@ -50,6 +57,9 @@ class Opening(Coroutine[Any, Any, T]):
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"no attribute {name!r}, because {self.advice}")
+
+        def __getitem__(self, key: object) -> NoReturn:
+            raise TypeError(self.advice)
 
         def __enter__(self) -> NoReturn:
             self.close()

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ssl import SSLContext
@@ -20,7 +21,7 @@ from aiotensor._rpc.scope import current_scope
 from aiotensor._rpc.service import Service
 from aiotensor._rpc.target import Target
 from aiotensor._state import capture
-from aiotensor._transport import Limits, Link, Listener, listen
+from aiotensor._transport import Address, Limits, Link, Listener, listen
 
 
 class _Sigterm:
@@ -54,12 +55,24 @@ class _Sigterm:
 
 
 _sigterm = _Sigterm()
+_open: "weakref.WeakSet[Server]" = weakref.WeakSet()
+
+
+def is_served_by(loop: asyncio.AbstractEventLoop, address: Address) -> bool:
+    """Whether `address` leads to a server that only `loop` can run."""
+    for server in list(_open):
+        own = server._listener.address
+        by_loopback = own.port == address.port and address.host in ("localhost", "127.0.0.1", "::1")
+        if server._loop is loop and (own == address or by_loopback):
+            return True
+    return False
 
 
 class Server:
     """A service that is being served. `serve` makes one."""
 
     _listener: Listener
+    _loop: asyncio.AbstractEventLoop
     healthy: Callable[[], bool] | None = None
     """Asked before an error is sent. Once it says no, callers are sent elsewhere ahead of that
     error, and `serve_forever` drains."""
@@ -135,6 +148,7 @@ class Server:
         """
         self._stopping.set()
         self._listener.close()
+        _open.discard(self)
         timeout = self._limits.close_timeout if timeout is None else timeout
         closing = close_all(self._callees, timeout, f"the server at {self.address} was closed")
         scope = current_scope.get()
@@ -185,6 +199,8 @@ def serve(
         server._listener = await listen(
             address, server._accept, secret=secret, ssl=ssl, limits=server._limits, device=device
         )
+        server._loop = asyncio.get_running_loop()
+        _open.add(server)
         return server
 
     return Opening("serve", start())

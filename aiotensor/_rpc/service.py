@@ -7,12 +7,15 @@ from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import PurePath
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias, TypeVar, overload
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
+from weakref import WeakKeyDictionary, WeakSet
 
 from aiotensor._codec import Codec
 from aiotensor._futures.threads import is_offloaded
 from aiotensor._state import refuse_mode_decorated_async
+
+if TYPE_CHECKING:
+    from aiotensor._rpc.directory import ServiceDirectory
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind: TypeAlias = Literal["function", "coroutine", "generator", "class"]
@@ -46,6 +49,14 @@ def _is_library(base: type, cls: type) -> bool:
     file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
     installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
     return installed and package != cls.__module__.partition(".")[0]
+
+
+def _redefines(new: object, old: object) -> bool:
+    """Whether a notebook's cell has been run again."""
+    first, second = (
+        (getattr(fn, "__module__", ""), getattr(fn, "__qualname__", "<")) for fn in (new, old)
+    )
+    return first == second and first[0] == "__main__" and first[1].isidentifier()
 
 
 class Handler:
@@ -110,6 +121,7 @@ class Service:
 
     def __init__(self) -> None:
         self._handlers: dict[str, Handler] = {}
+        self._directories: WeakSet[ServiceDirectory] = WeakSet()
 
     @overload
     def expose(self, fn: F, /, *, name: str | None = None) -> F: ...
@@ -132,11 +144,13 @@ class Service:
             name = getattr(fn, "__name__", "")
         if not isinstance(name, str) or name in ("", "<lambda>"):
             raise TypeError(f"{fn!r} has no name: write service.expose(fn, name='...')")
-        if name in self._handlers and self._handlers[name].fn != fn:
+        if (old := self._handlers.get(name)) and old.fn != fn and not _redefines(fn, old.fn):
             raise ValueError(f"{name!r} is already exposed: give one of the two another name=")
         handler = Handler(fn)
         handler.methods  # noqa: B018 - refuses a bad method now, not at its first call
         self._handlers[name] = handler
+        for directory in self._directories:
+            directory.changed()
         with suppress(TypeError):
             _exposed_names.setdefault(fn, set()).add(name)
         return fn

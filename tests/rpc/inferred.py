@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, assert_type
 
+import torch
+
 import aiotensor as at
 
 service = at.Service()
@@ -22,6 +24,20 @@ async def coroutine(x: int) -> bytes:
 @at.offload
 def offloaded(x: int) -> float:
     return x / 2
+
+
+@service.expose
+@at.batched(8)
+@at.offload
+@torch.inference_mode()
+def stacked(images: torch.Tensor) -> torch.Tensor:
+    return images
+
+
+@service.expose
+@at.batched(8)
+async def listed(texts: list[str]) -> list[int]:
+    return [len(text) for text in texts]
 
 
 @service.expose
@@ -57,6 +73,8 @@ async def main() -> None:
         assert_type(await at.rpc_call(peer, coroutine, 1), bytes)
         assert_type(await at.rpc_call(0, offloaded, 1), float)
         assert_type(await at.rpc_call(peer.with_options(timeout=1), future), int)
+        assert_type(await at.rpc_call(peer, stacked, torch.ones(1)), torch.Tensor)
+        assert_type(await at.rpc_call(peer, listed, "text"), int)
         assert_type(await at.rpc_call(peer, "plain", 1), Any)
         at.rpc_call(peer, plain, "1")  # type: ignore[call-overload]
         async with at.rpc_stream(peer, generator) as items:

@@ -1,0 +1,45 @@
+"""What a new user gets wrong, and is told."""
+
+import pytest
+
+import aiotensor as at
+
+
+@pytest.mark.parametrize("address", [None, "tcp://127.0.0.1:0"])
+async def test_a_blocking_call_to_the_callers_own_loop_is_refused(address):
+    async with at.serve(at.Service(), address, secret="s") as server:
+        own = server.address.replace("127.0.0.1", "LOCALHOST")
+        with pytest.raises(RuntimeError, match=r"aiotensor\.connect"):
+            at.connect_sync(own, secret="s")
+        peer = await at.to_thread(at.connect_sync, server.address, secret="s")
+        with pytest.raises(RuntimeError, match="the very loop"):
+            peer.ping()
+        assert await at.to_thread(peer.ping) > 0
+        await at.to_thread(peer.close)
+
+
+async def test_a_cell_that_is_run_again_replaces_its_function(at_serve):
+    notebook = {"__name__": "__main__", "service": at.Service()}
+    peer = await at_serve(notebook["service"])
+    for answer in (1, 2):
+        exec(f"@service.expose\ndef version(): return {answer}", notebook)
+        assert await at.rpc_call(peer, "version") == answer
+    with pytest.raises(ValueError, match="already exposed"):
+        notebook["service"].expose(lambda: 3, name="version")
+
+
+@pytest.mark.parametrize("start", [lambda: at.serve(at.Service()), lambda: at.connect("unix:///x")])
+def test_trio_is_named(start):
+    async def main():
+        async with start():
+            pass
+
+    with pytest.raises(RuntimeError, match="Trio is not supported"):
+        pytest.importorskip("trio").run(main)
+
+
+async def test_a_pool_that_was_not_awaited():
+    pool = at.spawn(1)
+    with pytest.raises(TypeError, match="await spawn"):
+        pool[0]
+    pool.close()
