@@ -20,6 +20,7 @@ def _never_free_tensors() -> None:
 
     The device's memory is lost anyway, and the process should live to report the fault.
     """
+    gc.unfreeze()
     for each in gc.get_objects():
         if issubclass(type(each), torch.Tensor):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))

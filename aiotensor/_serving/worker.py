@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import gc
 import io
 import os
 import signal
@@ -44,6 +45,7 @@ def _adopt(descriptor: int) -> socket.socket:
 
 
 async def _work(control: socket.socket, guard: socket.socket) -> None:
+    gc.freeze()  # Otherwise each full collection holds the loop for 0.1 s over torch's modules.
     recipe, device, address = await receive(control)
     try:
         server = await _prepare(recipe, device, address)

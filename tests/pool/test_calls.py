@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import os
 import threading
 from functools import partial
@@ -35,6 +36,10 @@ async def test_each_worker_is_a_process_that_ran_init_once(pool):
     assert await at.rpc_call(pool[1], os.getenv, "AIOTENSOR_WORKER") == "1"
     with pytest.raises(IndexError, match="no worker 2 in a pool of 2"):
         pool[2]
+
+
+async def test_a_workers_collections_pass_over_its_imports(pool):
+    assert await at.rpc_call(pool, gc.get_freeze_count) > 50_000
 
 
 async def test_init_is_copied_at_spawn_with_its_tensors(pool):
