@@ -36,6 +36,9 @@ Callback: TypeAlias = Callable[[Callable[[], Any]], object]
 _SPARE_THREADS = 8
 _NO_TAG = 2**31 - 1
 _TIMEOUT = 1  # c10d's WorkResult, in which 0 is success
+_SUSPECT = 0.1
+_VERDICT_WAIT = 0.5
+"""NCCL's watchdog looks every 0.1 s. With blocking waits there is none, and so no verdict."""
 
 _idle: list[SimpleQueue[Callable[[], object]]] = []
 _awaited: set[object] = set()
@@ -111,7 +114,7 @@ def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:
 
     For a work that the host drives, that is left to `callback`.
     """
-    kernel = None if _device.backend.placement() is None else DeviceWork.of(work, [])
+    kernel = None if _device.backend.placement() is None else _LoneWork.of(work, [])
     if kernel is None:
         when_over(work, callback)
         return
@@ -192,6 +195,29 @@ class DeviceWork:
         else:
             with _device.backend.polling():
                 self._callback(self.check)
+
+
+class _LoneWork(DeviceWork):
+    """A work whose group is unknown, so that an earlier one's failure can't be.
+
+    Aborting for that failure ends this kernel too, a moment before the watchdog says so. A work
+    that has waited long, as one behind a stuck one does, gives the watchdog that moment.
+    """
+
+    __slots__ = ("_born", "_trusted_at")
+
+    def __init__(self, work: Any, verdict: Any, failures: list[int]) -> None:
+        super().__init__(work, verdict, failures)
+        self._born = time.monotonic()
+        self._trusted_at: float | None = None
+
+    def is_over(self) -> bool:
+        if not super().is_over():
+            return False
+        now = time.monotonic()
+        if self._trusted_at is None:
+            self._trusted_at = now + _VERDICT_WAIT * (now - self._born >= _SUSPECT)
+        return self._verdict.done() or now >= self._trusted_at
 
 
 class _WorksAsEvents(HostBackend):

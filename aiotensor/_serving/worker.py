@@ -1,8 +1,8 @@
 """The program that a worker process runs."""
 
 import asyncio
-import inspect
 import gc
+import inspect
 import io
 import os
 import signal

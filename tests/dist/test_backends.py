@@ -79,14 +79,14 @@ async def joined_on_cuda(rank, size):
         tensors = [x.clone() for _ in range(3)]
         await at.dist.barrier()
         if rank == 1:
-            await asyncio.sleep(20)
+            await asyncio.sleep(40)
         waits = {
             "a_silent_rank": at.dist.all_reduce(tensors[0], group=silent),
             "a_silent_rank_through_wrap": at.wrap(
                 dist.all_reduce(tensors[1], group=silent, async_op=True)
             ),
         }
-        await asyncio.wait(waits.values(), timeout=6)
+        await asyncio.wait(waits.values(), timeout=25)  # The watchdog takes one at a time.
         await asyncio.wait([killing := at.rpc_call(1, os._exit, 1)])
         killing.exception()
         waits["a_dead_rank"] = at.dist.all_reduce(tensors[2], group=dead)
@@ -149,7 +149,7 @@ def test_two_ranks_on_one_gpu(name):
 def reports_of_cuda_job():
     with ranks.launcher_store() as port:
         env = functools.partial(ranks.launcher_env, size=2, port=port)
-        return ranks.launch(joined_on_cuda, 2, env=env, limit=35)
+        return ranks.launch(joined_on_cuda, 2, env=env, limit=60)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import aiotensor as at
+from aiotensor._futures import work
 from aiotensor.dist._queue import queue_of
 from tests.dist import groups, ranks
 
@@ -97,3 +98,18 @@ async def test_a_cancelled_collective_holds_its_memory_until_the_kernel_ends(sim
     async with asyncio.timeout(5):
         while alive() is not None:
             await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("code", [0, COMM_ERROR])
+async def test_a_wrapped_work_that_waited_long_waits_for_its_verdict(
+    sim_devices, group, monkeypatch, code
+):
+    monkeypatch.setattr(work, "_SUSPECT", 0)
+    monkeypatch.setattr(work, "_VERDICT_WAIT", 60)
+    future = wrapped(sim_devices.tensor([1.0]))
+    sim_devices.advance()
+    await asyncio.sleep(0.02)
+    assert not future.done()
+    group.works[0].verdict.set_result(code)
+    await asyncio.wait([future])
+    assert isinstance(future.exception(), dist.DistBackendError) == bool(code)
