@@ -169,11 +169,12 @@ def plot(out: Path, rows: list[Row], results: Results) -> None:
 def _plot_leads(axes: Any, entries: list[Standing]) -> None:
     titles = [f"{e.row.title.replace('`', '')}: {e.ratio:.1f}x" for e in entries]
     axes.barh(titles, [entry.ratio for entry in entries])
-    targets = [entry.row.ratio or float("nan") for entry in entries]
-    axes.scatter(targets, titles, marker="|", s=200, color="black", label="target", zorder=3)
+    targets = {place: entry.row.ratio for place, entry in enumerate(entries) if entry.row.ratio}
+    marks = {"linestyle": "", "marker": "|", "markersize": 14, "color": "black"}
+    axes.plot(list(targets.values()), list(targets), label="target", **marks)
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.set(xlabel="Times as fast as the best peer")
-    axes.legend()
+    axes.legend(loc="upper right")
 
 
 def _plot_sweep(axes: Any, entries: list[Standing]) -> None:
@@ -183,4 +184,4 @@ def _plot_sweep(axes: Any, entries: list[Standing]) -> None:
         axes.loglog(*zip(*points, strict=True), marker=".", linewidth=width, label=name)
     axes.set(xlabel="Bytes", ylabel="Seconds for an echo, median")
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="upper left")
