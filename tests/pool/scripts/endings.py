@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import sys
 import threading
 import time
@@ -30,6 +31,9 @@ def thread():
 
 
 def interrupted():
+    # A suite that runs as a shell's background job inherits SIGINT as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     async def main():
         async with at.spawn(1) as pool:
             worker = pool[0]
