@@ -72,10 +72,6 @@ class Callee:
 
     # What the link tells
 
-    def batch(self, deliver: Callable[[], None]) -> None:
-        with neutral():
-            deliver()
-
     def message_received(
         self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
     ) -> None:

@@ -182,10 +182,6 @@ class Caller:
 
     # What the link tells
 
-    def batch(self, deliver: Callable[[], None]) -> None:
-        with neutral():
-            deliver()
-
     def message_received(
         self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
     ) -> None:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
+from aiotensor._state import neutral
 from aiotensor._transport.address import Address
 from aiotensor._transport.capture import Ways
 from aiotensor._transport.framing import HEADER, INLINE, MESSAGE, RELEASE, Parser
@@ -34,10 +35,10 @@ _pack = HEADER.pack
 
 
 class Receiver(Protocol):
-    """The floor above. A link never calls it from inside one of its own public methods."""
+    """The floor above. A link never calls it from inside one of its own public methods.
 
-    def batch(self, deliver: Callable[[], None]) -> None:
-        """Call `deliver` once. It hands over the messages of one read."""
+    Messages and refusals are handed over in torch's default modes.
+    """
 
     def message_received(
         self, kind: int, channel: int, meta: bytes, body: bytes, buffers: Sequence[Buffer]
@@ -267,7 +268,8 @@ class Link:
     def _hand_over(self) -> None:
         self._wire.burst_ends = 0.0
         try:
-            self._receiver.batch(self._deliver)
+            with neutral():
+                self._deliver()
         except BaseException as error:
             self._lose(f"a message could not be handled: {error!r}", error)
             if not isinstance(error, Exception):

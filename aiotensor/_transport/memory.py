@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import ADDRESS_SPACE
-from aiotensor._codec import bytes_of as bytes_of
+from aiotensor._codec import ADDRESS_SPACE, bytes_of
 from aiotensor._errors import AiotensorError, DeviceError, Overloaded
 from aiotensor._state import neutral
 from aiotensor._transport.framing import ALIGN, INLINE

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from aiotensor import _device
-from aiotensor._codec import Codec
+from aiotensor._codec import Codec, bytes_of
 from aiotensor._codec.wire import printable
 from aiotensor._errors import CodecError
 from aiotensor._futures.entry import on_loop
@@ -21,7 +21,6 @@ from aiotensor._futures.future import Future
 from aiotensor._state import State, capture, neutral
 from aiotensor._transport.handshake import VERSION
 from aiotensor._transport.landing import Landing
-from aiotensor._transport.memory import bytes_of
 from aiotensor.dist._parcel import Delivery, Parcel
 from aiotensor.dist._queue import device_for, queue_of
 from aiotensor.dist._steps import Worker, back_on

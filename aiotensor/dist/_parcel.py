@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import Codec, Part
+from aiotensor._codec import Codec, Part, bytes_of
 from aiotensor._device import Event
 from aiotensor._errors import CodecError
 from aiotensor._transport import memory
@@ -85,7 +85,7 @@ class Parcel:
             host[at:start] = bytes(start - at)
             at = start + part.nbytes
             if part.tensor.is_contiguous():
-                memory.copy(host[start:at], memory.bytes_of(part.tensor))
+                memory.copy(host[start:at], bytes_of(part.tensor))
             else:
                 copy_elements(torch.frombuffer(host[start:at], dtype=torch.uint8), part.tensor)
         host[at:] = bytes(end - at)
@@ -105,7 +105,7 @@ class Delivery:
 
     def __init__(self, host: torch.Tensor, skip: int, origin: str) -> None:
         self._tensor, self._skip, self._origin = host, skip, origin
-        self._host = data = memory.bytes_of(host)[skip:]
+        self._host = data = bytes_of(host)[skip:]
         try:
             self._at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
             self._body, self._layout, self._abroad = _decode(data[_LENGTH.size : self._at])
@@ -125,7 +125,7 @@ class Delivery:
     def _buffers(self, device: torch.Tensor, lend: bool) -> list[memoryview | torch.Tensor]:
         """Large host parts stay where they arrived, and give their pages back when freed."""
         buffers: list[memoryview | torch.Tensor] = []
-        runs: Any = self._host, memory.bytes_of(device) if device.is_cpu else device
+        runs: Any = self._host, bytes_of(device) if device.is_cpu else device
         starts = [
             iter(_starts(at, [nbytes for nbytes, where in self._layout if where == on_device]))
             for on_device, at in enumerate((self._at, 0))

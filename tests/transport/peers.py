@@ -71,9 +71,6 @@ class Collector:
         self.queue = asyncio.Queue()
         self.lost = asyncio.get_running_loop().create_future()
 
-    def batch(self, deliver):
-        deliver()
-
     def message_received(self, kind, channel, meta, body, buffers):
         self.queue.put_nowait((kind, channel, meta, body, [as_tensor(b) for b in buffers]))
 
