@@ -83,21 +83,26 @@ def size_class(nbytes: int) -> int:
     return nbytes + -nbytes % step
 
 
-class _Lease(np.ndarray[Any, np.dtype[np.uint8]]):
-    """Exports the buffer, so it outlives every view, storage and array made from that."""
+class _Lease:
+    """The owner of leased memory, at the root of every view of it.
 
-    end: Callable[[], None] | None = None
+    It must not be an array: NumPy gives a view of a view the base of the first, and so skips
+    arrays on the way to the root. Every library stops at an owner that it can't see through.
+    """
+
+    __slots__ = ("__array_struct__", "_end")
+
+    def __init__(self, memory: Bytes, end: Callable[[], None]) -> None:
+        self._end = end
+        self.__array_struct__ = memory.__array_struct__  # This keeps `memory` alive.
 
     def __del__(self) -> None:
-        if self.end is not None:
-            self.end()
+        self._end()
 
 
 def lease(memory: Bytes, nbytes: int, end: Callable[[], None]) -> memoryview:
     """The start of `memory`. `end` runs after its last use: on any thread, so it takes no lock."""
-    owner = memory[:nbytes].view(_Lease)
-    owner.end = end
-    return owner.data
+    return np.asarray(_Lease(memory[:nbytes], end)).data
 
 
 class _Cache:

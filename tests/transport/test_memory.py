@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -58,6 +59,27 @@ async def test_a_lease_lasts_as_long_as_any_view(net):
     net.servers[0].kill()
     await client.lost
     assert (view == noise(MiB, 1)[5:].numpy()).all()
+
+
+@pytest.mark.parametrize(
+    "view_of",
+    [
+        lambda buffer: np.ndarray(4, np.uint8, buffer),
+        lambda buffer: np.ndarray(4, np.uint8, buffer[4:])[1:].T,
+        lambda buffer: np.frombuffer(buffer, np.uint8)[1:],
+        lambda buffer: np.asarray(buffer).view(np.int16),
+        lambda buffer: np.from_dlpack(np.ndarray(4, np.uint8, buffer)),
+        lambda buffer: torch.from_numpy(np.ndarray(4, np.uint8, buffer)),
+        lambda buffer: torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage(),
+        lambda buffer: memoryview(np.ndarray(4, np.uint8, buffer))[1:],
+    ],
+)
+def test_a_lease_ends_with_its_last_view_whoever_made_that(view_of):
+    ended = []
+    view = view_of(memory.lease(np.zeros(64, np.uint8), 16, lambda: ended.append(True)))
+    assert not ended
+    del view
+    assert ended == [True]
 
 
 def few_descriptors_and_a_small_pool():
