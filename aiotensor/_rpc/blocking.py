@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import uvloop
 
-from aiotensor._rpc.caller import closed_peer
+from aiotensor._rpc.caller import calling_thread, closed_peer
 from aiotensor._rpc.calls import rpc_call
 from aiotensor._rpc.peer import AddressLike, Device, Peer
 from aiotensor._rpc.server import is_served_by
@@ -60,7 +60,10 @@ class _Portal:
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Await `work()` on the loop, in this thread's state and context."""
 
+        thread = threading.get_ident()
+
         async def awaited() -> T:
+            calling_thread.set(thread)
             return await work()
 
         with self._lock():

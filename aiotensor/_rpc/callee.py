@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +20,7 @@ from aiotensor._rpc.deadlines import CallerClock, Deadlines
 from aiotensor._rpc.directory import Directory
 from aiotensor._rpc.feed import Feed
 from aiotensor._rpc.messages import CALL, DESCRIBE, REPLY, Body, Buffers, decode_request
+from aiotensor._rpc.ordering import LATE, RequestOrder
 from aiotensor._rpc.scope import Scope, current_scope
 from aiotensor._rpc.service import Handler
 from aiotensor._state import State, neutral, start_task
@@ -54,6 +56,8 @@ class Callee:
         self.feeds: dict[int, Feed] = {}
         self.objects: dict[int, Directory | None] = {}
         """By the channel that created each. None while it is being built."""
+        self.unstarted = 0
+        """Tasks that have yet to take their first step. No handler may start ahead of them."""
         self.served = 0
         self.closed: asyncio.Future[None] = self.loop.create_future()
         """Done once the link is gone and nothing runs."""
@@ -68,7 +72,15 @@ class Callee:
         self._nbytes = 0
         self._draining = False
         self._lost = False
+        self._order = RequestOrder(self.loop, self._in_default_modes)
+        link.tell_beginnings(self._message_begun, self._order.drop)
         self.alive.add(self)
+
+    def _in_default_modes(self, fn: Callable[[], None]) -> None:
+        with neutral():
+            fn()
+        if self._draining:
+            self._close_if_idle()
 
     # What the link tells
 
@@ -80,8 +92,45 @@ class Callee:
             return
         request = decode_request(meta)
         now = monotonic()
-        left = self._clock.remaining(request.sent, request.timeout, now)
-        if not left > 0:
+        lag = self._clock.lag(request.sent, now)
+        deadline = now + request.timeout - lag
+        nbytes = len(body)
+        for buffer in buffers:
+            nbytes += buffer.nbytes
+        order = self._order
+        if not (order.waiting or lag > LATE) or kind >= m.PING:
+            self._begin(kind, channel, request, deadline, body, buffers, nbytes)
+        elif full := self._over_limits(
+            nbytes + order.nbytes, len(order.waiting) - (channel in order.waiting)
+        ):
+            self.message_refused(kind, channel, full)
+        else:
+            start = partial(self._begin, kind, channel, request, deadline, body, buffers, nbytes)
+            order.arrived(channel, request, nbytes, lag > LATE, start)
+
+    def _message_begun(self, kind: int, channel: int, meta: bytes) -> None:
+        if kind < m.PING:
+            self._order.begun(channel, decode_request(meta))
+
+    def _over_limits(self, nbytes: int, calls: int = 0) -> Overloaded | None:
+        if len(self.running) + calls >= self._limits.max_calls:
+            return self._full("calls in flight", "max_calls")
+        if self._nbytes + nbytes > self._limits.max_queued_bytes:
+            return self._full("bytes of arguments in flight", "max_queued_bytes")
+        return None
+
+    def _begin(
+        self,
+        kind: int,
+        channel: int,
+        request: m.Request,
+        deadline: float,
+        body: Body,
+        buffers: Buffers,
+        nbytes: int,
+    ) -> None:
+        """Decode a request whose turn has come, and start its handler."""
+        if not deadline > monotonic():
             self.tell(m.EXPIRED, channel)
             _record_refusal(
                 kind, request, DeadlineExceeded("it expired on its way, and was not run")
@@ -91,13 +140,8 @@ class Callee:
         try:
             if self._draining:
                 raise PeerLost(f"the server at {self.link.address} is closing")
-            if len(self.running) >= self._limits.max_calls:
-                raise self._full("calls in flight", "max_calls")
-            nbytes = len(body)
-            for buffer in buffers:
-                nbytes += buffer.nbytes
-            if self._nbytes + nbytes > self._limits.max_queued_bytes:
-                raise self._full("bytes of arguments in flight", "max_queued_bytes")
+            if full := self._over_limits(nbytes):
+                raise full
             directory = self.objects.get(request.object) if request.object else self._directory
             if directory is None:
                 raise PeerLost("the remote object is closed")
@@ -108,7 +152,7 @@ class Callee:
                 args, kwargs = self.codec.decode(body, buffers, name)  # type: ignore[arg-type]
             if buffers and self.state.placement != self.link.placement:
                 self.state.call(keep_for_current_streams, buffers)
-            if buffers and monotonic() >= now + left:
+            if buffers and monotonic() >= deadline:
                 raise DeadlineExceeded("it expired while it was decoded, and was not run")
         except Exception as error:
             # Where in aiotensor it was refused is of no use to the caller.
@@ -122,18 +166,15 @@ class Callee:
             name = name or getattr(handler.fn, "__name__", "a function")
             self._records[channel] = recording.serving(str(name), request.trace, context)
         if kind == m.STREAM:
-            feed = self.feeds[channel] = Feed(self, channel, now + left, nbytes, request.window)
-            feed.trace = request.trace
-            self._start(feed, feed.run(handler, args, kwargs), context)
+            feed = self.feeds[channel] = Feed(self, channel, deadline, nbytes, request)
+            self.start(feed, feed.run(handler, args, kwargs), context)
             return
-        scope = Scope(self, channel, now + left, nbytes)
-        if request.trace is not None:
-            scope.trace = request.trace
+        scope = Scope(self, channel, deadline, nbytes, request)
         if kind == m.CREATE:
             self.objects[channel] = None
-            self._start(scope, handling.create(scope, directory, handler, args, kwargs), context)
-        elif handler.kind == "coroutine":
-            self._start(scope, handling.run_coroutine(scope, handler, args, kwargs), context)
+            self.start(scope, handling.create(scope, directory, handler, args, kwargs), context)
+        elif handler.kind == "coroutine" or self.unstarted:
+            self.start(scope, handling.run_coroutine(scope, handler, args, kwargs), context)
         else:
             context.run(self.state.call, handling.run_plain, scope, handler, args, kwargs)
 
@@ -174,6 +215,7 @@ class Callee:
                 feed.credit(*m.COUNT.unpack(meta))
         elif kind in (m.CANCEL, m.STOP):
             self.link.withdraw(channel)
+            self._order.drop(channel)
             self.objects.pop(channel, None)
             if scope := self.running.get(channel):
                 scope.cancel()
@@ -185,6 +227,7 @@ class Callee:
             raise CodecError(f"a caller sent a message of kind {kind}")
 
     def message_refused(self, kind: int, channel: int, error: Exception) -> None:
+        self._order.drop(channel)
         self.send_error(channel, error, m.NOT_RUN)
 
     def send_failed(self, kind: int, channel: int, error: Exception) -> None:
@@ -196,6 +239,7 @@ class Callee:
     def link_lost(self, error: PeerLost) -> None:
         self._lost = self._draining = True
         self._deadlines.close()
+        self._order.close()
         self.objects.clear()
         for scope in list(self.running.values()):
             scope.cancel()
@@ -203,7 +247,9 @@ class Callee:
 
     # The life of a request
 
-    def _start(self, scope: Scope, coroutine: Coroutine[Any, Any, None], context: Context) -> None:
+    def start(self, scope: Scope, coroutine: Coroutine[Any, Any, None], context: Context) -> None:
+        """Run the handler in a task. The coroutine must first call `handling.begin`."""
+        self.unstarted += 1
         context.run(current_scope.set, scope)
         self.track(scope, start_task(coroutine, self.state, loop=self.loop, context=context))
 
@@ -281,7 +327,7 @@ class Callee:
         self.link.abort(reason)
 
     def _close_if_idle(self) -> None:
-        if self.running or self.closed.done():
+        if self.running or self._order.nbytes or self.closed.done():
             return
         if self._lost:
             self.alive.discard(self)

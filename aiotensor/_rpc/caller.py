@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import ContextVar
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -20,6 +21,11 @@ from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
     from aiotensor._rpc.target import Target
+
+calling_thread: ContextVar[int] = ContextVar("aiotensor.calling_thread", default=0)
+"""Set where a task makes one call on behalf of a thread, whose calls keep their order."""
+
+_current_task = asyncio.current_task
 
 
 class _Held(NamedTuple):
@@ -81,13 +87,16 @@ class Caller:
         options = target._options
         now = monotonic()
         timeout, trace = options.timeout, call._trace
-        scope = current_scope.get()
+        scope, task = current_scope.get(), _current_task(loop)
+        maker = calling_thread.get() or id(task)
         if scope is not None:
             timeout = min(timeout, scope.adopt(call) - now)
-            trace = trace or scope.trace
+            trace = trace or scope.request.trace  # Passed on even if nothing is traced here.
+            if loop is scope.callee.loop and (task is None or task is scope.work):
+                maker = scope.task
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
-        meta = encode_request((name, now, timeout, target._object, options.window, trace))
+        meta = encode_request((name, now, timeout, target._object, options.window, maker, trace))
         channel = self._channel = self._channel + 1
         link = self.link
         with neutral():

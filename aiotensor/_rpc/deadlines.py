@@ -98,9 +98,9 @@ class CallerClock:
     def reset(self, sent: float) -> None:
         self._least = monotonic() * self._rate - sent
 
-    def remaining(self, sent: float, timeout: float, now: float) -> float:
-        """The seconds left to a request that arrives `now`."""
+    def lag(self, sent: float, now: float) -> float:
+        """The seconds that a request which arrives `now` has spent on its way, at least."""
         lag = now * self._rate - sent
         if lag < self._least:
             self._least = lag
-        return timeout - (lag - self._least)
+        return lag - self._least

@@ -30,10 +30,10 @@ class Feed(Scope):
     """A stream that is being served. One task runs it all, so the generator has its own state."""
 
     def __init__(
-        self, callee: "Callee", channel: int, deadline: float, nbytes: int, window: int
+        self, callee: "Callee", channel: int, deadline: float, nbytes: int, request: m.Request
     ) -> None:
-        super().__init__(callee, channel, deadline, nbytes)
-        self._room = window
+        super().__init__(callee, channel, deadline, nbytes, request)
+        self._room = request.window
         self._sent = 0
         self._turn_ends = 0.0
         self._credited: asyncio.Future[None] | None = None

@@ -7,10 +7,12 @@ with `Callee.finish`.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import closing
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from aiotensor._errors import DeadlineExceeded, PeerLost
@@ -40,6 +42,9 @@ def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Non
             around.set(partial(_on_worker_thread, scope))
         result = handler.fn(*args, **kwargs)
         if is_pending(result):
+            if type(result) is CoroutineType:  # As from a decorator around an `async def`.
+                callee.start(scope, _run_returned(scope, handler, result), copy_context())
+                return
             _reply_when_done(scope, handler, result)
             return
     except BaseException as error:
@@ -109,6 +114,7 @@ def _settled(scope: Scope, handler: Handler, future: Future[Any]) -> None:
 
 def begin(scope: Scope) -> bool:
     """Whether a task's request is still wanted: other handlers may have run since it arrived."""
+    scope.callee.unstarted -= 1
     if monotonic() >= scope.deadline:
         scope.callee.expire(scope)
     scope.started = True
@@ -118,14 +124,19 @@ def begin(scope: Scope) -> bool:
 async def run_coroutine(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
     try:
         if begin(scope):
-            result = await handler.fn(*args, **kwargs)
+            result = handler.fn(*args, **kwargs)
             while is_pending(result):
-                result = await wrap(result)
+                result = await (result if type(result) is CoroutineType else wrap(result))
             scope.callee.reply(scope, result)
     except BaseException as error:
         report(scope, handler, error)
     finally:
         scope.callee.finish(scope)
+
+
+async def _run_returned(scope: Scope, handler: Handler, body: Coroutine[Any, Any, Any]) -> None:
+    with closing(body):
+        await run_coroutine(scope, Handler(lambda: body), (), {})
 
 
 async def create(

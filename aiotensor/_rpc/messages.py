@@ -57,6 +57,8 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     object: int = 0
     """The channel that created the remote object to call; 0 for the service."""
     window: int = 0
+    task: int = 0
+    """Requests with equal numbers start in the order in which they were made."""
     trace: dict[str, str] | None = None
 
 

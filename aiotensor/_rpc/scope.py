@@ -6,6 +6,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from aiotensor._futures.entry import on_loop
+from aiotensor._rpc.messages import Request
 
 if TYPE_CHECKING:
     from aiotensor._rpc.callee import Callee
@@ -21,16 +22,22 @@ class Scope:
     started = False
     cancelled = False
     """Nobody waits for the reply any more."""
-    trace: dict[str, str] | None = None
-    """The caller's trace context. A process that traces nothing passes it on as it came."""
     _children: "set[Call] | None" = None
 
-    def __init__(self, callee: "Callee", channel: int, deadline: float, nbytes: int) -> None:
+    def __init__(
+        self, callee: "Callee", channel: int, deadline: float, nbytes: int, request: Request
+    ) -> None:
         self.callee = callee
+        self.request = request
         self.nbytes = nbytes
         self.channel = channel
         self.deadline = deadline
         """Infinite once the request is over: a task that outlives its handler is on its own."""
+
+    @property
+    def task(self) -> int:
+        """The caller's task, among those of all connections. The handler's calls count as its."""
+        return hash((id(self.callee), self.request.task)) >> 2
 
     def adopt(self, call: "Call") -> float:
         """Make `call` end with this request, and give the time by which it must.

@@ -22,7 +22,7 @@ from typing import TypeAlias
 from aiotensor._errors import AuthError, Overloaded
 
 MAGIC = b"AIOT"
-VERSION = 1
+VERSION = 2
 _VERSION = struct.Struct("<H")
 _TERMS = struct.Struct("<Bd32s")
 _PROOF_SIZE = 32

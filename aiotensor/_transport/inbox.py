@@ -17,8 +17,12 @@ from aiotensor._transport.limits import Limits
 from aiotensor._transport.slots import Slot, Slots
 
 Buffer: TypeAlias = memoryview | torch.Tensor
-Arrival: TypeAlias = tuple[int, int, bytes, bytes, Sequence[Buffer] | Exception]
-"""Kind, channel, meta, body, and the buffers or why there are none."""
+Arrival: TypeAlias = tuple[int, int, bytes, bytes, Sequence[Buffer] | Exception | bool]
+"""Kind, channel, meta, body, and the buffers or why there are none.
+
+In place of the buffers, True says that the message has begun and will arrive later, and False that
+its sender has dropped it.
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +47,8 @@ class _Incoming:
 
 class Inbox:
     """The parser's sink. Whole messages collect in `arrivals`."""
+
+    tells_beginnings = False
 
     def __init__(
         self,
@@ -87,7 +93,9 @@ class Inbox:
         elif type_ == RELEASE:
             self._slots.released(channel)
         elif type_ == DROP:
-            self._forget(channel)
+            if channel in self._arriving:
+                self._forget(channel)
+                self._tell(kind, channel, b"", False)
         elif type_ == WANT:
             self._grants.wanted((bool(kind), channel))
         elif type_ == GRANT:
@@ -132,6 +140,7 @@ class Inbox:
             message.device = self._landing.device()
         self._arriving[channel] = message
         self._arriving_bytes = total
+        self._tell(kind, channel, meta, True)
 
     # Pieces. Those of a refused or dropped message are passed over.
 
@@ -233,6 +242,10 @@ class Inbox:
 
     # Order
 
+    def _tell(self, kind: int, channel: int, meta: bytes, coming: bool) -> None:
+        if self.tells_beginnings:
+            self.arrivals.append((kind, channel, meta, b"", coming))
+
     def _finish(self, message: _Incoming) -> None:
         if message.copies or message.channel in self.held:
             self.held.setdefault(message.channel, deque()).append(message)
@@ -247,8 +260,10 @@ class Inbox:
             del self.held[channel]
 
     def _arrive(self, message: _Incoming) -> None:
-        outcome = message.error or message.buffers
-        self.arrivals.append((message.kind, message.channel, message.meta, message.body, outcome))
+        outcome, arrivals = message.error or message.buffers, self.arrivals
+        if arrivals and arrivals[-1][4] is True and arrivals[-1][1] == message.channel:
+            arrivals.pop()  # Nothing came between its beginning and its end.
+        arrivals.append((message.kind, message.channel, message.meta, message.body, outcome))
 
     def close(self) -> None:
         self._arriving.clear()

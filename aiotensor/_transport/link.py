@@ -209,6 +209,16 @@ class Link:
 
     # Receiving
 
+    def tell_beginnings(
+        self, begun: Callable[[int, int, bytes], None], dropped: Callable[[int], None]
+    ) -> None:
+        """Call `begun(kind, channel, meta)` for a message that later ones may overtake.
+
+        That message is then received or refused, or else `dropped(channel)` is called.
+        """
+        self._begun, self._dropped = begun, dropped
+        self._inbox.tells_beginnings = True
+
     def _read(self) -> None:
         parser, sock = self._parser, self._sock
         until = 0.0
@@ -283,6 +293,10 @@ class Link:
             kind, channel, meta, body, buffers = arrivals.popleft()
             if isinstance(buffers, Exception):
                 receiver.message_refused(kind, channel, buffers)
+            elif buffers is True:
+                self._begun(kind, channel, meta)
+            elif buffers is False:
+                self._dropped(channel)
             else:
                 receiver.message_received(kind, channel, meta, body, buffers)
 
@@ -380,5 +394,6 @@ class Link:
         assert self._error is not None
         self._gone.set()
         receiver = self._receiver
-        del self._receiver  # What it holds need not wait for the cycle collector.
+        for name in "_receiver", "_begun", "_dropped":
+            vars(self).pop(name, None)  # What it holds need not wait for the cycle collector.
         receiver.link_lost(self._error)

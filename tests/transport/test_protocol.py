@@ -85,7 +85,7 @@ def test_another_version_is_named_from_its_first_six_bytes():
         converse(iter_of(future), as_server(b"", 1))[1],
         converse(as_client(b"", 1), iter_of(future))[0],
     ):
-        assert "version 9 and this one 1" in str(error)
+        assert f"version 9 and this one {handshake.VERSION}" in str(error)
 
 
 @quick
