@@ -35,6 +35,7 @@ def is_plain(writer: Writer, value: Any, depth: int) -> bool:
     if writer.careful or type(first) not in _PLAIN:
         return False
     inner: set[int] = set()
+    cells = 0
     level = value if type(value) is list else [*value, *value.values()]
     while not (kinds := set(map(type, level))) <= _LEAVES:
         depth -= 1
@@ -49,6 +50,7 @@ def is_plain(writer: Writer, value: Any, depth: int) -> bool:
             return False
         if not _LEAVES.issuperset(map(type, _flatten(dicts))):
             return False
+        cells += len(level)
         level = [*_flatten(lists), *_flatten(map(dict.values, dicts))]
     if inner:
         if not inner.isdisjoint(writer.unnumbered):
@@ -57,6 +59,7 @@ def is_plain(writer: Writer, value: Any, depth: int) -> bool:
             writer.unnumbered |= inner
         else:
             writer.unnumbered = inner
+    writer.cells += cells + len(level)
     return True
 
 
@@ -81,6 +84,7 @@ def pack_rows(writer: Writer, value: list[Any]) -> Node | None:
     if tuples and len(value[0]) <= LIGHT and len(set(map(len, value))) == 1:
         cells = list(_flatten(value))
         if cells and writer.scalars.issuperset(map(type, cells)):
+            writer.cells += len(cells)
             return [len(value[0]), cells, wire.ROWS]
     return None
 

@@ -1,13 +1,17 @@
 """The codec: its limits, the types that it allows, and the outermost step of each direction."""
 
+import copy
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from aiotensor._codec import known, objects  # noqa: F401  (they fill the tables)
 from aiotensor._codec.allow import classes_in, signature_hints
-from aiotensor._codec.errors import pack_error
+from aiotensor._codec.causes import machine_fault, users_function
+from aiotensor._codec.errors import has_controls, pack_raised, raisable, summarize
 from aiotensor._codec.pickled import pack_pickled
 from aiotensor._codec.plain import pack_call
+from aiotensor._codec.size import TooLarge, dump_within
 from aiotensor._codec.walk import Packer, Reader, Retry, TooDeep, Writer, name_of
 from aiotensor._codec.wire import (
     CALL,
@@ -23,7 +27,7 @@ from aiotensor._codec.wire import (
     printable,
     skim,
 )
-from aiotensor._errors import CodecError
+from aiotensor._errors import AiotensorError, CodecError
 
 _NO_ARGUMENTS = dump([None, CALL])
 _NONE = dump(None)
@@ -94,41 +98,50 @@ class Codec:
                 packer = pack_call
         if depth is None:
             depth = self.max_depth
-        writer = Writer(self)
         try:
-            body = dump(packer(writer, value, depth))
+            return self._write(Writer(self), packer, value, depth)
         except Exception as error:
-            writer, body = self._encode_again(value, packer, depth, error)
+            return self._encode_again(value, packer, depth, error)
+
+    def _write(
+        self, writer: Writer, packer: Packer, value: Any, depth: int
+    ) -> tuple[bytes, list[Part]]:
+        tree = packer(writer, value, depth)
         parts = writer.parts
-        size = len(body)
+        size = 0
         for part in parts:
             size += part.nbytes
-        if size > self.max_bytes:
-            raise self.too_large("send", size)
+        body = dump_within(tree, self.max_bytes, size, writer.cells)
+        if writer.deferred:
+            for part, make in writer.deferred:
+                part.tensor = make()
         if len(body) > MAX_BODY:
             parts.append(part_of(body))
             return _SPILLED, parts
-        return body, parts
+        return bytes(body), parts
 
     def _encode_again(
         self, value: Any, packer: Packer, depth: int, error: Exception
-    ) -> tuple[Writer, bytes]:
+    ) -> tuple[bytes, list[Part]]:
         """After `error`: carefully if a shortcut failed, then by pickle if that is allowed."""
         # MessagePack finds the integers and strings that it can't hold only as it writes them.
         if isinstance(error, Retry | OverflowError | UnicodeEncodeError):
-            writer = Writer(self).take_care()
             try:
-                return writer, dump(packer(writer, value, depth))
+                return self._write(Writer(self).take_care(), packer, value, depth)
             except Exception as again:
                 error = again
-        if self.trusted and not isinstance(error, TooDeep | CodecError):
-            writer = Writer(self).take_care()
+        final = isinstance(error, TooDeep | TooLarge | CodecError) or machine_fault(error, "")
+        if self.trusted and not final:
             try:
-                return writer, dump(pack_pickled(writer, value, depth))
+                return self._write(Writer(self).take_care(), pack_pickled, value, depth)
             except Exception as again:
                 error = again
+        if fault := machine_fault(error, "encode a value"):
+            raise fault from error
+        if isinstance(error, TooLarge):
+            raise self._too_large("send", error.size) from None
         if isinstance(error, Refusal):
-            raise CodecError(f"can't send {error.explain()}") from None
+            raise CodecError(f"can't send {error.explain()}") from error.__cause__
         if isinstance(error, CodecError):
             raise error
         raise CodecError(f"can't send the value: {type(error).__name__}: {error}") from error
@@ -150,7 +163,7 @@ class Codec:
         for buffer in buffers:
             size += buffer.nbytes
         if size > self.max_bytes:
-            raise self.too_large("receive", size)
+            raise self._too_large("receive", size)
         reader = Reader(self, buffers, origin)
         try:
             if buffers and body == _SPILLED:
@@ -159,35 +172,67 @@ class Codec:
                 skim(body)
                 tree = parse(body)
             return reader.build(tree, self.max_depth if depth is None else depth)
-        except Refusal as refusal:
-            raise CodecError(f"can't receive {refusal.explain(origin)}") from refusal.__cause__
         except CodecError:
             raise
-        except RecursionError:
-            raise CodecError(f"can't receive {TooDeep().explain(origin)}") from None
         except Exception as error:
-            cause = printable(f"{type(error).__name__}: {error!s:.300}")
+            failure, cause = _explain(error, origin)
         # Outside the handler, so that the peer's text is not shown unescaped as the context.
-        raise CodecError(f"{origin or 'a message'} is damaged: {cause}")
+        try:
+            raise failure from None if cause is None or has_controls(cause) else cause
+        finally:
+            del failure, cause  # The traceback holds this frame, and so would hold them.
 
-    def too_large(self, verb: str, size: int) -> CodecError:
+    def _too_large(self, verb: str, size: int) -> CodecError:
         return CodecError(
-            f"can't {verb} a value of {size:,} bytes: the limit is {self.max_bytes:,}; "
+            f"can't {verb} a value of at least {size:,} bytes: the limit is {self.max_bytes:,}; "
             "send it in pieces, or raise max_message_bytes"
         )
 
+    def within(self, max_bytes: int) -> "Codec":
+        """This codec, with another limit on size."""
+        other = copy.copy(self)
+        other.max_bytes = max_bytes
+        return other
+
+    def encode_raised(self, error: BaseException) -> tuple[bytes, list[Part]]:
+        """`encode`, for an exception that the receiver is to raise. This never fails."""
+        with suppress(Exception):
+            return self._write(Writer(self), pack_raised, error, _ERROR_DEPTH)
+        return self._summary(error), []
+
     def encode_error(self, error: BaseException) -> bytes:
-        """A body of at most `MAX_BODY` bytes that needs no parts. This never fails."""
+        """`encode_raised` with no parts: an exception that needs any is cut down to a summary."""
+        body, parts = self.within(MAX_BODY).encode_raised(error)
+        return self._summary(error) if parts else body
+
+    def _summary(self, error: BaseException) -> bytes:
         try:
-            return dump(pack_error(Writer(self), error, _ERROR_DEPTH))
+            return dump(summarize(Writer(self), error, _ERROR_DEPTH))
         except Exception:
             stand_in = CodecError(f"an exception of type {name_of(type(error))} can't be sent")
-            return dump(pack_error(Writer(self), stand_in, _ERROR_DEPTH))
+            return dump(summarize(Writer(self), stand_in, _ERROR_DEPTH))
 
-    def decode_error(self, body: bytes | memoryview) -> BaseException:
-        """The exception in `body`, or a `CodecError` that says why there is none."""
+    def decode_error(self, body: bytes | memoryview, buffers: Buffers = ()) -> BaseException:
+        """What `encode_raised` or `encode_error` was given, or an error that says why not."""
         try:
-            error = self.decode(body, (), depth=_ERROR_DEPTH + 1)
-        except CodecError as damage:
-            return damage
-        return error if isinstance(error, Exception) else CodecError("an error reply is damaged")
+            error = self.decode(body, buffers, depth=_ERROR_DEPTH + 2)
+        except AiotensorError as failure:
+            return failure
+        if isinstance(error, BaseException):
+            return raisable(error)
+        return CodecError("an error reply is damaged")
+
+
+def _explain(error: Exception, origin: str) -> tuple[AiotensorError, BaseException | None]:
+    """The error to raise for one that decoding met, and its cause."""
+    message = printable(origin) or "a message"
+    if fault := machine_fault(error, f"decode {message}"):
+        return fault, error
+    if isinstance(error, Refusal):
+        return CodecError(f"can't receive {error.explain(origin)}"), error.__cause__
+    text = printable(f"{type(error).__name__}: {error!s:.300}")
+    if function := users_function(error):
+        return CodecError(f"can't receive {message}: {function} raised {text}"), error
+    if isinstance(error, RecursionError):
+        return CodecError(f"can't receive {TooDeep().explain(origin)}"), None
+    return CodecError(f"{message} is damaged: {text}"), None

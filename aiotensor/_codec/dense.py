@@ -1,6 +1,7 @@
 """The elements of strided tensors: what every other tensor is made of."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from aiotensor import _device
 from aiotensor._codec.raw import ADDRESS_SPACE, INTEGERS
 from aiotensor._codec.walk import Reader, Writer, builds
-from aiotensor._codec.wire import REF, TENSOR, Node, Part, Refusal
+from aiotensor._codec.wire import DRESSED, REF, TENSOR, Node, Part, Refusal
 
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
@@ -21,8 +22,13 @@ DENSE_NAMES = {dtype: name for name, dtype in DTYPES.items() if not name.startsw
 _DENSE = {name: (dtype, dtype.itemsize) for dtype, name in DENSE_NAMES.items()}
 
 
-def pack_dense(writer: Writer, tensor: torch.Tensor, share: bool = True) -> Node:
-    """The node of a strided tensor that needs no gradient. An identical view is a reference."""
+def pack_dense(
+    writer: Writer, tensor: torch.Tensor, share: bool = True, apart: bool = False
+) -> Node:
+    """The node of a strided tensor that needs no gradient. An identical view is a reference.
+
+    With `apart`, another object for that view arrives as another object, on the same memory.
+    """
     dtype = tensor.dtype
     shape = tensor.shape
     address = tensor.data_ptr()
@@ -48,27 +54,38 @@ def pack_dense(writer: Writer, tensor: torch.Tensor, share: bool = True) -> Node
     seen = writer.seen
     entry = seen.get(key)
     if entry is not None:
-        return [entry[0], REF]
+        node = [entry[0], REF]
+        if apart and entry[1] is not tensor:
+            return writer.shared(tensor, lambda *_: [node, None, 0, {}, DRESSED], 0)
+        return node
 
     inline = device is None and nbytes <= writer.room
     order = None
     elements = tensor
+    lazy = False
     if not simple:
-        elements, order = _in_memory_order(tensor.resolve_conj().resolve_neg())
+        elements, order = _in_memory_order(tensor)
         shape = elements.shape
+        lazy = tensor.is_conj() or tensor.is_neg()
         if inline:
-            elements = _contiguous(elements)
+            elements = _contiguous(_resolved(elements))
             address = elements.data_ptr()
     source: Node
     if inline:
         writer.room -= nbytes
         source = ADDRESS_SPACE[address - 1 : address - 1 + nbytes] if nbytes else b""
+    elif lazy:
+        source = writer.defer(partial(_resolved, elements), nbytes, device)
     else:
         source = len(writer.parts)
         writer.parts.append(Part(elements, nbytes, device))
     seen[key] = writer.count, tensor, elements
     writer.count += 1
     return [DENSE_NAMES[dtype], shape, source, order, TENSOR]
+
+
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg()
 
 
 def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int] | None]:

@@ -1,27 +1,76 @@
-"""Exceptions. They travel on a best effort: a failure to report a failure would hide it.
+"""Exceptions, as values and as what a handler raised.
 
-Arguments and attributes are each a small message of their own, so that one which can't be sent
-or may not be built is left out and takes nothing else with it.
+As a value, an exception is exact or refused like any other. One that was raised must arrive
+whatever it holds, since a failure to report a failure would hide it. So it travels as a value
+together with a short summary, which stands in if either end refuses the value. In a summary, the
+arguments and each attribute are a message of their own, so that one which is refused takes
+nothing else with it. The remote traceback says what was left out.
 """
 
+import copyreg
+import re
 import traceback
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
+from types import MemberDescriptorType
 from typing import Any
 
-from aiotensor._codec.names import build_class
-from aiotensor._codec.walk import Reader, Writer, builds, name_of, packs
-from aiotensor._codec.wire import ERROR, MAX_BODY, Node, printable
-from aiotensor._errors import CodecError, PeerLost, RemoteError
+from aiotensor._codec.names import build_class, find_class, pack_class
+from aiotensor._codec.plain import build_attributes, pack_attributes
+from aiotensor._codec.plans import is_native
+from aiotensor._codec.registry import describe
+from aiotensor._codec.walk import OR_TRUST, SCALARS, Reader, Writer, a, builds, name_of, packs
+from aiotensor._codec.wire import ERROR, MAX_BODY, RAISED, SUMMARY, Node, Refusal, printable
+from aiotensor._errors import AiotensorError, PeerLost, RemoteError
 
 # Raised in the caller, these would end its generator, or can't be set on a future. So would
 # everything that is not an `Exception`: its process would exit, or its task seem cancelled.
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration)
+
+# What a terminal acts on: C0 but for tabs and line ends, C1 (also as an undecodable byte), and
+# the marks that reorder text.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\udc80-\udc9f\u202a-\u202e\u2066-\u2069]")
+
+SUMMARY_ROOM = MAX_BODY - 4096
+_TRACE_ROOM = SUMMARY_ROOM * 3 // 8
+_TRACE_FIELD, _MISSING_FIELD = 3, 4
+_UNICODE_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
 
 
 class RemoteTraceback(Exception):
     """The cause of a remote exception: how it looked where it was raised."""
 
     __module__ = "aiotensor"
+
+
+def format_error(error: BaseException) -> str:
+    """An exception with its traceback, notes, members and causes, made safe for a log."""
+    return printable("".join(traceback.format_exception(error)).rstrip())
+
+
+def has_controls(error: BaseException) -> bool:
+    """Whether printing `error` would drive a terminal."""
+    return any(map(_CONTROLS.search, traceback.format_exception(error)))
+
+
+def _escape(text: str) -> str:
+    return _CONTROLS.sub(lambda match: printable(match[0]), text)
+
+
+class PeerText(str):
+    """A string with control characters. It equals the one that was sent, but prints escaped."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return _escape(str.__str__(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PeerText, (str.__str__(self),)
+
+
+describe(PeerText, str.__str__, PeerText, name_of(PeerText), str)
 
 
 def _clip(text: str, size: int) -> str:
@@ -36,101 +85,333 @@ def _clip(text: str, size: int) -> str:
     return data.decode(errors="ignore")
 
 
-def _built_in_base(cls: type) -> Any:
-    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
-
-
-def pack_error(
-    writer: Writer, error: BaseException, depth: int, room: int = MAX_BODY - 4096
-) -> Node:
-    """A node of about `room` bytes at most, which needs no part and holds no reference."""
-    cls = type(error)
-    message = trace = "<unprintable>"
+def _message(error: BaseException, size: int) -> str:
     with suppress(Exception):
-        message = str(error)
+        return _clip(error.message if isinstance(error, BaseExceptionGroup) else str(error), size)
+    return "<unprintable>"
+
+
+def _trace(error: BaseException, size: int = _TRACE_ROOM) -> str:
     with suppress(Exception):
-        trace = "".join(traceback.format_exception(error))
-    members = []
-    if isinstance(error, BaseExceptionGroup) and depth > 0 and room > 2048:
-        message = error.message
-        room //= 2
-        kept = error.exceptions[: room // 512]
-        members = [pack_error(writer, e, depth - 1, room // len(kept) - 256) for e in kept]
-    left = room // 2
+        return _clip("".join(traceback.format_exception(error)), size)
+    return "<unprintable>"
 
-    def aside(value: Any) -> bytes | None:
-        nonlocal left
-        with suppress(CodecError):
-            # Less depth at each level also ends a chain of exceptions that hold each other.
-            body, parts = writer.codec.encode(value, depth // 4 - 1)
-            if not parts and len(body) + 80 <= left:
-                left -= len(body) + 80
-                return body
-        return None
 
-    arguments = None if members else aside(_built_in_base(cls).__reduce__(error)[1])
-    definition = aside(cls) if writer.codec.trusted else None
-    attributes = dict(vars(error))
-    if isinstance(error, ImportError):
-        attributes |= {"name": error.name, "path": error.path}
-    packed = {
-        name: body
-        for name, value in attributes.items()
-        if type(name) is str and name.isidentifier() and len(name) < 20 + 44 * name.isascii()
-        if (body := aside(value)) is not None
+def _history(error: BaseException) -> str | None:
+    """The text that stands for a traceback and causes, if there are any."""
+    return _trace(error) if error.__traceback__ or error.__cause__ is not None else None
+
+
+def _set_history(error: BaseException, trace: str | None) -> None:
+    if trace is not None:
+        cause = RemoteTraceback(f"\n{printable(trace).rstrip()}")
+        BaseException.__setattr__(error, "__cause__", cause)
+
+
+# What an exception is made of
+
+
+def _native_base(cls: Any) -> Any:
+    while not is_native(cls):
+        cls = cls.__base__
+    return cls
+
+
+@lru_cache(maxsize=1024)
+def _fields_of(cls: Any) -> dict[str, Any]:
+    """Slots, and what built-in classes keep outside `__dict__`, such as `errno`."""
+    fields = {
+        name: member
+        for base in reversed(cls.__mro__)
+        if base not in (BaseException, BaseExceptionGroup)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and name != "__weakref__"
+        # The object that lacked an attribute may be anything. pickle leaves it behind too.
+        if (base, name) != (AttributeError, "obj")
     }
+    if issubclass(cls, OSError):
+        fields["characters_written"] = vars(OSError)["characters_written"]
+    return fields
+
+
+def _attributes(error: BaseException) -> dict[str, Any]:
+    cls: Any = type(error)
+    attributes = dict(vars(error))
+    for name, field in _fields_of(cls).items():
+        with suppress(AttributeError):
+            # A built-in field that was never set reads as None, but prints otherwise.
+            if (value := field.__get__(error)) is not None or not is_native(field.__objclass__):
+                attributes[name] = value
+    return attributes
+
+
+def _group(error: BaseException) -> tuple[Any, ...]:
+    return (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+
+
+def _new(cls: Any, *group: Any) -> Any:
+    """The class's own constructor is passed over: `args` is seldom what it takes."""
+    base = _native_base(cls)
+    return base.__new__(cls, *group) if issubclass(cls, BaseExceptionGroup) else base.__new__(cls)
+
+
+def _fill(error: BaseException, state: tuple[Any, dict[str, Any], str | None]) -> None:
+    args, attributes, trace = state
+    cls: Any = type(error)
+    attributes = dict(attributes)
+    if (base := _native_base(cls)) in _UNICODE_ERRORS and "object" in attributes:
+        # Their `str` trusts these fields, so the built-in constructor checks them.
+        names = ("encoding", "object", "start", "end", "reason")[base is UnicodeTranslateError :]
+        if attributes["start"] < 0:
+            raise ValueError("a Unicode error starts before its text")
+        base.__init__(error, *map(attributes.pop, names))
+    vars(BaseException)["args"].__set__(error, args)
+    for name, field in _fields_of(cls).items():
+        if name in attributes:
+            field.__set__(error, attributes.pop(name))
+    vars(error).update(attributes)
+    _set_history(error, trace)
+
+
+@lru_cache(maxsize=1024)
+def _overrides_pickling(cls: Any) -> bool:
+    hooks = {"__reduce__", "__reduce_ex__", "__setstate__"}
+    own = (base for base in cls.__mro__ if base.__module__ != "builtins")
+    return any(is_native(base) or not hooks.isdisjoint(vars(base)) for base in own)
+
+
+def _has_recipe(cls: Any) -> bool:
+    return _overrides_pickling(cls) or cls in copyreg.dispatch_table
+
+
+def reduce_error(error: BaseException) -> Any:
+    """How an exception is pickled. The standard way calls its constructor, with `args`."""
+    cls = type(error)
+    if not _has_recipe(cls):
+        state = error.args, _attributes(error), _history(error)
+        return _new, (cls, *_group(error)), state, None, None, _fill
+    recipe = (copyreg.dispatch_table.get(cls) or (lambda error: error.__reduce_ex__(5)))(error)
+    if isinstance(recipe, str) or len(recipe) > 3:
+        return recipe
+    # Most recipes only repeat the constructor's arguments, and forget what was added later.
+    added = {k: v for k, v in vars(error).items() if k == "__notes__" or type(v) in SCALARS}
+    return *recipe[:2], ((*recipe, None)[2], added, _history(error)), None, None, _complete
+
+
+def _complete(error: Any, state: tuple[Any, dict[str, Any], str | None]) -> None:
+    own, added, trace = state
+    if own is not None:
+        error.__setstate__(own)
+    if isinstance(error, BaseException):
+        vars(error).update(added | vars(error))
+        _set_history(error, trace)
+
+
+def _rebuild(
+    reader: Reader, cls: Any, group: Any, args: Any, attributes: dict[str, Any], message: str
+) -> Any:
+    """An exception, or None if an untrusted peer's can't be kept from driving a terminal."""
+    for group_, args_, attributes_ in _tamer((group, args, attributes), message):
+        error = _new(cls, *group_)
+        _fill(error, (args_, attributes_, None))
+        if reader.codec.trusted or not has_controls(error):
+            return error
+    return None
+
+
+def _tamer(parts: tuple[Any, ...], message: str) -> Iterator[tuple[Any, ...]]:
+    """An exception's parts as they are, and then ever less exact but surer to print safely."""
+    yield parts
+    yield _convert(parts, PeerText, 3)
+    group, _, attributes = escaped = _convert(parts, _escape, 3)
+    yield escaped
+    yield group, (_escape(message),), attributes
+
+
+def _convert(value: Any, convert: Callable[[str], str], depth: int) -> Any:
+    """`value`, with its strings converted if they have control characters."""
+    if type(value) is str:
+        return convert(value) if _CONTROLS.search(value) else value
+    if depth and type(value) in (tuple, list):
+        return type(value)(_convert(item, convert, depth - 1) for item in value)
+    if depth and type(value) is dict:
+        return {key: _convert(item, convert, depth - 1) for key, item in value.items()}
+    return value
+
+
+def _remote_error(name: str, message: str) -> RemoteError:
+    name = printable(name.removeprefix("builtins."))
+    return RemoteError(f"{name}: {printable(message)}" if message else name, name)
+
+
+# As a value
+
+
+@packs(BaseException, subclasses=True)
+def _pack(writer: Writer, error: BaseException, depth: int) -> Node:
+    cls = type(error)
+    if writer.codec.trusted and _has_recipe(cls):
+        raise Refusal(a(cls), "it is for pickle")
+    if _native_base(cls).__new__ is not _built_in_base(cls).__new__:
+        raise Refusal(a(cls), f"it is not data; send its message, {OR_TRUST}")
+    return writer.shared(error, _pack_new, depth)
+
+
+def _built_in_base(cls: Any) -> Any:
+    while cls.__module__ != "builtins":
+        cls = cls.__base__
+    return cls
+
+
+def _pack_new(writer: Writer, error: BaseException, depth: int) -> Node:
     return [
-        _clip(name_of(cls), 200),
-        definition,
-        _clip(message, room // 8),
-        _clip(trace, room * 3 // 8),
-        arguments,
-        packed,
-        members,
+        name_of(type(error)),
+        pack_class(writer, type(error)),
+        _message(error, MAX_BODY),
+        _history(error),
+        pack_attributes(writer, {"group": _group(error), "args": error.args}, depth + 1),
+        pack_attributes(writer, _attributes(error), depth),
         ERROR,
     ]
 
 
-packs(BaseException, subclasses=True)(pack_error)
-
-
 @builds(ERROR)
 def _build(reader: Reader, node: Node, depth: int) -> BaseException:
-    name, definition, message, trace, arguments, attributes, members = node
-    if {type(name), type(message), type(trace)} != {str}:
+    name, definition, message, trace, arguments, attributes = node
+    if type(name) is not str or type(message) is not str:
         raise ValueError("an exception's text is missing")
-    members = [reader.build(member, depth) for member in members]
+    known = type(definition) is not str or find_class(reader, definition)
+    cls = build_class(reader, definition, BaseException) if known else None
+    arguments = build_attributes(reader, arguments, depth + 1)
+    attributes = build_attributes(reader, attributes, depth)
+    error = cls and _rebuild(
+        reader, cls, arguments["group"], arguments["args"], attributes, message
+    )
+    if error is None:
+        error = _remote_error(name, message)
+    _set_history(error, trace)
+    reader.made.append(error)
+    return error
 
-    def aside(body: bytes | None, default: Any) -> Any:
-        with suppress(CodecError):
+
+# As what was raised
+
+
+def pack_raised(writer: Writer, error: BaseException, depth: int) -> Node:
+    """The summary, and the exception as a message of its own, which takes all the parts."""
+    summary = summarize(writer, error, depth)
+    scalars = SCALARS.issuperset(map(type, (*error.args, *_attributes(error).values())))
+    if scalars and not (summary[_MISSING_FIELD] or _has_recipe(type(error))):
+        return summary  # It is exact, as for most exceptions.
+    try:
+        body, parts = writer.codec.encode(error)
+    except AiotensorError:
+        return summary
+    writer.parts += parts
+    return [summary, body, len(parts), RAISED]
+
+
+@builds(RAISED)
+def _build_raised(reader: Reader, node: Node, depth: int) -> Any:
+    summary, body, count = node
+    buffers = [reader.take(index) for index in range(count)]
+    with suppress(AiotensorError):
+        error = reader.codec.decode(body, buffers, reader.origin)
+        if isinstance(error, BaseException):
+            _set_history(error, summary[_TRACE_FIELD])
+            return error
+    return reader.build(summary, depth)
+
+
+def summarize(writer: Writer, error: BaseException, depth: int, room: int = SUMMARY_ROOM) -> Node:
+    """A node of about `room` bytes at most, which needs no part and holds no reference."""
+    cls = type(error)
+    members, missing = [], []
+    if isinstance(error, BaseExceptionGroup) and depth > 0 and room > 2048:
+        room //= 2
+        kept = error.exceptions[: room // 512]
+        members = [summarize(writer, e, depth - 1, room // len(kept) - 256) for e in kept]
+        if len(kept) < len(error.exceptions):
+            missing.append(f"{len(error.exceptions) - len(kept)} members")
+    left = room // 2
+
+    def aside(what: str, value: Any) -> bytes | None:
+        nonlocal left
+        with suppress(AiotensorError):
+            # Less depth at each level also ends a chain of exceptions that hold each other.
+            body, parts = writer.codec.within(max(left - 80, 0)).encode(value, depth // 4 - 1)
+            if not parts:
+                left -= len(body) + 80
+                return body
+        missing.append(what)
+        return None
+
+    arguments = None if members else aside("args", error.args)
+    definition = aside("the class", cls) if writer.codec.trusted else None
+    packed = {}
+    for name, value in _attributes(error).items():
+        # Short enough for the 80 bytes that each attribute is allowed beside its value.
+        if not (type(name) is str and name.isidentifier() and len(name) < 20 + 44 * name.isascii()):
+            missing.append(repr(name))
+        elif (body := aside(name, value)) is not None:
+            packed[name] = body
+    return [
+        _clip(name_of(cls), 200),
+        definition,
+        _message(error, room // 8),
+        _trace(error, room * 5 // 16),
+        _clip(", ".join(missing), room // 32),
+        arguments,
+        packed,
+        members,
+        SUMMARY,
+    ]
+
+
+@builds(SUMMARY)
+def _build_summary(reader: Reader, node: Node, depth: int) -> BaseException:
+    name, definition, message, trace, lost, arguments, attributes, members = node
+    if {type(name), type(message), type(trace), type(lost)} != {str}:
+        raise ValueError("an exception's text is missing")
+    group = message, [raisable(reader.build(member, depth)) for member in members]
+    missing = [lost] if lost else []
+
+    def aside(what: str, body: bytes | None, default: Any) -> Any:
+        try:
             if body is not None:
                 return reader.codec.decode(body, (), reader.origin, depth // 4 - 1)
+        except AiotensorError:
+            missing.append(what)
         return default
 
     error: Any = None
     with suppress(Exception):
-        cls = build_class(reader, aside(definition, name), Exception)
-        state = {key: v for key, body in attributes.items() if (v := aside(body, node)) is not node}
-        for args in ((message, members) if members else aside(arguments, None), (message,)):
+        cls = build_class(reader, aside("the class", definition, name), BaseException)
+        state = {k: v for k, body in attributes.items() if (v := aside(k, body, node)) is not node}
+        for args in (group if members else aside("args", arguments, None), (message,)):
             with suppress(Exception):
-                error = error or _rebuild(cls, args, dict(state))
-    if error is None or isinstance(error, _CONTROL_FLOW):
-        name = printable(name.removeprefix("builtins."))
-        error = RemoteError(f"{name}: {printable(message)}" if message else name, name)
-    error.__cause__ = RemoteTraceback(f"\n{printable(trace).rstrip()}")
+                candidate = _rebuild(reader, cls, group, args, state, message)
+                str(candidate)  # One that lacks what its `__str__` needs is of no use.
+                error = candidate
+                break
+    if error is None:
+        error = _remote_error(name, message)
+    if missing:
+        trace += f"Left out, as they could not travel: {', '.join(missing)}"
+    _set_history(error, trace)
     return error  # type: ignore[no-any-return]
 
 
-def _rebuild(cls: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
-    """The class's own constructor is passed over: `args` is seldom what it takes."""
-    base = _built_in_base(cls)
-    error = base.__new__(cls, *args)
-    base.__init__(error, *args)
-    if isinstance(error, ImportError):
-        error.name, error.path = attributes.pop("name", None), attributes.pop("path", None)
-    vars(error).update(attributes)
+def raisable(error: BaseException) -> Exception:
+    """What a caller raises for an exception that its handler raised."""
+    if not isinstance(error, Exception) or isinstance(error, _CONTROL_FLOW):
+        stand_in = _remote_error(name_of(type(error)), _message(error, MAX_BODY))
+        stand_in.__cause__ = error.__cause__
+        return stand_in
     if isinstance(error, PeerLost):
         # It was about a call that the handler made. The handler itself did run.
         error.maybe_ran = True
-    str(error)  # One that lacks what its `__str__` needs is of no use.
+    elif isinstance(error, ExceptionGroup):
+        for member in error.exceptions:
+            raisable(member)
     return error

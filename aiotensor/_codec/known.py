@@ -5,7 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any
-from uuid import UUID
+from uuid import UUID, SafeUUID
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 
 from aiotensor._codec.registry import describe
 from aiotensor._codec.walk import name_of
+from aiotensor._codec.wire import Refusal
 
 
 def _add(cls: Any, form: type, to_plain: Callable[[Any], Any], make: Any = None) -> None:
@@ -35,6 +36,12 @@ def _range(start: int, stop: int, step: int) -> range:
     return range(start, stop, step)
 
 
+def _zone_key(zone: ZoneInfo) -> str:
+    if zone.key is None:
+        raise Refusal("a ZoneInfo", "it was read from a file; use ZoneInfo(key)")
+    return zone.key
+
+
 def _folded(cls: Any) -> Callable[..., Any]:
     return lambda *fields: cls(*fields[:-1], fold=fields[-1])
 
@@ -51,8 +58,14 @@ _add_record(dt.time, *_TIME, make=_folded(dt.time))
 _add_record(dt.datetime, *_DATE, *_TIME, make=_folded(dt.datetime))
 _add_record(dt.timedelta, "days", "seconds", "microseconds")
 _add(dt.timezone, tuple, lambda zone: zone.__getinitargs__(), lambda plain: dt.timezone(*plain))
-_add_record(ZoneInfo, "key")
-for _cls in (Decimal, UUID, PosixPath, PurePosixPath, PureWindowsPath, torch.device):
+_add(ZoneInfo, str, _zone_key)
+_add(
+    UUID,
+    tuple,
+    lambda uuid: (uuid.bytes, SafeUUID(uuid.is_safe).value),
+    lambda plain: UUID(bytes=plain[0], is_safe=SafeUUID(plain[1])),
+)
+for _cls in (Decimal, PosixPath, PurePosixPath, PureWindowsPath, torch.device):
     _add(_cls, str, str)
 
 _add(np.str_, str, lambda text: "".join(str.__iter__(text)))

@@ -12,6 +12,7 @@ from torch import Tensor
 from aiotensor import _device
 from aiotensor._codec.dense import DTYPES, build_dense, element_count, pack_dense
 from aiotensor._codec.walk import Reader, Writer, builds
+from aiotensor._codec.whole import finished, is_pending
 from aiotensor._codec.wire import LAYOUT, Node, Refusal
 from aiotensor._tree import find_arrays
 
@@ -25,7 +26,10 @@ def _short(named: object) -> str:
 
 def pack_layout(writer: Writer, tensor: Tensor, depth: int) -> Node:
     """The node of a sparse, nested, quantized, MKL-DNN or meta tensor that needs no gradient."""
+    if tensor.is_quantized:
+        writer.spend(tensor.nbytes)  # Its integers are copied, and it may be an `expand`.
     kind, facts, pieces = _take_apart(tensor)
+    pieces = [finished(piece) if is_pending(piece) else piece for piece in pieces]
     # Jagged tensors can be combined only if they have one offsets object, so those are shared.
     share = kind == "jagged"
     return [kind, facts, [pack_dense(writer, p, share) for p in pieces], LAYOUT]

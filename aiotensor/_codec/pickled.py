@@ -11,11 +11,17 @@ import cloudpickle
 import numpy as np
 import torch
 
-from aiotensor._codec.arrays import is_cupy_array
+from aiotensor._codec.arrays import is_cupy_array, is_plain_dtype, reduce_array
+from aiotensor._codec.causes import machine_fault
+from aiotensor._codec.errors import reduce_error
 from aiotensor._codec.names import build_class, find_class, is_importable
+from aiotensor._codec.objects import reduce_container
+from aiotensor._codec.plans import BASES, plan_of, set_state
 from aiotensor._codec.registry import HANDLES
+from aiotensor._codec.size import TooLarge
 from aiotensor._codec.tensors import is_torchs_own, is_wrapper, pack_tensor
 from aiotensor._codec.walk import OR_TRUST, Reader, Writer, a, builds, name_of, packs
+from aiotensor._codec.whole import check_whole, is_pending
 from aiotensor._codec.wire import CLASS, PICKLE, Node, Refusal, printable
 from aiotensor._errors import CodecError
 
@@ -25,19 +31,24 @@ def _leaf(index: int) -> Any:
     raise CodecError("this pickle can be read only together with its message")
 
 
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    tensor.__dict__.update(attributes)
+_NUMPYS_OWN = {np.ndarray, *np.sctypeDict.values()}
+_EXTENDED = tuple(base for base, (contents, _) in BASES.items() if contents is not type(None))
 
 
-def _is_plain_tensor(value: Any) -> bool:
-    """Whether `value` is a tensor that leaves its pickling to torch."""
-    if not isinstance(value, torch.Tensor):
-        return False
-    stock = type(value).__reduce_ex__ in (
-        torch.Tensor.__reduce_ex__,
-        torch.nn.Parameter.__reduce_ex__,
-    )
-    return is_torchs_own(value) or (stock and not is_wrapper(value))
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """Whether only torch's own pickling can take a tensor apart."""
+    return type(tensor) is torch.Tensor and tensor.dtype in (torch.quint4x2, torch.quint2x4)
+
+
+class _File(io.BytesIO):
+    """Ends a pickle when it passes the limit."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._spend = writer.spend
+
+    def write(self, data: Any) -> int:
+        self._spend(memoryview(data).nbytes)
+        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -51,38 +62,62 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         self.latest = value
         cls = type(value)
-        attributes = None
-        if _is_plain_tensor(value):
-            node = pack_tensor(self.writer, value, self.depth, {})
-            attributes = None if is_torchs_own(value) else vars(value) or None
+        writer = self.writer
+        if issubclass(cls, torch.Tensor):
+            check_whole(value)
+            if is_torchs_own(value) or is_pending(value):
+                return self._beside(pack_tensor(writer, value, self.depth))
+            plan = plan_of(cls)
+            if not (plan.has_recipe or is_wrapper(value) or _is_packed(value)):
+                node = pack_tensor(writer, value, self.depth, with_state=False)
+                return *self._beside(node), plan.getstate(value), None, None, set_state
         elif (
             cls in HANDLES
             or is_cupy_array(value)
-            or (cls is np.ndarray and value.dtype.kind in "biufcmMSU" and not value.dtype.metadata)
+            or (cls in _NUMPYS_OWN and is_plain_dtype(value.dtype))
         ):
-            node = self.writer.pack(value, self.depth)
-        elif reducer := self.writer.codec.reducer:
-            return reducer(value, super().reducer_override(value))
+            return self._beside(writer.pack(value, self.depth))
+        if reducer := writer.codec.reducer:
+            reduced = reducer(value, super().reducer_override(value))
         elif isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__"):
-            node = self.writer.pack(value, 0)
+            return self._beside(writer.pack(value, 0))
         else:
-            return super().reducer_override(value)
+            reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            if issubclass(cls, _EXTENDED):
+                return reduce_container(value)
+            if issubclass(cls, BaseException):
+                return reduce_error(value)
+            if issubclass(cls, np.ndarray):
+                return self._reduce_array(value)
+        return reduced
+
+    def _beside(self, node: Node) -> tuple[Any, ...]:
         self.leaves.append(node)
-        return _leaf, (len(self.leaves) - 1,), attributes, None, None, _set_attributes
+        return _leaf, (len(self.leaves) - 1,)
+
+    def _reduce_array(self, array: Any) -> Any:
+        reduced = reduce_array(array)
+        # Its own recipe spells a broadcast out before any of it is written.
+        if reduced is NotImplemented and array.nbytes > self.writer.codec.max_bytes:
+            raise TooLarge(array.nbytes)
+        return reduced
 
 
 def pack_pickled(writer: Writer, value: Any, depth: int) -> Node:
-    file = io.BytesIO()
+    file = _File(writer)
     pickler = _Pickler(file, writer, depth)
     try:
         pickler.dump(value)
     except Exception as error:
+        if isinstance(error, TooLarge | CodecError) or machine_fault(error, "pickle"):
+            raise
         refusal = error
         if not isinstance(refusal, Refusal):
             why = f"it can't be pickled ({error}); send what describes it"
             refusal = Refusal(a(type(pickler.latest)), why)
         refusal.steps += _steps_to(pickler.latest, value)
-        raise refusal from None
+        raise refusal from refusal.__cause__ if refusal is error else error
     return [pickler.leaves, writer.blob(file.getvalue()), PICKLE]
 
 

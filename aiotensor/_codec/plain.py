@@ -19,6 +19,7 @@ _KEY = "[{!r:.60}]"
 def pack_items(writer: Writer, items: Any, depth: int) -> list[Node]:
     scalars = writer.scalars
     if len(items) >= BULK and scalars.issuperset(map(type, items)):
+        writer.cells += len(items)
         return list(items)
     pack = writer.pack
     nodes = []
@@ -101,7 +102,7 @@ def _build_keys(reader: Reader, keys: Node, depth: int) -> None:
     build_items(reader, keys, depth)
     reader.in_key = outer
     # Many keys of one hash would take quadratic time to insert.
-    if len(keys) > 256 and not _STR.issuperset(map(type, keys)):
+    if len(keys) > 256 and not reader.codec.trusted and not _STR.issuperset(map(type, keys)):
         hashes = list(map(hash, keys))
         if len(set(hashes)) < len(keys) - 256:
             steps = sum(n * n for n in Counter(hashes).values())
@@ -224,6 +225,10 @@ def _pack_mutable(writer: Writer, value: Any, depth: int) -> Node:
 def _pack_int(writer: Writer, value: int, depth: int) -> Node:
     if -(1 << 63) <= value < 1 << 64:
         return value
+    return writer.once(value, _spell_int)
+
+
+def _spell_int(value: int) -> Node:
     return [value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True), wire.BIG_INT]
 
 
@@ -235,6 +240,12 @@ def _build_int(reader: Reader, node: Node, depth: int) -> Any:
 
 @packs(str)
 def _pack_str(writer: Writer, value: str, depth: int) -> Node:
+    if value.isascii():
+        return value
+    return writer.once(value, _spell_str)
+
+
+def _spell_str(value: str) -> Node:
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -255,7 +266,8 @@ def pack_call(writer: Writer, call: tuple[tuple[Any, ...], dict[str, Any]], dept
     try:
         node = pack_items(writer, args, depth - 2)
         step = "[1]"
-        node += writer.pack(kwargs, depth - 1) if kwargs else None, wire.CALL
+        mentioned = kwargs or id(kwargs) in writer.seen or id(kwargs) in writer.unnumbered
+        node += writer.pack(kwargs, depth - 1) if mentioned else None, wire.CALL
     except Refusal as refusal:
         refusal.steps.append(step)
         raise

@@ -1,12 +1,17 @@
 """What a Python class's instances are made of, and how a new one is given its attributes."""
 
+import copyreg
 import dataclasses
 import enum
-from collections import OrderedDict, defaultdict, deque
+import inspect
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, MappingView
 from functools import lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
+import torch
 
 from aiotensor._codec.names import ALWAYS_ALLOWED
 from aiotensor._codec.walk import OR_TRUST, a, name_of
@@ -30,10 +35,16 @@ BASES: dict[type, tuple[type, Callable[[Any], Any]]] = {
     float: (float, float.__float__),
 }
 
+IMMUTABLE = (tuple, frozenset, str, bytes, int, float)
+
+_PICKLING = frozenset({"__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__"})
+_STOCK = (Counter, torch.Tensor, torch.nn.Parameter)
+"""Their recipes for pickle say no more than their contents and attributes do."""
+
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
 
 
-def _is_native(cls: type) -> bool:
+def is_native(cls: type) -> bool:
     """Whether a class is compiled code, whose instances may hold state that Python can't see."""
     flags = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANCES)
     return flags != _HEAP_TYPE or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
@@ -47,50 +58,133 @@ def _remedy(cls: type) -> str:
     return f"send what describes it, {OR_TRUST}"
 
 
+def _overrides_pickling(cls: Any, base: type) -> bool:
+    """Whether pickle would run code of the class, other than `__setstate__`, to rebuild it."""
+    tensor = issubclass(cls, torch.Tensor)
+    for owner in cls.__mro__:
+        hooks = vars(owner).keys() & ({"__reduce_ex__"} if tensor else _PICKLING)
+        if "_fields" in vars(owner):  # Made by `namedtuple`.
+            hooks.discard("__getnewargs__")
+        if hooks and not is_native(owner) and owner not in _STOCK:
+            return name_of(cls) not in ALWAYS_ALLOWED
+    if tensor or base in IMMUTABLE or not inspect.isfunction(cls.__new__):
+        return False
+    try:
+        inspect.signature(cls.__new__).bind(cls)
+    except TypeError:
+        return False
+    return True  # It may hand out an instance that it keeps.
+
+
 class Plan:
     """What is known about a class before any instance is seen."""
 
     def __init__(self, cls: Any) -> None:
-        natives = [base for base in cls.__mro__ if _is_native(base)]
-        if cls is object or not all(base in BASES for base in natives):
+        natives = [base for base in cls.__mro__ if is_native(base)]
+        tensor = issubclass(cls, torch.Tensor)
+        if cls is object or not (tensor or all(base in BASES for base in natives)):
             raise Refusal(a(cls), f"it is not data; {_remedy(cls)}")
+        self._cls = cls
         self.base: Any = natives[0]
         self.shared = cls.__hash__ in (None, object.__hash__)
         self.slots = {
             name: member
             for base in reversed(cls.__mro__)
-            if not _is_native(base)
+            if not is_native(base)
             for name, member in vars(base).items()
             if isinstance(member, MemberDescriptorType) and member.__objclass__ is base
         }
         # Those that `dataclass` generates go by position, which a changed class would misread.
         setstate = getattr(cls, "__setstate__", None)
         generated = getattr(setstate, "__module__", None) == "dataclasses"
-        self.setstate = None if generated else setstate
+        self.setstate = None if generated or setstate is torch.Tensor.__setstate__ else setstate
         self.getstate = object.__getstate__ if generated else cls.__getstate__
         is_dataclass = dataclasses.is_dataclass(cls)
         self.fields = dataclasses.fields(cls) if is_dataclass else ()
         self.field_names = {field.name for field in self.fields}
         self.length = len(cls._fields) if self.base is tuple and hasattr(cls, "_fields") else None
-        reduces = any(
-            "__reduce__" in vars(base) or "__reduce_ex__" in vars(base)
-            for base in cls.__mro__
-            if not _is_native(base)
-        )
+        self._overrides = _overrides_pickling(cls, self.base)
+        frozen = is_dataclass and cast(Any, cls).__dataclass_params__.frozen
+        self.mutable = not frozen and self.base not in IMMUTABLE
         record = (is_dataclass or self.length is not None) and not issubclass(cls, enum.Enum)
         self.record = record
-        self.prefers_pickle = name_of(cls) not in ALWAYS_ALLOWED and (reduces or not record)
+        self.prefers_pickle = name_of(cls) not in ALWAYS_ALLOWED and not record
         self.tabular = (
             record
-            and not (reduces or self.setstate)
+            and not self.setstate
             and self.getstate is object.__getstate__
             and self.base in (object, tuple)
             and (self.base is tuple) + bool(self.slots) + bool(cls.__dictoffset__) == 1
         )
         """An instance is its items, its slots or its `__dict__`, and nothing else."""
 
+    @property
+    def has_recipe(self) -> bool:
+        """Whether the class tells pickle how to rebuild it. It may register that at any time."""
+        return self._overrides or self._cls in copyreg.dispatch_table
+
 
 plan_of: Callable[[Any], Plan] = lru_cache(maxsize=1024)(Plan)
+
+
+def contents_of(value: Any, plan: Plan) -> tuple[Any, Any]:
+    """A copy of the built-in value that `value` extends, and what else that base is told."""
+    base = plan.base
+    setting = None
+    if base is deque:
+        setting = value.maxlen
+    elif base is defaultdict:
+        setting = value.default_factory
+    elif base is dict and type(value).__dictoffset__:
+        setting = vars(value) is value or None  # Its items are its attributes.
+    return BASES[base][1](value), setting
+
+
+# A pickle calls the next three, and may do so before it has completed the class. So they make no
+# plan, which would be remembered.
+
+
+def new_instance(cls: Any, base: Any, contents: Any = None, setting: Any = None) -> Any:
+    """An instance with no attributes. No code of the class runs."""
+    if base in IMMUTABLE:
+        return base.__new__(cls, contents)
+    value = base.__new__(cls)
+    if contents is not None:
+        set_contents(value, base, contents, setting)
+    return value
+
+
+def set_contents(value: Any, base: Any, contents: Any, setting: Any) -> None:
+    if base is deque:
+        deque.__init__(value, contents, setting)
+    elif base is defaultdict:
+        defaultdict.__init__(value, setting, contents)
+    elif base is OrderedDict:
+        for key, item in contents.items():
+            OrderedDict.__setitem__(value, key, item)
+    else:
+        base.__init__(value, contents)
+        if setting and base is dict:
+            object.__setattr__(value, "__dict__", value)
+
+
+def set_state(value: Any, state: Any) -> None:
+    """Give a new instance what `__getstate__` returned for another."""
+    setstate = getattr(type(value), "__setstate__", None)
+    if setstate not in (None, torch.Tensor.__setstate__, np.ndarray.__setstate__):
+        setstate(value, state)
+        return
+    attributes, slots = state if type(state) is tuple else (state, {})
+    if attributes:
+        object.__getattribute__(value, "__dict__").update(attributes)
+    for name, item in slots.items():
+        object.__setattr__(value, name, item)
+
+
+def attributes_in(state: Any) -> dict[str, Any]:
+    """The `__dict__` and the slots in what `object.__getstate__` returns."""
+    attributes: dict[str, Any] = (state[0] or {}) | state[1] if type(state) is tuple else state
+    return attributes or {}
 
 
 def fill(value: Any, plan: Plan, attributes: dict[str, Any]) -> None:

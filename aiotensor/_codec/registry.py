@@ -41,7 +41,9 @@ def describe(
     _FROM_PLAIN[name] = from_plain, form
 
     def new(writer: Writer, value: Any, depth: int) -> Node:
-        return [name, writer.pack(to_plain(value), depth), REGISTERED]
+        plain = to_plain(value)
+        writer.copied(plain)
+        return [name, writer.pack(plain, depth), REGISTERED]
 
     packs(cls)(lambda writer, value, depth: writer.immutable(value, new, depth))
 

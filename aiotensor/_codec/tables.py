@@ -25,7 +25,9 @@ def pack_table(writer: Writer, rows: list[Any], depth: int) -> Node | None:
         return None
     try:
         plan = plan_of(cls)
-        names, columns = _columns(rows, plan) if plan.tabular else (None, [])
+        names, columns = (
+            _columns(rows, plan) if plan.tabular and not plan.has_recipe else (None, [])
+        )
         if not columns:
             return None
         writer.seen |= ids

@@ -10,8 +10,12 @@ from aiotensor import _device
 from aiotensor._codec.dense import DENSE_NAMES, pack_dense
 from aiotensor._codec.layouts import pack_layout
 from aiotensor._codec.names import build_class, pack_class
+from aiotensor._codec.objects import build_state, honor_recipe, pack_state
 from aiotensor._codec.plain import build_attributes, pack_attributes
+from aiotensor._codec.plans import attributes_in, plan_of
+from aiotensor._codec.recipes import same
 from aiotensor._codec.walk import OR_TRUST, Reader, Writer, a, builds, packs
+from aiotensor._codec.whole import check_whole, finished, is_pending
 from aiotensor._codec.wire import DRESSED, WRAPPER, Node, Refusal
 
 _NO_GRAD, _LEAF, _GRAPH = range(3)
@@ -26,8 +30,8 @@ def _pack(writer: Writer, tensor: Tensor, depth: int) -> Node:
         and not (tensor.requires_grad or tensor.__dict__ or tensor.is_nested or tensor.is_meta)
         and tensor.dtype in DENSE_NAMES
     ):
-        return pack_dense(writer, tensor)
-    return pack_tensor(writer, tensor, depth, _attributes(tensor))
+        return pack_dense(writer, tensor, True, True)
+    return pack_tensor(writer, tensor, depth)
 
 
 def is_torchs_own(tensor: Tensor) -> bool:
@@ -44,44 +48,52 @@ def is_wrapper(tensor: Tensor) -> bool:
     return own and not is_torchs_own(tensor)
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
-    return {} if is_torchs_own(tensor) or is_wrapper(tensor) else tensor.__dict__
-
-
-def pack_tensor(writer: Writer, tensor: Tensor, depth: int, attributes: dict[str, Any]) -> Node:
-    """The node of any tensor, with these attributes."""
+def pack_tensor(writer: Writer, tensor: Tensor, depth: int, with_state: bool = True) -> Node:
+    """The node of any tensor. Without state, its attributes are left to the caller."""
     own = is_torchs_own(tensor)
     if not tensor.requires_grad and (own or (type(tensor) is Tensor and not tensor.__dict__)):
-        return _pack_bare(writer, tensor, depth)
+        return _pack_bare(writer, tensor, depth, apart=True)
 
     def dress(writer: Writer, tensor: Tensor, depth: int) -> Node:
         cls = type(tensor)
         grad = _NO_GRAD if not tensor.requires_grad else _LEAF if tensor.is_leaf else _GRAPH
+        if cls is not Parameter:
+            if is_pending(tensor):
+                return [writer.pack(finished(tensor).detach(), depth + 1), None, grad, {}, DRESSED]
+            check_whole(tensor)
+        if own:
+            return [_pack_bare(writer, tensor.detach(), depth), None, grad, {}, DRESSED]
+        plan = plan_of(cls)
         if is_wrapper(tensor):
-            bare, name = _pack_wrapper(writer, tensor, depth), None
-        elif own or cls is Tensor:
-            bare, name = _pack_bare(writer, tensor.detach(), depth), None
-        else:
-            plain = tensor if cls is Parameter else Tensor.as_subclass(tensor, Tensor)
-            bare, name = _pack_bare(writer, plain.detach(), depth), pack_class(writer, cls)
-        return [bare, name, grad, pack_attributes(writer, attributes, depth), DRESSED]
+            if writer.codec.trusted and (plan.has_recipe or plan.setstate):
+                raise Refusal(a(cls), "it is for pickle")
+            bare, added = _pack_wrapper(writer, tensor, depth)
+            return [bare, None, grad, pack_attributes(writer, added, depth), DRESSED]
+        if plan.has_recipe:
+            honor_recipe(writer, tensor, plan)
+        plain = tensor if cls in (Tensor, Parameter) else Tensor.as_subclass(tensor, Tensor)
+        bare = _pack_bare(writer, plain.detach(), depth)
+        name = None if cls is Tensor else pack_class(writer, cls)
+        state = pack_state(writer, tensor, plan, depth) if with_state else {}
+        return [bare, name, grad, state, DRESSED]
 
     return writer.shared(tensor, dress, depth)
 
 
-def _pack_bare(writer: Writer, tensor: Tensor, depth: int) -> Node:
+def _pack_bare(writer: Writer, tensor: Tensor, depth: int, apart: bool = False) -> Node:
     strided = tensor.layout is _STRIDED and not (tensor.is_nested or tensor.is_quantized)
     if strided and (not tensor.is_meta or is_torchs_own(tensor)):
-        return pack_dense(writer, tensor)
+        return pack_dense(writer, tensor, apart=apart)
     return writer.shared(tensor, pack_layout, depth)
 
 
-def _pack_wrapper(writer: Writer, tensor: Any, depth: int) -> Node:
+def _pack_wrapper(writer: Writer, tensor: Any, depth: int) -> tuple[Node, dict[str, Any]]:
+    """Its node, and the attributes that `__tensor_unflatten__` would not give it back."""
     if not hasattr(tensor, "__tensor_flatten__"):
         raise Refusal(a(type(tensor)), f"it has no __tensor_flatten__; send its data, {OR_TRUST}")
     names, context = tensor.__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
-    return [
+    node = [
         pack_class(writer, type(tensor)),
         pack_attributes(writer, inner, depth),
         writer.pack(context, depth),
@@ -89,6 +101,10 @@ def _pack_wrapper(writer: Writer, tensor: Any, depth: int) -> Node:
         tensor.stride(),
         WRAPPER,
     ]
+    tensor._clear_non_serializable_cached_data()
+    rebuilt = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+    had, has = (attributes_in(object.__getstate__(each)) for each in (tensor, rebuilt))
+    return node, {k: v for k, v in had.items() if k not in has or not same(v, has[k])}
 
 
 @builds(WRAPPER)
@@ -135,6 +151,7 @@ def _build(reader: Reader, node: Node, depth: int) -> Tensor:
         tensor = tensor.as_subclass(cls)
     if grad == _LEAF:
         tensor.requires_grad = True
-    tensor.__dict__.update(build_attributes(reader, attributes, depth))
+    if attributes != {}:
+        build_state(reader, tensor, plan_of(type(tensor)), attributes, depth)
     reader.made.append(tensor)
     return tensor

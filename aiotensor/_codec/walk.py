@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+import torch
+
+from aiotensor._codec.size import TooLarge
 from aiotensor._codec.wire import (
     INLINE_BUDGET,
     KEPT,
@@ -51,7 +54,11 @@ NESTS = frozenset({list, dict})
 LIGHT = 32
 """The most items, at all levels, in an immutable value that travels again at each mention."""
 
+_BYTES_AN_ITEM = 128
+"""With `LIGHT`, text is numbered from 4 KiB, as a bytes object is."""
+
 _LARGEST_KEY = 1 << 20
+_NOT_YET = torch.empty(0, device="cpu")
 
 OR_TRUST = "or use trusted=True on both ends"
 
@@ -108,6 +115,11 @@ class Writer:
     weight = 0
     """Grows by the items of each immutable value that is spelled out."""
     in_key = False
+    cells = 0
+    """Items of the containers that were taken in bulk."""
+    spent = 0
+    """Bytes that the walk has copied, and that the message will hold."""
+    deferred: list[tuple[Part, Callable[[], torch.Tensor]]] | None = None
 
     def __init__(self, codec: "Codec") -> None:
         self.codec = codec
@@ -160,6 +172,8 @@ class Writer:
             return [entry[0], REF]
         before = self.weight
         self.weight = before + size
+        if self.in_key:
+            self.spend(size if type(value) in (tuple, frozenset) else 1)
         node = packer(self, value, depth)
         weight = self.weight - before
         if weight <= LIGHT:
@@ -171,6 +185,34 @@ class Writer:
         self.seen[id(value)] = self.count, value
         self.count += 1
         return [node, KEPT]
+
+    def spend(self, nbytes: int) -> None:
+        """Count a copy that may be far larger than the value itself."""
+        self.spent += nbytes
+        if self.spent > self.codec.max_bytes:
+            raise TooLarge(self.spent)
+
+    def copied(self, contents: object) -> None:
+        """Count an immutable value's text, so that a long one is numbered and copied once."""
+        if type(contents) is str or type(contents) is bytes:
+            self.weight += len(contents) // _BYTES_AN_ITEM
+            if self.in_key and len(contents) > _BYTES_AN_ITEM * LIGHT:
+                self.spend(len(contents))
+
+    def once(self, value: object, spell: Callable[[Any], Node]) -> Node:
+        """The node of a long scalar. It is written at each mention, but worked out only once."""
+        key = "spelled", id(value)
+        if (entry := self.seen.get(key)) is None:
+            entry = self.seen[key] = spell(value), value
+        return entry[0]
+
+    def defer(self, copy: Callable[[], torch.Tensor], nbytes: int, device: int | None) -> int:
+        """The index of a part that `copy` makes only once the whole message is known to fit."""
+        if self.deferred is None:
+            self.deferred = []
+        self.parts.append(Part(_NOT_YET, nbytes, device))
+        self.deferred.append((self.parts[-1], copy))
+        return len(self.parts) - 1
 
     def blob(self, data: bytes | bytearray | memoryview) -> Node:
         """`data` itself if it fits in the body, or else the index of a new part."""

@@ -46,7 +46,9 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     ROWS,
     KEPT,
     TABLE,
-) = range(29)
+    SUMMARY,
+    RAISED,
+) = range(31)
 
 INLINE_BUDGET = 48 << 10
 """The most bytes of tensors, arrays and long bytes objects that are copied into one body."""

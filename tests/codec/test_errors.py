@@ -1,14 +1,15 @@
 import asyncio
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 
 from aiotensor import CodecError, DeadlineExceeded, PeerLost, RemoteError
-from aiotensor._codec import MAX_BODY, Codec
+from aiotensor._codec import MAX_BODY, Codec, format_error
 
-from .support import carry
+from .support import carry, land
 
 
 class Rejected(ValueError):
@@ -115,8 +116,79 @@ def test_a_group_keeps_its_members():
     assert relay(ExceptionGroup("many", [inner] * 100)).message == "many"
 
 
-def test_a_peers_text_cannot_drive_a_terminal():
-    assert "\x1b" not in shown(relay(Rejected(1, reason="\x1b[2J")))
+EVIL = "\x1b[2J\x9b\r\u202e"
+
+
+class Shows(Exception):
+    def __str__(self):
+        return "it is " + self.args[0]["text"]
+
+
+def with_note(error, note):
+    error.add_note(note)
+    return error
+
+
+def with_cause(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+HOSTILE = [
+    Rejected(1, reason=EVIL),
+    ValueError(EVIL),
+    ValueError(EVIL * 20_000),
+    ValueError(Path(EVIL)),
+    ValueError(ValueError(EVIL)),
+    OSError(2, EVIL, EVIL),
+    ImportError(EVIL, name=EVIL),
+    SyntaxError(EVIL, (EVIL, 1, 1, EVIL)),
+    UnicodeDecodeError(EVIL, b"a", 0, 1, EVIL),
+    RemoteError(EVIL, EVIL),
+    Shows({"text": EVIL}),
+    with_note(KeyError(), EVIL),
+    with_cause(KeyError(), ValueError(EVIL)),
+    ExceptionGroup(EVIL, [ExceptionGroup("inner", [with_note(ValueError(EVIL), EVIL)])]),
+    type(EVIL, (Exception,), {})(),
+]
+
+
+@pytest.mark.parametrize("error", HOSTILE, ids=range(len(HOSTILE)))
+def test_a_peers_text_cannot_drive_a_terminal(error):
+    codec = Codec([Shows])
+    body, parts = codec.encode_raised(error)
+    whole = codec.decode_error(body, land(parts))
+    for arrived in (whole, carry(error, codec, codec), relay(error, allow=[Shows])):
+        text = shown(arrived) + str(arrived) + repr(arrived) + format_error(error)
+        assert set(text).isdisjoint("\x1b\x9b\r\u202e")
+        assert type(arrived) is (
+            type(error)
+            if type(error).__module__ == "builtins" or type(error) is Shows
+            else RemoteError
+        )
+
+
+def test_escaping_leaves_the_program_its_arguments():
+    arrived = relay(ValueError(EVIL))
+    assert arrived.args == (EVIL,) and "\x1b" not in str(relay(arrived, trusted=True))
+    assert str(relay(ValueError("a\n\tb\xa0"))) == "a\n\tb\xa0"
+    assert str(relay(ValueError(EVIL), trusted=True)) == EVIL
+
+
+def test_what_is_left_out_is_named():
+    error = ValueError("bad")
+    error.lock, error.other, error.code = threading.Lock(), Rejected(1, reason=""), 7
+    error.path = Shows
+    arrived = relay(error)
+    assert arrived.code == 7 and "could not travel: lock, path" in shown(arrived)
+
+
+def test_an_untrusted_caller_reads_a_trusted_servers_exception():
+    error = ValueError("bad")
+    error.function = len
+    body, parts = Codec(trusted=True).encode_raised(error)
+    arrived = Codec().decode_error(body, land(parts))
+    assert arrived.args == ("bad",) and "could not travel: function" in shown(arrived)
 
 
 def test_an_exception_may_be_a_value():
