@@ -7,8 +7,7 @@ sender compares the two ways, and refuses the value unless they agree.
 
 import copy
 import copyreg
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -63,13 +62,13 @@ def _agree(value: Any, plan: Plan) -> bool:
         if made is value or type(made) is not cls:
             return False
         copy.copy(_Recipe(lambda: made, *rest))
-        return same(_makeup(made, plan), _makeup(value, plan))
+        return _remade(made, value, plan)
     # Any other function may do anything, so it is not run. It must be given every attribute, and
     # not be a look-up of an object that counts by its identity.
     given = [*arguments, *rest]
     if not any(item is cls for item in given) and cls.__eq__ is object.__eq__:
         return False
-    wanted = [state] if plan.setstate else _attributes(cls, state).values()
+    wanted = [state] if plan.setstate else attributes_in(state).values()
     given += [item for each in given if type(each) is dict for item in each.values()]
     return all(any(same(item, other) for other in given) for item in wanted)
 
@@ -84,19 +83,21 @@ class _Recipe:
         return self._recipe
 
 
-def _attributes(cls: type, state: Any) -> dict[str, Any]:
-    attributes = attributes_in(state)
-    return {
-        name: attributes[name]
-        for name in sorted(attributes)
-        if not isinstance(getattr(cls, name, None), cached_property)
-    }
-
-
-def _makeup(value: Any, plan: Plan) -> tuple[Any, ...]:
-    state = plan.getstate(value)
-    contents = () if isinstance(value, torch.Tensor) else contents_of(value, plan)
-    return contents, state if plan.setstate else _attributes(type(value), state)
+def _remade(made: Any, value: Any, plan: Plan) -> bool:
+    """Whether `value` has all that its recipe made. What it gained since may travel too."""
+    tensor = isinstance(value, torch.Tensor)
+    if not (tensor or same(contents_of(made, plan), contents_of(value, plan))):
+        return False
+    if plan.setstate:
+        return same(plan.getstate(made), plan.getstate(value))
+    new, old = attributes_in(plan.getstate(made)), attributes_in(plan.getstate(value))
+    gained = [old[name] for name in old.keys() - new.keys()]
+    # A remembered hash is wrong in another process.
+    if isinstance(value, Hashable) and any(
+        type(item) is int and item == hash(value) for item in gained
+    ):
+        return False
+    return all(name in old and same(item, old[name]) for name, item in new.items())
 
 
 def same(first: Any, second: Any) -> bool:

@@ -424,6 +424,14 @@ class Outside:
         return Outside, (SECRETS[self],)
 
 
+class Remembers:
+    def __hash__(self):
+        return vars(self).setdefault("hash", hash("salted"))
+
+    def __reduce__(self):
+        return Remembers, ()
+
+
 NAMED, SINGLE, INTERNED, LOOKED_UP = Named(), object.__new__(Single), {}, LookedUp("a")
 SECRETS = weakref.WeakKeyDictionary()
 copyreg.pickle(LookedUp, lambda value: (look_up, (value.name,)))
@@ -435,6 +443,7 @@ RECIPES = [
     (LOOKED_UP, lambda arrived: arrived is LOOKED_UP),
     (Flat(torch.zeros(4)), lambda arrived: arrived.head.fill_(1)[0] == arrived.buffer[0]),
     (Flat(np.zeros(4)), lambda arrived: np.shares_memory(arrived.head, arrived.buffer)),
+    ({Remembers()}.pop(), lambda arrived: not vars(arrived)),
     (Outside(3), lambda arrived: SECRETS.get(arrived) == 3),
 ]
 
@@ -467,7 +476,7 @@ class Area:
 
 def test_a_recipe_that_restates_the_attributes_needs_no_trust():
     network = ipaddress.ip_network("10.0.0.0/8")
-    value = [Area(3), network, network.broadcast_address, Fraction(2, 3)]
+    value = [dressed(Area(3), label="a"), network, network.broadcast_address, Fraction(2, 3)]
     assert carry(value, allow=[*map(type, value)]) == value
 
 
