@@ -282,6 +282,8 @@ def _build(reader: Reader, node: Node, depth: int) -> BaseException:
         raise ValueError("an exception's text is missing")
     known = type(definition) is not str or find_class(reader, definition)
     cls = build_class(reader, definition, BaseException) if known else None
+    if cls and not (reader.codec.trusted or issubclass(cls, Exception)):
+        cls = None  # A handler that raised it would end its process.
     arguments = build_attributes(reader, arguments, depth + 1)
     attributes = build_attributes(reader, attributes, depth)
     error = cls and _rebuild(

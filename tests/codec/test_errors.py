@@ -191,6 +191,11 @@ def test_an_untrusted_caller_reads_a_trusted_servers_exception():
     assert arrived.args == ("bad",) and "could not travel: function" in shown(arrived)
 
 
+def test_only_a_trusted_peer_can_hand_over_an_exit():
+    assert carry(SystemExit(2), trusted=True).code == 2
+    assert type(carry(SystemExit(2))) is RemoteError
+
+
 def test_an_exception_may_be_a_value():
     _, error = carry([1, KeyError("k")])
     assert type(error) is KeyError and error.args == ("k",)

@@ -240,7 +240,6 @@ TAGGED = np.dtype("f4", metadata={"unit": "m"})
 VALUES = {
     **ERRORS,
     "stop": lambda: StopIteration(3),
-    "exit": lambda: SystemExit(2),
     "strings": lambda: np.array(["a", "é" * 40], np.dtypes.StringDType()),
     "metadata": lambda: [plain := np.ones(3, "f4"), plain.view(TAGGED), TAGGED],
     "metadata in a field": lambda: np.ones(2, [("a", TAGGED)]),
