@@ -3,7 +3,7 @@
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 
 import typer
 
@@ -42,8 +42,16 @@ class Tls:
             raise typer.BadParameter(message, param_hint="--ca") from None
         if self.cert:
             try:
-                context.load_cert_chain(self.cert, self.key)
+                context.load_cert_chain(self.cert, self.key, password=self._refuse_encrypted)
             except ssl.SSLError as error:
                 message = f"expected a PEM certificate, and its key there or in --key ({error})"
                 raise typer.BadParameter(message, param_hint="--cert") from None
         return context
+
+    def _refuse_encrypted(self) -> NoReturn:
+        """Left to itself, OpenSSL would ask for the password on the terminal."""
+        path = self.key or self.cert
+        raise typer.BadParameter(
+            f"the key in {path} is encrypted: decrypt it with `openssl pkey -in {path} -out NEW`",
+            param_hint="--key" if self.key else "--cert",
+        )

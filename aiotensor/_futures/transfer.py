@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from aiotensor import _device
+from aiotensor._borrow import Borrowed, borrow
 from aiotensor._device import Event
 from aiotensor._futures.bridges import settle
 from aiotensor._futures.future import Future, ready
@@ -26,6 +27,8 @@ _INLINE_TENSORS = 16
 
 _CHUNK = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
+_BORROWED_FROM = 512 << 10
+"""A smaller host tensor is copied at the call, which costs little more than borrowing it."""
 
 InFlight: TypeAlias = deque[tuple[Event, torch.Tensor, torch.Tensor | None]]
 """Each travelling chunk's event, its pinned memory, and the host memory that it is bound for."""
@@ -36,9 +39,15 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
 
     `tree` is left as it is: a module in it arrives as a copy, with parameters of its own.
 
-    Device tensors are read in stream order, so later kernels may overwrite them. Host tensors are
-    borrowed: don't write to them until the future is set. Cancelling doesn't stop the copies.
+    What arrives is what the tensors held at the call. Device tensors are read in stream order, so
+    later kernels may overwrite them. A large host tensor may be borrowed: if it changes before it
+    has been read, the future fails with `RuntimeError`. Cancelling doesn't stop the copies.
     """
+    return move(tree, device, private=False)
+
+
+def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[T]:
+    """`to`. `private` promises that nobody else can reach the host tensors, which saves a copy."""
     backend = _device.backend
     index = backend.index(device)
     parsed = Tree(tree)
@@ -63,17 +72,37 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
         parsed = Tree(parsed.rebuild({id(tensor): tensor for tensor in sources}))
     finish = partial(_rebuild, parsed, sources, torch.is_grad_enabled())
 
+    loans: list[Borrowed] = []
+
+    def move_and_check() -> T:
+        moved = _move_all(held, index)
+        if any(loan.changed() for loan in loans):
+            raise RuntimeError(
+                "a host tensor was changed while aiotensor.to() was reading it: leave it alone "
+                "until the future is set, or pass a clone"
+            )
+        value: T = finish(moved)
+        return value
+
     def move_off_loop() -> Future[T]:
         # On a stream that no kernel holds, so the copies neither wait for kernels nor delay them.
-        with nullcontext() if index is None else _device.placed(backend.copy_stream(index)):
-            return background(lambda: finish(_move_all(held, index)))
+        with _copying_on(backend.device_of(sources[0]) if index is None else index):
+            return background(move_and_check)
 
     with neutral(), backend.polling():
         if small and index is not None:
             moved = [_upload_at_once(tensor.detach(), index) for tensor in sources]
             future.set_result(finish(moved))
             return future
-        held = [_snapshot(tensor.detach(), stage=small) for tensor in sources]
+        # torch never frees pinned memory, so no more is taken than the chunks would take.
+        on_host = sum(tensor.nbytes for tensor in sources if tensor.is_cpu and _is_plain(tensor))
+        pin_for = index if on_host <= _CHUNK * _CHUNKS_IN_FLIGHT else None
+        held = []
+        for tensor in sources:
+            if not tensor.is_cpu:
+                held.append(_snapshot(tensor.detach(), stage=small))
+            else:
+                held.append(tensor.detach() if private else _hold(tensor, loans, pin_for))
         if all(tensor.is_cpu for tensor in parsed.leaves):
             return move_off_loop()
         taken = ready((held, parsed.leaves))
@@ -89,6 +118,14 @@ def to(tree: T, device: torch.device | str | int) -> Future[T]:
 
     taken.add_done_callback(proceed)
     return future
+
+
+def _copying_on(device: int | None) -> AbstractContextManager[None]:
+    """Make a device current, with a stream that no kernel holds.
+
+    CUDA makes a context on the current device for pinned memory too, so that must be one in use.
+    """
+    return nullcontext() if device is None else _device.placed(_device.backend.copy_stream(device))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -120,6 +157,12 @@ def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return memory.view(tensor.dtype).as_strided(tensor.shape, _layout(tensor))
 
 
+def _pageable_like(tensor: torch.Tensor) -> torch.Tensor:
+    # NumPy asks for huge pages, which makes first touching the memory several times cheaper.
+    memory = torch.from_numpy(numpy.empty(_padded(tensor), numpy.uint8))
+    return memory.view(tensor.dtype).as_strided(tensor.shape, _layout(tensor))
+
+
 def _chunks(*dense: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching runs of the memory of tensors that have one layout."""
     step = _CHUNK // dense[0].element_size()
@@ -127,14 +170,26 @@ def _chunks(*dense: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 def _upload_at_once(tensor: torch.Tensor, device: int) -> torch.Tensor:
+    # First, so that the pinned memory finds this device's context, and makes none on another.
+    target = _device.backend.empty_like(tensor, device)
     source = _pinned_like(tensor).copy_(tensor) if tensor.is_cpu else tensor
-    return _device.backend.empty_like(source, device).copy_(source, non_blocking=True)
+    return target.copy_(source, non_blocking=True)
+
+
+def _hold(tensor: torch.Tensor, loans: list[Borrowed], pin_for: int | None) -> torch.Tensor:
+    """A host tensor's present value: borrowed if it can be, and otherwise copied."""
+    if not _is_plain(tensor):
+        return tensor.detach().clone()
+    if tensor.nbytes >= _BORROWED_FROM and (loan := borrow(tensor)):
+        loans.append(loan)
+        return loan.tensor
+    with _copying_on(pin_for):
+        copy = _pageable_like(tensor) if pin_for is None else _pinned_like(tensor)
+    return copy.copy_(tensor.detach())
 
 
 def _snapshot(tensor: torch.Tensor, stage: bool) -> torch.Tensor:
-    """Take a device tensor's present value, in stream order. A host tensor is only borrowed."""
-    if tensor.is_cpu:
-        return tensor
+    """Take a device tensor's present value, in stream order."""
     if not stage:
         try:
             return tensor.clone()
@@ -175,8 +230,7 @@ def _land(in_flight: InFlight, leave: int) -> None:
 
 def _move_whole(tensor: torch.Tensor, device: int | None) -> torch.Tensor:
     backend = _device.backend
-    origin = backend.device_of(tensor)
-    with nullcontext() if origin is None else _device.placed(backend.copy_stream(origin)):
+    with _copying_on(backend.device_of(tensor)):
         if device is None:
             return tensor.to("cpu")
         moved = tensor.to(backend.device(device))
@@ -204,9 +258,7 @@ def _download(tensor: torch.Tensor, device: int, in_flight: InFlight) -> torch.T
     """Empty one pinned chunk while the next ones travel. `tensor` is dense."""
     backend = _device.backend
     stream = backend.copy_stream(device)
-    # NumPy asks for huge pages, which makes first touching the memory several times cheaper.
-    memory = torch.from_numpy(numpy.empty(_padded(tensor), numpy.uint8))
-    target = memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+    target = _pageable_like(tensor)
     with _device.placed(stream):
         for piece, into in _chunks(tensor, target):
             _land(in_flight, leave=_CHUNKS_IN_FLIGHT - 1)

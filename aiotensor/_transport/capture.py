@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from aiotensor import _device
+from aiotensor._borrow import Borrowed, borrow
 from aiotensor._codec import INTEGERS, Part, bytes_of
+from aiotensor._errors import CodecError
 from aiotensor._state import neutral
 from aiotensor._transport import memory
 from aiotensor._transport.fence import fence
-from aiotensor._transport.framing import CHUNK, DATA, HEADER, INLINE, Block
+from aiotensor._transport.framing import CHUNK, DATA, HEADER, INLINE, PACK, Block
 from aiotensor._transport.slots import DEVICE_SIZES, Slot, Slots
 from aiotensor._transport.spin import Spinner
 from aiotensor._transport.wire import Wire
@@ -47,12 +49,19 @@ class Outbound(ABC):
     _busy: asyncio.Future[Any] | None = None
     """The last copy that was started. Until it is done, its source and target are held."""
 
-    def __init__(self, block: Block, parts: Sequence[Part], copy: bool, ways: Ways) -> None:
+    _borrowed: Borrowed | None = None
+
+    def __init__(self, block: Block, parts: Sequence[Part], copy: bool | None, ways: Ways) -> None:
         self.size = block.size
         self._spans = block.spans
         self._parts = parts
-        self._lazy = not copy
         self._wire, self._slots, self._staging, self._spinner = ways
+        self.lazy = copy is None
+        """Whether the parts may be read after `send` has returned."""
+        # Such a block is one part. Copying a smaller one costs little more than borrowing it.
+        if copy is False and block.size > PACK and (borrowed := borrow(parts[0].tensor)):
+            self._parts = [Part(borrowed.tensor, parts[0].nbytes, parts[0].device)]
+            self._borrowed, self.lazy = borrowed, True
 
     @abstractmethod
     def capture(self) -> None:
@@ -66,7 +75,7 @@ class Outbound(ABC):
         """The block won't leave `at_once`. `send` calls this before anything else is enqueued."""
 
     def stop_borrowing(self, push: Callable[[], None]) -> None:  # noqa: B027
-        """The last thing that `send` does, if it promised a copy. `push` feeds the socket."""
+        """The last thing that `send` does, unless the block is lazy. `push` feeds the socket."""
 
     @abstractmethod
     def steps(self, channel: int) -> Steps:
@@ -79,6 +88,14 @@ class Outbound(ABC):
         elif self._slot is not None:
             self._slots.put(self._slot)
             self._slot = None
+
+    def _check_unchanged(self) -> None:
+        """Call this between the last read of the parts and the frame that ends the block."""
+        if self._borrowed is not None and self._borrowed.changed():
+            raise CodecError(
+                f"a tensor of {self.size:,} bytes was changed while copy=False had it borrowed, so "
+                "the call was not made: leave it alone until the call settles, or use copy=True"
+            )
 
     def _is_flat(self) -> bool:
         part = self._parts[0]
@@ -121,7 +138,7 @@ class HostOutbound(Outbound):
     _owned = False
 
     def capture(self) -> None:
-        if not self._lazy and self.size > INLINE:
+        if not self.lazy and self.size > INLINE:
             self._slot = self._slots.take(self.size, False)
         if self._slot is not None:
             self._pack(self._target())
@@ -172,24 +189,31 @@ class HostOutbound(Outbound):
         if large and self._slot is None:
             yield None
         if not self._owned:
-            if large and self._lazy:
+            if large and self.lazy:
                 self._slot = self._slots.take(self.size, False)
             if self._slot is None and self._is_flat():
                 self._rest = bytes_of(self._parts[0].tensor)
-            elif self._lazy and self.size > CHUNK:
+            elif self.lazy and self.size > CHUNK:
                 yield self._watch(memory.off_loop(self._pack, self._target()))
             else:
                 self._pack(self._target())
+            if self._owned:
+                self._check_unchanged()
+                self._borrowed = None
         if self._slot is not None:
             self._wire.gather(self._lend(channel, self.size))
         while self._rest:
             chunk, self._rest = self._rest[:CHUNK], self._rest[CHUNK:]
+            if self._borrowed is not None and not self._rest:
+                self._wire.detach()
+                chunk = memoryview(bytes(chunk))
+            self._check_unchanged()
             self._write(channel, chunk)
             if self._rest:
                 yield None
             elif not self._owned:
                 self._wire.detach()
-        self._owned, self._parts, self._rest = True, (), None
+        self._owned, self._parts, self._rest, self._borrowed = True, (), None, None
 
 
 class DeviceOutbound(Outbound):
@@ -209,6 +233,7 @@ class DeviceOutbound(Outbound):
         assert device is not None
         self._index = device
         stream = backend.current_stream(device)
+        borrowed, self._borrowed = self._borrowed, None
         slot = self._slots.take(self.size, True) if self.size > INLINE else None
         try:
             with neutral():
@@ -217,8 +242,9 @@ class DeviceOutbound(Outbound):
                 elif self.size <= CHUNK:
                     self._staged = self._staging.take(self.size)
                     self._pack(self._staged[0], stream, clear=True)
-                elif self._lazy and self._is_flat():
+                elif self.lazy and self._is_flat():
                     self._source = self._parts[0].tensor.view(-1).view(torch.uint8)
+                    self._borrowed = borrowed
                 else:
                     with backend.polling():
                         self._source = backend.empty(self.size, device)
@@ -278,12 +304,13 @@ class DeviceOutbound(Outbound):
             self._stream = _device.backend.copy_stream(self._index)
             for start in range(0, self.size, DEVICE_SIZES[-1]):
                 yield from self._piece(channel, start, min(start + DEVICE_SIZES[-1], self.size))
-        self._source = self._staged = None
+        self._source = self._staged = self._borrowed = None
 
     def _piece(self, channel: int, start: int, end: int) -> Steps:
         self._slot = yield from self._slots.acquire(end - start)
         if self._slot is not None:
             yield self._fetch(self._slot.memory, start, end)
+            self._check_unchanged()
             self._wire.gather(self._lend(channel, end - start))
             return
         ahead: deque[tuple[asyncio.Future[Any], memoryview]] = deque()
@@ -295,11 +322,13 @@ class DeviceOutbound(Outbound):
                 start = stop
             copying, view = ahead.popleft()
             yield copying
+            self._check_unchanged()
             yield None
             self._write(channel, view)
 
     def _fetch(self, target: torch.Tensor, start: int, end: int) -> asyncio.Future[Any]:
         assert self._source is not None
+        self._check_unchanged()
         with neutral():
             _device.backend.copy_bytes(target, 0, self._source, start, end, self._stream)
             return self._watch(fence(self._stream, _device.backend.record(self._stream)))

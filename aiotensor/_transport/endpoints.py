@@ -1,6 +1,7 @@
 """Listening and dialling: sockets, TLS and authentication, up to a started link."""
 
 import asyncio
+import codecs
 import errno
 import ipaddress
 import logging
@@ -62,7 +63,12 @@ def _secret_for(address: Address, secret: str | bytes | None) -> bytes:
     given = os.environ.get("AIOTENSOR_SECRET", "") if secret is None else secret
     if not isinstance(given, str | bytes):
         raise TypeError(f"secret= must be str or bytes, not {type(given).__name__}")
-    key = (given.encode(errors="surrogateescape") if isinstance(given, str) else given).strip()
+    key = given.encode(errors="surrogateescape") if isinstance(given, str) else given
+    # A file's byte order mark and line ending are no part of the secret in it.
+    if key.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        with suppress(UnicodeError):  # Random bytes may begin like that too.
+            key = key.decode("utf-16").encode()
+    key = key.strip().removeprefix(codecs.BOM_UTF8).strip()
     if not key:
         raise AuthError(
             f"{address} needs a secret, on loopback too: pass secret= or set AIOTENSOR_SECRET"

@@ -17,7 +17,7 @@ INLINE = 1 << 16
 CHUNK = 1 << 20
 """The largest DATA payload: what a small message may have to wait behind."""
 PACK = 1 << 19
-"""Neighbouring parts share a block up to this size: what keeping one of them can pin."""
+"""Neighbouring parts share a block up to this size: `memory.MAX_KEPT` parts of 16 KiB."""
 ALIGN = 64
 MAX_PARTS = 1 << 20
 OVERHEAD = 512

@@ -1,7 +1,6 @@
 """The receiver's side of the pools: it makes slots, within bounds, and says when they are free."""
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,20 +21,11 @@ LINK_BYTES = {False: 4 * GiB, True: GiB // 2}
 PROCESS_BYTES = {False: 8 * GiB, True: 2 * GiB}
 LINK_SLOTS = 2048
 MAPPINGS = 16384
-"""Segments mapped in this process, kept tensors' included. Linux allows 65,530 mappings."""
+"""Segments mapped in this process, kept tensors' included. Each takes up to two of the 65,530
+mappings that Linux allows."""
 
 _COUNTER = {False: "shared_memory_pool_bytes", True: "device_ipc_pool_bytes"}
 _UNMAP_TIME = 1.0
-
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
 class Grants:
@@ -49,6 +39,8 @@ class Grants:
         self._slots: dict[int, Slot] = {}
         self._in_use: set[int] = set()
         self._released: deque[int] = deque()
+        self._retired: set[int] = set()
+        """Those of `_released` that a fork has made private, and that can't be used again."""
         self._bytes = {False: 0, True: 0}
         self._last_number = 0
         self._closed = False
@@ -115,11 +107,12 @@ class Grants:
 
     def lease(self, slot: Slot, nbytes: int) -> memoryview:
         """A host slot as the tensors' own memory, released after their last view."""
-        return memory.lease(slot.memory, nbytes, partial(self._lease_ended, slot.number, _forks))
+        return segments.lease(slot.memory, nbytes, partial(self._lease_ended, slot.number))
 
-    def _lease_ended(self, number: int, forks: int) -> None:
-        # After a fork, a child may still be reading it.
-        if forks == _forks and not self._closed:
+    def _lease_ended(self, number: int, reusable: bool) -> None:
+        if not self._closed:
+            if not reusable:
+                self._retired.add(number)
             self._released.append(number)
             # Two threads may append before either looks, so the test is on the head.
             with suppress(IndexError, RuntimeError):
@@ -147,7 +140,10 @@ class Grants:
         """Let the RELEASE frames that are due leave with the next write."""
         while self._released:
             self._in_use.discard(number := self._released.popleft())
-            self._wire.gather(frame(RELEASE, number))
+            if retired := number in self._retired:
+                self._retired.remove(number)
+                self.returned(number)
+            self._wire.gather(frame(RELEASE, number, kind=retired))
 
     def _announce(self) -> None:
         if self._released:
@@ -165,6 +161,11 @@ class Grants:
             else:
                 garbage, slot.memory = [slot.memory], None
                 memory.dispose(garbage)
+
+    def disown(self) -> None:
+        """In a forked child: a segment lasts only as long as the tensors in it."""
+        self._closed = True
+        self._slots = {number: slot for number, slot in self._slots.items() if slot.shape[0]}
 
     def close(self) -> None:
         self._closed = True

@@ -91,7 +91,7 @@ class Inbox:
                 raise framing.damaged("a slot's number is cut short")
             self._slot(channel, *framing.PIECE.unpack(payload))
         elif type_ == RELEASE:
-            self._slots.released(channel)
+            self._slots.released(channel, retired=bool(kind))
         elif type_ == DROP:
             if channel in self._arriving:
                 self._forget(channel)
@@ -225,7 +225,7 @@ class Inbox:
         if view is None:
             message.buffers += message.targets
         else:
-            message.buffers += [view[start:end] for start, end in block.spans]
+            message.buffers += memory.split(view, block.spans)
         message.filled, message.view, message.targets = 0, None, ()
         if not message.blocks:
             self._forget(message.channel)

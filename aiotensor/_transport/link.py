@@ -121,9 +121,13 @@ class Link:
         meta: bytes,
         body: bytes,
         parts: Sequence[Part] = (),
-        copy: bool = True,
+        copy: bool | None = True,
     ) -> None:
-        """Queue a message, with its parts captured, or borrowed until it is out or withdrawn.
+        """Queue a message. What arrives is what its parts hold now.
+
+        With `copy` they are captured. With False, large ones are borrowed until the message is out
+        or withdrawn, and `send_failed` tells if one has changed. None promises that nobody else
+        can reach them, so they are read as late as suits.
 
         Raises `PeerLost`, `Overloaded`, `CodecError` or `DeviceError`; then it won't arrive.
         """
@@ -331,6 +335,7 @@ class Link:
         self._error = PeerLost(f"the link to {self.address} belongs to the parent process")
         self._gone = asyncio.Event()
         self._gone.set()
+        self._grants.disown()
 
     # Ending
 

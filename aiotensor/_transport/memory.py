@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-import threading
 from collections import Counter, deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -33,6 +32,8 @@ IDLE = 5.0
 CACHE_BYTES = 256 * MiB
 THREADED = 4 * MiB
 """Copies from this size up use several threads."""
+MAX_KEPT = 32
+"""A part keeps at most this many times its own size alive."""
 
 counters: Counter[str] = Counter()
 """Process-wide figures for `stats`."""
@@ -105,6 +106,15 @@ def lease(memory: Bytes, nbytes: int, end: Callable[[], None]) -> memoryview:
     return np.asarray(_Lease(memory[:nbytes], end)).data
 
 
+def split(block: memoryview, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
+    """The parts of a received block. One that is too small to keep it all alive is copied out."""
+    smallest = size_class(len(block)) / MAX_KEPT
+    return [
+        block[start:end] if end - start >= smallest else memoryview(bytearray(block[start:end]))
+        for start, end in spans
+    ]
+
+
 class _Cache:
     """Private buffers whose pages are already there: page faults cost more than the copy."""
 
@@ -175,8 +185,11 @@ def _copy_on_threads(
     to: Array, of: Array, step: int, use_front: Callable[[], int] | None = None
 ) -> None:
     pieces = deque((at + step, to[at:][:step], of[at:][:step]) for at in range(0, len(to), step))
-    helping = [_helpers.submit(_copy_pieces, pieces) for _ in range(_helper_count())]
+    helping = []
     try:
+        with suppress(RuntimeError):  # With no thread to be had, this one copies it all.
+            for _ in range(_THREADS - 1):
+                helping.append(_submit(_copy_pieces, pieces))
         _copy_pieces(pieces, use_front)
     finally:
         pieces.clear()
@@ -224,17 +237,46 @@ def _copy_pieces(
                 np.copyto(*pieces.pop()[1:])
 
 
-def _helper_count() -> int:
-    return _THREADS - 1 if threading.main_thread().is_alive() else 0
+def _submit(fn: Callable[..., T], *args: Any) -> Future[T]:
+    """Run `fn` on a helper thread, or raise `RuntimeError` and never run it.
+
+    An executor that can't start a thread raises, but leaves the job queued for its other threads.
+    """
+    future: Future[T] = Future()
+    job = [partial(fn, *args)]
+    try:
+        _helpers.submit(_run, future, job)
+    except RuntimeError:
+        if future.cancel():
+            job.clear()
+            raise
+    return future
+
+
+def _run(future: Future[T], job: "list[partial[T]]") -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job.pop()())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 def off_loop(fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-    """Run a call that may block. Unlike a user's work, it is ordered after no stream."""
-    return asyncio.get_running_loop().run_in_executor(_helpers, fn, *args)
+    """Run a call that may block. Unlike a user's work, it is ordered after no stream.
+
+    With no thread to be had, it runs here.
+    """
+    try:
+        future = _submit(fn, *args)
+    except RuntimeError:
+        _run(future := Future(), [partial(fn, *args)])
+    return asyncio.wrap_future(future)
 
 
 def dispose(garbage: list[Any]) -> None:
     """Empty `garbage` off the loop, since unmapping is slow."""
     if garbage:
-        with suppress(RuntimeError):  # The interpreter is exiting.
-            _helpers.submit(garbage.clear)
+        try:
+            _submit(garbage.clear)
+        except RuntimeError:
+            garbage.clear()

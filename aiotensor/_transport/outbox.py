@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
+from traceback import clear_frames
 from typing import Any, NoReturn
 
 from aiotensor._codec import Part
@@ -16,6 +17,8 @@ from aiotensor._transport.limits import Limits
 
 SLICE = 500e-6
 """Seconds of sending or receiving after which the loop gets a turn."""
+_FAILURES = MemoryError, RuntimeError, CodecError, DeviceError, asyncio.CancelledError
+"""What fails one message, and leaves the link alive."""
 
 
 @dataclass(slots=True, eq=False)
@@ -52,7 +55,13 @@ class Outbox:
         self._due = False
 
     def send(
-        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], copy: bool
+        self,
+        kind: int,
+        channel: int,
+        meta: bytes,
+        body: bytes,
+        parts: Sequence[Part],
+        copy: bool | None,
     ) -> bool:
         """Returns whether the whole message went to the wire in one write."""
         nbytes = self._measure(body, parts)
@@ -99,8 +108,9 @@ class Outbox:
             if first:
                 self._advance(message)
                 self.pump()
-            if copy and queue and queue[-1] is message:
-                for outgoing in blocks:
+            eager = [outgoing for outgoing in blocks if not outgoing.lazy]
+            if eager and queue and queue[-1] is message:
+                for outgoing in eager:
                     outgoing.stop_borrowing(self._push)
                 self._wire.detach()
         except BaseException as error:
@@ -168,7 +178,8 @@ class Outbox:
                     message.steps = None
                     return  # It stays listed as unsent.
                 self.nbytes -= message.nbytes
-            except (MemoryError, RuntimeError, DeviceError, asyncio.CancelledError) as error:
+            except _FAILURES as error:
+                clear_frames(error.__traceback__)  # They hold the parts.
                 self._drop(message)
                 cause = memory.explain(error, "sender")
                 self._loop.call_soon(self._failed, message.kind, message.channel, cause)

@@ -1,67 +1,122 @@
-"""Shared memory segments: `memfd` files of a sealed size, mapped with no descriptor held."""
+"""Shared memory segments: `memfd` files of a sealed size, mapped with no descriptor held.
+
+A received tensor may live in a segment, and must still behave as private memory does across a
+`fork`. So no shared mapping is inherited, and just before a fork each leased segment is remapped
+copy-on-write at the same address. Both processes then read the file, which is never written
+again, and each keeps its own writes. Nothing is copied.
+
+A private mapping takes a descriptor to make. So one page of it is made with the segment, and
+grown when it is needed.
+"""
 
 import _thread
 import ctypes
 import fcntl
 import mmap
 import os
+import threading
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from aiotensor._transport import memory
 from aiotensor._transport.memory import THREADED, Bytes
 
 # Before Python 3.13, each `mmap.mmap` holds a descriptor for as long as it lives.
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
+
+_not_forking = threading.RLock()
+"""Held across a fork, so that no other thread maps or leases a segment at that moment."""
+_leased: set["_Mapping"] = set()
+"""Leased and still shared. Whoever takes one out, a fork or the lease's end, decides its fate."""
+_descriptors: dict[int, os.stat_result] = {}
+"""The segment that each descriptor last stood for. Most have been closed since."""
+mappings: weakref.WeakSet["_Mapping"] = weakref.WeakSet()
 
 
 def available() -> bool:
     return hasattr(os, "memfd_create")
 
 
+def _call(function: Any, *args: int) -> int:
+    """One of libc's calls on memory, whose arguments each fit a word."""
+    result: int = function(*map(ctypes.c_size_t, args))
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+if available():
+    _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
+
+
+class _Region:
+    """Mapped addresses, which are unmapped with the last reference to this."""
+
+    def __init__(self, address: int, size: int, inherited: bool) -> None:
+        self.address = address
+        self.unmap = weakref.finalize(self, _unmap, address, size, 0 if inherited else os.getpid())
+        self.unmap.atexit = False
+        _call(_libc.madvise, address, size, mmap.MADV_DOFORK if inherited else mmap.MADV_DONTFORK)
+
+
+def _unmap(address: int, size: int, only_in: int) -> None:
+    if only_in and only_in != os.getpid():
+        return  # A child never had the region, and may have something else at its address.
+    if size >= THREADED:
+        # This may be the loop's thread, inside the collector, where no lock is safe to take.
+        with suppress(RuntimeError):
+            _thread.start_new_thread(_call, (_libc.munmap, address, size))
+            return
+    _call(_libc.munmap, address, size)
+
+
+def _map(descriptor: int, size: int, sharing: int) -> _Region:
+    with _not_forking:
+        address = _call(
+            _libc.mmap, 0, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0
+        )
+        return _Region(address, size, inherited=False)
+
+
 class _Mapping:
     """The base of every view of a segment."""
 
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, _unmap, address, size).atexit = False
+    def __init__(self, descriptor: int, size: int, leasable: bool) -> None:
+        self._size = size
+        self._region = _map(descriptor, size, mmap.MAP_SHARED)
+        if leasable:
+            self._private_page = _map(descriptor, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        data = self._region.address, False
+        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1"}
+        mappings.add(self)
 
-
-def _unmap(address: int, size: int) -> None:
-    if size >= THREADED:
-        # This may be the loop's thread, inside the collector, where no lock is safe to take.
-        try:
-            _thread.start_new_thread(_libc.munmap, (address, size))
-        except RuntimeError:
-            pass
-        else:
-            return
-    _libc.munmap(address, size)
-
-
-mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
-
-
-def _map(descriptor: int, size: int) -> Bytes:
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    mappings.add(mapping := _Mapping(address, size))
-    return np.asarray(mapping)
+    def make_private(self) -> None:
+        """A write by another thread lands before or after the switch, so none is lost."""
+        address, size, page = self._region.address, self._size, self._private_page
+        # Growing can fail, and would leave a hole if the same call had unmapped the target.
+        grown = _call(_libc.mremap, page.address, mmap.PAGESIZE, size, _MREMAP_MAYMOVE)
+        page.unmap.detach()
+        _call(_libc.mremap, grown, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, address)
+        self._region.unmap.detach()
+        self._region = _Region(address, size, inherited=True)
 
 
 def create(size: int) -> tuple[Bytes, int]:
     """A new segment, which takes no memory until it is written, and its descriptor."""
-    descriptor = os.memfd_create("aiotensor", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with _not_forking:
+        descriptor = os.memfd_create("aiotensor", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        track(descriptor)
     try:
         os.ftruncate(descriptor, size)
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
-        return _map(descriptor, size), descriptor
+        return np.asarray(_Mapping(descriptor, size, leasable=True)), descriptor
     except BaseException:
         os.close(descriptor)
         raise
@@ -72,9 +127,54 @@ def attach(descriptor: int, size: int) -> Bytes:
     sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
     if not sealed or os.fstat(descriptor).st_size != size:
         raise OSError("the segment is not sealed at its size")
-    return _map(descriptor, size)
+    return np.asarray(_Mapping(descriptor, size, leasable=False))
+
+
+def track(descriptor: int) -> None:
+    """Close a segment's descriptor in children that are forked while it is open."""
+    _descriptors[descriptor] = os.fstat(descriptor)
 
 
 def name_of(descriptor: int) -> bytes:
-    """Pairs a descriptor with its frame: the kernel drops descriptors that don't fit."""
-    return os.fstat(descriptor).st_ino.to_bytes(8, "little")
+    """Pairs a tracked descriptor with its frame: the kernel drops descriptors that don't fit."""
+    return _descriptors[descriptor].st_ino.to_bytes(8, "little")
+
+
+def lease(segment: Bytes, nbytes: int, end: Callable[[bool], None]) -> memoryview:
+    """`memory.lease`, of a segment from `create`. `end` is told whether it may be used again."""
+    mapping = segment.base
+    assert isinstance(mapping, _Mapping)
+    with _not_forking:
+        _leased.add(mapping)
+    return memory.lease(segment, nbytes, partial(_end_lease, mapping, end))
+
+
+def _end_lease(mapping: _Mapping, end: Callable[[bool], None]) -> None:
+    try:
+        _leased.remove(mapping)
+    except KeyError:
+        end(False)
+    else:
+        end(True)
+
+
+def _before_fork() -> None:
+    _not_forking.acquire()
+    with suppress(KeyError):
+        while True:
+            _leased.pop().make_private()
+
+
+def _in_child() -> None:
+    _not_forking.release()
+    mappings.clear()
+    while _descriptors:
+        descriptor, segment = _descriptors.popitem()
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), segment):
+                os.close(descriptor)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_not_forking.release, after_in_child=_in_child
+)

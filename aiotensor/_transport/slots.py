@@ -140,6 +140,7 @@ class Slots:
         data, extras, _, _ = sock.recvmsg(nbytes, socket.CMSG_LEN(4), flags)
         for _, _, raw in extras:
             for descriptor in memoryview(raw).cast("i"):
+                segments.track(descriptor)
                 name = segments.name_of(descriptor)
                 if name in self._descriptors or len(self._descriptors) >= MAX_WANTS:
                     os.close(descriptor)
@@ -184,8 +185,12 @@ class Slots:
             self._wire.signal(frame(RETURN, number))
         self._wake()
 
-    def released(self, number: int) -> None:
-        if slot := self._lent.pop(number, None):
+    def released(self, number: int, retired: bool) -> None:
+        slot = self._lent.pop(number, None)
+        if slot and retired:
+            self._owned[slot.shape] -= 1
+            _dispose([slot])
+        elif slot:
             self.put(slot)
 
     # Giving memory back

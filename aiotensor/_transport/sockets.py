@@ -4,37 +4,26 @@ asyncio's transports can't pass descriptors, nor be written to while their loop 
 """
 
 import asyncio
-import os
 import socket
 import ssl
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias, TypeVar
 
+from aiotensor._futures.fork import close_in_children
 from aiotensor._transport.handshake import Steps
 
 T = TypeVar("T")
 S = TypeVar("S", bound=socket.socket)
 
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
 
 def track(sock: S) -> S:
     """Make `sock` non-blocking, and close it in forked children, which would hide our death."""
     sock.setblocking(False)
-    _open.add(sock)
+    close_in_children(sock)
     return sock
-
-
-def _close_inherited() -> None:
-    for sock in list(_open):
-        sock.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
 
 
 async def attempt(sock: socket.socket, step: Callable[[], T], *, writes: bool = False) -> T:

@@ -1,11 +1,13 @@
 import asyncio
 import dataclasses
+import threading
 
 import pytest
 import torch
 
 import aiotensor as at
 from aiotensor._futures import transfer
+from tests.transport.changes import CASES, SIZE
 
 
 @dataclasses.dataclass
@@ -152,3 +154,33 @@ async def test_a_module_arrives_as_a_module_of_its_own(rig, path):
 async def test_a_packed_sequence_keeps_its_sizes_on_the_host(rig, path):
     moved = await at.to(torch.nn.utils.rnn.pack_sequence([torch.ones(2, 1)]), rig.device)
     assert (moved.data.device, moved.batch_sizes.is_cpu) == (rig.device, True)
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_a_changed_host_tensor_arrives_as_it_was_or_not_at_all(rig, case, monkeypatch):
+    changed, move_all = threading.Event(), transfer._move_all
+    monkeypatch.setattr(transfer, "_move_all", lambda *args: changed.wait() and move_all(*args))
+    make, change, may_refuse = CASES[case]
+    tensor, other = make(SIZE)
+    future = at.to(tensor, rig.device)
+    try:
+        change(tensor, other)
+    finally:
+        changed.set()
+    del tensor, other
+    try:
+        moved = await future
+    except RuntimeError as error:
+        assert may_refuse and "was changed while" in str(error)
+    else:
+        assert moved.shape == (SIZE,) and moved.min().item() == moved.max().item() == 1
+
+
+async def test_small_and_sparse_host_tensors_beside_a_large_one_are_captured(rig):
+    small, sparse = torch.ones(3), torch.eye(2).to_sparse()
+    with_sparse = rig.device.type == "cuda"  # Simulated devices have only strided tensors.
+    future = at.to([torch.ones(SIZE), small, *[sparse] * with_sparse], rig.device)
+    small.zero_()
+    sparse.values().zero_()
+    _, *moved = await future
+    assert [x.sum().item() for x in moved] == [3, 2][: len(moved)]

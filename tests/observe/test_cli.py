@@ -10,9 +10,11 @@ import sys
 import pytest
 import torch
 import trustme
+from cryptography.hazmat.primitives import serialization
 
 import aiotensor as at
 from aiotensor._commands import checkup, serving
+from aiotensor._commands.tls import Tls
 from aiotensor._transport import segments
 from tests.observe.support import APPS, COMMAND, environment, served
 
@@ -97,6 +99,38 @@ async def test_without_workers_a_device_fault_ends_the_server(sim_devices, tmp_p
             await at.rpc_call(peer, "compute")
     with pytest.raises(at.DeviceError, match="restart"):
         await running
+
+
+@pytest.mark.parametrize("form", ["PKCS8", "TraditionalOpenSSL"])
+def test_an_encrypted_key_is_called_that(tmp_path, command, form):
+    issued = trustme.CA().issue_cert("127.0.0.1")
+    encrypted = serialization.load_pem_private_key(
+        issued.private_key_pem.bytes(), None
+    ).private_bytes(
+        serialization.Encoding.PEM,
+        getattr(serialization.PrivateFormat, form),
+        serialization.BestAvailableEncryption(b"password"),
+    )
+    (key := tmp_path / "key").write_bytes(encrypted)
+    (cert := tmp_path / "cert").write_bytes(issued.cert_chain_pems[0].bytes() + encrypted)
+    for start in ("serve", "shop"), ("inspect", "tcp://127.0.0.1:1"):
+        for files, named in (("--cert", cert, "--key", key), key), (("--cert", cert), cert):
+            status, _, errors = command(*start, *files)
+            assert status == 2 and f"the key in {named} is encrypted" in errors
+
+
+def test_pem_files_saved_on_windows(tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    files = {
+        "cert": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+        "ca": authority.cert_pem,
+    }
+    for name, pem in files.items():
+        (tmp_path / name).write_text(pem.bytes().decode(), "utf-8-sig", newline="\r\n")
+    context = Tls(*(tmp_path / name for name in files), off=False).for_server()
+    assert len(context.get_ca_certs()) == 1
 
 
 def test_inspect_shows_signatures_and_figures_as_plain_text(shop, command, monkeypatch):

@@ -53,7 +53,10 @@ async def until(condition, timeout=20):
 
 
 def segments_mapped():
-    return Path("/proc/self/maps").read_text().count("memfd:aiotensor")
+    """Each mapping counts, but for the one private page that goes with a receiver's."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "memfd:aiotensor" in line]
+    return sum(int(high, 16) - int(low, 16) > resource.getpagesize() for low, high in spans)
 
 
 def figures():

@@ -35,6 +35,17 @@ async def test_secrets(net, monkeypatch):
     assert len(net.accepted) == 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_secret_saved_with_a_byte_order_mark(net, monkeypatch, encoding):
+    listener = await net.listen(TCP)
+    monkeypatch.setenv("AIOTENSOR_SECRET", f"\ufeff{SECRET}\r")
+    for secret in None, f"\ufeff{SECRET}\r\n", f"{SECRET}\r\n".encode(encoding):
+        await net.connect(listener, secret=secret)
+    assert len(net.accepted) == 3
+    with pytest.raises(AuthError, match="needs a secret"):
+        await net.connect(listener, secret="\r\n".encode(encoding))
+
+
 async def test_leaving_loopback_needs_a_word_on_tls(net):
     with pytest.raises(AuthError, match="ssl=False if the network is trusted"):
         await net.listen("tcp://0.0.0.0:0")

@@ -4,6 +4,8 @@ import asyncio
 import os
 import resource
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -170,6 +172,24 @@ async def test_a_slot_leased_across_a_fork_is_never_reused(net):
     assert await client.echo() == []
     os.close(wait)
     os.close(go)
+
+
+async def test_with_no_thread_to_be_had_copies_run_here_and_only_once(net, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    sender, receiver = await net.pair()
+    monkeypatch.setattr(memory, "_helpers", helpers := ThreadPoolExecutor(4))
+    monkeypatch.setattr(memory, "_THREADS", 4)
+    tensor, runs = noise(8 * MiB).clone(), []
+    with monkeypatch.context() as exhausted:
+        exhausted.setattr(threading.Thread, "start", refuse)
+        for copy in True, True, False:
+            sender.send(tensor, copy=copy)
+            assert torch.equal((await receiver.tensors())[0], tensor)
+        await memory.off_loop(runs.append, "once")
+    helpers.submit(int).result()  # Its thread first takes whatever was left queued.
+    assert runs == ["once"]
 
 
 @pytest.mark.parametrize("warm", [False, True])
