@@ -13,6 +13,7 @@ from aiotensor._errors import CodecError, PeerLost
 from aiotensor._futures.entry import running_loop
 from aiotensor._observe import figures
 from aiotensor._rpc import Caller, Options, Service, Target
+from aiotensor._serving import script
 from aiotensor._serving.handle import Deferred, Worker
 from aiotensor._serving.process import Surroundings
 from aiotensor._serving.recipe import Recipe
@@ -233,6 +234,7 @@ class Pool(Target):
             life.process.destroy()
         if self in _open:
             _open.remove(self)
+            script.release(self._recipe)
             _restarts_of_closed += self.stats()["worker_restarts"]
 
 

@@ -13,22 +13,24 @@ import torch
 
 from aiotensor import _device
 from aiotensor._codec import Codec
+from aiotensor._errors import CodecError
 from aiotensor._rpc import Service
 from aiotensor._rpc.capture import copy_parts
+from aiotensor._serving import script, settings
 from aiotensor._serving.handle import Family
-from aiotensor._serving.script import Reducer
 from aiotensor._state import neutral
 
 _LENGTH = struct.Struct("<Q")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """A service and its `init` as they were at `spawn`, so that a replacement is like the rest."""
 
     family: Family
     argv: list[str]
     package: str | None
+    settings: dict[str, Any]
     body: bytes
     parts: list[tuple[Any, bool]]
     """Each part's bytes, and whether they were on a device."""
@@ -36,17 +38,24 @@ class Recipe:
     @classmethod
     def of(cls, service: Service, init: Callable[[], object] | None, family: Family) -> Self:
         codec = Codec(trusted=True, max_bytes=sys.maxsize)
-        codec.reducer = Reducer(codec, parent=True)
+        codec.reducer = script.Reducer(codec, parent=True)
         with neutral():
-            body, parts = codec.encode({"service": service, "init": init})
+            try:
+                start, held = script.for_workers([service, init])
+            except pickle.PicklingError as error:
+                raise CodecError(f"can't start the workers: {error}") from error
+            body, parts = codec.encode(start)
             kept = [(p.tensor.cpu().numpy(), p.device is not None) for p in copy_parts(parts)]
         package = getattr(sys.modules["__main__"], "__package__", None)
-        return cls(family, list(sys.argv), package, body, kept)
+        recipe = cls(family, list(sys.argv), package, settings.read(), body, kept)
+        script.keep(recipe, held)
+        return recipe
 
     def open(self, device: int | None) -> tuple[Service, Callable[[], object] | None]:
         """The service and `init`, with their device tensors on `device`. Imports their modules."""
         sys.argv[:] = self.argv
         sys.modules["__main__"].__package__ = self.package
+        settings.write(self.settings)
         buffers = [
             torch.from_numpy(data).to(_device.backend.device(device))
             if on_device and device is not None
@@ -54,8 +63,9 @@ class Recipe:
             for data, on_device in self.parts
         ]
         self.parts.clear()
-        made = Codec(trusted=True, max_bytes=sys.maxsize).decode(self.body, buffers, "spawn")
-        return made["service"], made["init"]
+        codec = Codec(trusted=True, max_bytes=sys.maxsize)
+        service, init = codec.decode(self.body, buffers, "spawn")
+        return service, init
 
 
 async def send(sock: socket.socket, value: object) -> None:

@@ -1,54 +1,47 @@
 """The functions and classes of a script or notebook, which a worker can't import.
 
-They travel by value with the globals that they use, and in a worker they all share the namespace
-of its `__main__`. Each global and class attribute carries the time at which the parent saw it
-change. A worker takes a value that is newer than the last one it was sent, unless it has assigned
-to that name itself. So what `init` sets lasts, and what a notebook redefines arrives.
+They travel by value, and in a worker they all share the namespace of its `__main__`. One that is a
+global of the script has a single copy there, kept by `mirror` like the globals that it uses. Any
+other, such as a lambda, is copied for each call, as its arguments are; but its globals are not.
 """
 
 import functools
-import hashlib
-import io
 import pickle
-import sys
-from collections.abc import Callable, Mapping
-from itertools import count
-from time import monotonic_ns
-from types import FunctionType, SimpleNamespace
-from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
-
-import cloudpickle
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from aiotensor._codec import Codec
+from aiotensor._codec.namespace import (
+    CACHED,
+    MAIN,
+    globals_used,
+    is_scripts,
+    look_up,
+    namespace,
+    reduce_cached,
+    with_receivers_globals,
+)
+from aiotensor._serving import mirror
+from aiotensor._serving.mirror import Key, Record
 
-Stamped: TypeAlias = dict[str, tuple[int, Any]]
-"""Names, each with a time and a value."""
+_CODE = (FunctionType, type, functools.partial, MethodType, CACHED)
 
-_MAIN = "__main__"
-_CACHED = type(functools.cache(len))
-_ABSENT = object()
+_complete: WeakSet[type] = WeakSet()
+"""The script's local classes that this process has defined or filled."""
+_pools: WeakKeyDictionary[object, object] = WeakKeyDictionary()
+"""What each open pool's workers start with, so that it keeps its numbers."""
 
 
-class _Globals:
-    """Stands for the namespace of `__main__` in whichever process it is."""
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _namespace, ()
-
-
-def _namespace() -> dict[str, Any]:
-    return vars(sys.modules[_MAIN])
-
-
-_GLOBALS = _Globals()
-
-# By owner: a class, or `_GLOBALS`. What was sent is remembered by its digest alone.
-_sent: WeakKeyDictionary[object, Stamped] = WeakKeyDictionary()
-_received: WeakKeyDictionary[object, Stamped] = WeakKeyDictionary()
-
-_identities: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-_numbers = count()
+        return self._reduced
 
 
 class Reducer:
@@ -60,110 +53,105 @@ class Reducer:
         self._frequent: dict[type, bytes | None] = dict.fromkeys(codec.allowed.values())
 
     def __call__(self, value: Any, reduced: Any) -> Any:
-        if reduced is not NotImplemented and isinstance(value, type) and value in self._frequent:
-            if (definition := self._frequent[value]) is None:
-                file = io.BytesIO()
-                _Pickler(file, self._reduce).dump(value)
-                definition = self._frequent[value] = file.getvalue()
+        is_class = isinstance(value, type)
+        if is_class and (definition := self._frequent.get(value)) is not None:
             return _load_once, (definition,)
-        return self._reduce(value, reduced)
-
-    def _reduce(self, value: Any, reduced: Any) -> Any:
-        if type(value) is _CACHED and value.__module__ == _MAIN:
-            return _cache, (value.__wrapped__, value.cache_parameters())
-        if reduced is NotImplemented:
+        if isinstance(value, FunctionType | type):
+            if reduced is NotImplemented:
+                return reduced
+        elif not (isinstance(value, _CODE) or (callable(value) and _is_wrapper(value))):
             return reduced
-        if type(value) is FunctionType and value.__globals__.get("__name__") == _MAIN:
-            make, (code, per_pickle, *rest), (attributes, slots), _, _, fill = reduced
-            # cloudpickle's stand-in for the globals, unused here, lasts as long as the pickle.
-            names = self._stamp(_GLOBALS, slots["__globals__"], per_pickle.setdefault(_GLOBALS, {}))
-            state = (fill, (attributes, slots | {"__globals__": {}}), names)
-            return make, (code, _GLOBALS, *rest), state, None, None, _fill_function
-        if isinstance(value, type) and self._is_scripts(value):
-            make, arguments, (attributes, slots), _, _, fill = reduced
-            state = (fill, slots, self._stamp(value, attributes, {}))
-            return make, arguments, state, None, None, _fill_class
+        # cloudpickle's stand-in for a function's globals, unused here, lasts as long as the pickle.
+        per_pickle = reduced[1][1] if is_scripts(value) else {}
+        sender = per_pickle.setdefault(mirror.Sender, mirror.Sender()) if self._parent else None
+        user = getattr(value, "__qualname__", type(value).__name__)
+        if keys := _keys(value, sender):
+            records = _records(keys, user, sender)
+            if is_class and value in self._frequent and all(r.leaves == [] for r in records):
+                definition = self._frequent[value] = pickle.dumps(_receiving(records, keys, user))
+                return _load_once, (definition,)
+            return _receiving(records, keys, user).__reduce__()
+        if is_scripts(value):
+            names = globals_used(value.__code__)
+            keys = (
+                sender.globals(names, value.__globals__) if sender else [(None, n) for n in names]
+            )
+            make, args, state, _, _, fill = with_receivers_globals(reduced)
+            state = _receiving(_records(keys, user, sender), keys, user), fill, state
+            return make, args, state, None, None, _fill_function
+        if is_class and value.__module__ in MAIN:
+            make, args, state, _, _, fill = reduced
+            _complete.add(value)
+            return make, args, (fill, state, self._parent), None, None, _fill_class
+        if type(value) is CACHED and value.__module__ in MAIN:
+            return reduce_cached(value)
         return reduced
 
-    def _is_scripts(self, cls: type) -> bool:
-        if self._parent:
-            return cls.__module__ == _MAIN and "<locals>" not in cls.__qualname__
-        return bool(_received.get(cls))
 
-    def _stamp(self, owner: object, values: dict[str, Any], digests: dict[str, bytes]) -> Stamped:
-        if not self._parent:
-            received = _received.get(owner, {})
-            return {name: received[name] for name in values if name in received}
-        sent = _sent.setdefault(owner, {})
-        for name in values.keys() - digests.keys():
-            digests[name] = _digest(name, values[name])
-            if name not in sent or sent[name][1] != digests[name]:
-                sent[name] = (monotonic_ns(), digests[name])
-        return {name: (sent[name][0], value) for name, value in values.items()}
+def _is_wrapper(value: object) -> bool:
+    return "__wrapped__" in getattr(value, "__dict__", ())
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, reducer: Callable[[Any, Any], Any]) -> None:
-        super().__init__(file, protocol=5)
-        self._reducer = reducer
-
-    def reducer_override(self, value: Any) -> Any:
-        return self._reducer(value, super().reducer_override(value))
-
-
-class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
-    """The script's code counts by its identity, since what it uses has digests of its own."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, FunctionType | type | _CACHED) and value.__module__ == _MAIN:
-            return int, (_identities.setdefault(value, next(_numbers)),)
-        return super().reducer_override(value)
+def _keys(value: Any, sender: mirror.Sender | None) -> list[Key]:
+    """If `value` is a global, or is part of one, that global's key and its own."""
+    if sender is None:
+        key = mirror.key_of_copy(value)
+        return [] if key is None else [*mirror.globals_holding(value), key]
+    space = value.__globals__ if is_scripts(value) else namespace()
+    qualname = getattr(value, "__qualname__", "")
+    if qualname and look_up(qualname) is value:
+        names = [qualname.partition(".")[0]]
+    else:
+        names = [name for name, other in space.copy().items() if other is value][:1]
+    if not names and not (isinstance(value, type) and mirror.was_sent(value)):
+        return []
+    return [*sender.globals(names, space), sender.key_of(value)]
 
 
-def _digest(name: str, value: object) -> bytes:
-    digest = hashlib.sha256()
-    try:
-        _Digester(SimpleNamespace(write=digest.update), protocol=5).dump(value)
-    except Exception as error:
-        raise pickle.PicklingError(
-            f"it uses the script's {name!r}, which must be made in the worker, by init: {error}"
-        ) from error
-    return digest.digest()
+def _records(keys: list[Key], user: str, sender: mirror.Sender | None) -> list[Record]:
+    return mirror.pass_on(keys) if sender is None else sender.records(keys, user)
 
 
-def _take(owner: object, names: Stamped, now: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `names` to assign, where `now` is what the owner holds."""
-    sent, received, taken = _sent.get(owner, {}), _received.setdefault(owner, {}), {}
-    for name, (time, value) in names.items():
-        if name in received:
-            if time <= received[name][0]:
-                continue
-            own = now.get(name, _ABSENT) is not received[name][1]
-        elif name in sent:
-            continue  # It has come home.
-        else:
-            own = owner is _GLOBALS and name in now
-        received[name] = (time, value)
-        if not own:
-            taken[name] = value
-    return taken
+def _receiving(records: list[Record], keys: list[Key], user: str, keep: bool = False) -> _Call:
+    return _Call(_receive, list(map(tuple, records)), keys, user, keep)
 
 
-def _fill_function(function: FunctionType, state: tuple[Any, Any, Stamped]) -> None:
-    fill, rest, names = state
+def _receive(rows: Iterable[tuple[Any, ...]], keys: list[Key], user: str, keep: bool) -> Any:
+    return next(iter(mirror.receive(map(Record._make, rows), keys, user, keep)), None)
+
+
+def _fill_function(function: FunctionType, state: tuple[None, Any, Any]) -> None:
+    _, fill, rest = state
     fill(function, rest)
-    function.__globals__.update(_take(_GLOBALS, names, function.__globals__))
+    mirror.watch(function)
 
 
-def _fill_class(cls: type, state: tuple[Any, Any, Stamped]) -> None:
-    fill, slots, names = state
-    fill(cls, (_take(cls, names, vars(cls)), slots))
-
-
-def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _fill_class(cls: type, state: tuple[Any, Any, bool]) -> None:
+    """A worker's copy of a class never replaces the attributes of one that the receiver has."""
+    fill, attributes, from_parent = state
+    if from_parent or cls not in _complete:
+        _complete.add(cls)
+        fill(cls, attributes)
 
 
 @functools.lru_cache(maxsize=256)
 def _load_once(definition: bytes) -> Any:
     return pickle.loads(definition)
+
+
+def for_workers(values: list[Any]) -> tuple[object, object]:
+    """What unpickles as `values`, and what to `keep` so that later globals share their objects."""
+    sender = mirror.Sender()
+    keys: list[Key] = [sender.key_of(values)]
+    records = sender.records(keys, "the service or init")
+    return _receiving(records, keys, "the service or init", keep=True), sender.originals[keys[0]]
+
+
+def keep(pool: object, held: object) -> None:
+    _pools[pool] = held
+
+
+def release(pool: object) -> None:
+    _pools.pop(pool, None)
+    if not _pools:
+        mirror.forget()

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeAlias
 import torch.distributed as dist
 
 from aiotensor import _device
+from aiotensor._codec.own_code import in_job
 from aiotensor._errors import AiotensorError, AuthError, DeadlineExceeded, PeerLost
 from aiotensor._futures.entry import running_loop
 from aiotensor._rpc import Opening, Peer, Server, Service, ranks_from, serve
@@ -89,7 +90,7 @@ class Job:
         return f"<Job, rank {self.rank} of {self.size}{' (left)' if self._closed else ''}>"
 
     def _peer(self, rank: int, reconnect: bool) -> Peer:
-        return self._state.call(
+        peer: Peer = self._state.call(
             Peer,
             partial(self._locate, rank),
             ssl=self._client_ssl,
@@ -99,6 +100,8 @@ class Job:
             label=f"rank {rank}",
             **self._common,
         )
+        peer._names.codec.reducer = in_job
+        return peer
 
     async def _locate(self, rank: int) -> str:
         if rank not in self._addresses:
@@ -159,17 +162,21 @@ class Job:
         several_hosts = here != everyone if here and everyone else provided
         if several_hosts and not has_secret:
             raise _needs_secret()
-        self._servers.append(local := await serve(self._service, **self._common))
+        local = await self._serve()
         if not several_hosts:
             return Entry(this_host(), local.address, None)
         interface, name = await off_loop(own_interface)
-        remote = await serve(
-            self._service, f"tcp://{interface}:0", ssl=self._server_ssl, **self._common
-        )
-        self._servers.append(remote)
+        remote = await self._serve(f"tcp://{interface}:0", ssl=self._server_ssl)
         return Entry(
             this_host(), local.address, f"tcp://{name}:{Address.parse(remote.address).port}"
         )
+
+    async def _serve(self, address: str | None = None, **options: Any) -> Server:
+        self._servers.append(
+            server := await serve(self._service, address, **options, **self._common)
+        )
+        server._codec.reducer = in_job
+        return server
 
     # Leaving
 

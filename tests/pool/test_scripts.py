@@ -58,6 +58,13 @@ def test_a_script_with_no_guard_and_a_notebooks_redefinitions(start):
     assert program.returncode == 0
 
 
+def test_globals_keep_their_owners_and_what_they_share(start):
+    program = start("sharing.py")
+    out, errors = program.communicate()
+    assert (program.returncode, errors) == (0, "")
+    assert len(out.split()) == (SCRIPTS / "sharing.py").read_text().count("\n@case\n")
+
+
 def test_a_system_with_no_memfd_timerfd_or_abstract_sockets(start):
     program = start("portable.py", path=[SCRIPTS / "no_extras"])
     out, errors = program.communicate()

@@ -1,0 +1,153 @@
+"""A script's code, sent to a process that may run the same script, with globals of its own.
+
+What a `def` or `class` statement of the script has named travels by that name, and the receiver
+uses its own, after checking that it is the same code. In a job, the script's other functions travel
+by value without their globals, so no call works on a copy of a global. Any other trusted peer may
+run another program. What it lacks brings copies of its globals, and so may not assign to them.
+"""
+
+import dis
+import functools
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType
+from typing import Any
+
+from aiotensor._codec.namespace import (
+    CACHED,
+    MAIN,
+    codes_in,
+    is_scripts,
+    look_up,
+    namespace,
+    reduce_cached,
+    with_receivers_globals,
+)
+
+
+def in_job(value: Any, reduced: Any) -> Any:
+    """The `reducer` of a rank's codecs."""
+    if not callable(value) or (isinstance(value, type) and value.__module__ not in MAIN):
+        return reduced
+    if (place := _place_of(value)) is not None:
+        return _own, (*place, _fingerprint(value))
+    if is_scripts(value) and reduced is not NotImplemented:
+        return with_receivers_globals(reduced)
+    if type(value) is CACHED and value.__module__ in MAIN:
+        return reduce_cached(value)
+    return reduced
+
+
+def to_any_peer(value: Any, reduced: Any) -> Any:
+    """What a codec with no `reducer` does."""
+    if reduced is NotImplemented or not is_scripts(value):
+        return reduced
+    make, args, state, _, _, fill = reduced
+    own = (*place, _fingerprint(value)) if (place := _place_of(value)) else None
+    return _own_or_copy, (own, make, args), (fill, state), None, None, _fill_copy
+
+
+def _own_or_copy(own: tuple[str, int, bytes] | None, make: Any, args: tuple[Any, ...]) -> Any:
+    with suppress(LookupError):
+        if own is not None:
+            return _own(*own)
+    function = make(*args)
+    function.__globals__["__name__"] = "<sent>"  # They are not this process's script's.
+    for step in (s for code in codes_in(function.__code__) for s in dis.get_instructions(code)):
+        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            raise RuntimeError(
+                f"{function.__code__.co_qualname} assigns to the global {step.argval!r}, which is "
+                "only a copy here: define the function in the receiver, or use a remote object"
+            )
+    return function
+
+
+def _fill_copy(function: FunctionType, state: tuple[Any, Any]) -> None:
+    if function.__globals__ is not namespace():
+        fill, rest = state
+        fill(function, rest)
+
+
+def _layers(value: Any) -> list[Any]:
+    """`value`, and then what its decorators hold, whether or not they use `functools.wraps`."""
+    layers = [value]
+    for layer in layers:
+        inside = []
+        if isinstance(layer, type):
+            continue
+        if "__wrapped__" in getattr(layer, "__dict__", ()):
+            inside = [layer.__wrapped__]
+        elif isinstance(layer, staticmethod | classmethod):
+            inside = [layer.__func__]
+        elif isinstance(layer, functools.partial):
+            inside = [layer.func, *layer.args]
+        elif isinstance(layer, FunctionType):
+            for cell in layer.__closure__ or ():
+                with suppress(ValueError):  # It is empty.
+                    inside.append(cell.cell_contents)
+        elif type(layer).__module__ in MAIN:
+            inside = list(getattr(layer, "__dict__", {}).values())
+        layers += [f for f in inside if callable(f) and not any(f is seen for seen in layers)]
+    return layers
+
+
+def _place_of(value: Any) -> tuple[str, int] | None:
+    """The name of the statement that made `value`, and which of its layers that is."""
+    for layer in _layers(value):
+        if is_scripts(layer) or (isinstance(layer, type) and layer.__module__ in MAIN):
+            name = layer.__qualname__
+            if "<" not in name and (named := look_up(name)) is not None:
+                for depth, other in enumerate(_layers(named)):
+                    if other is value:
+                        return name, depth
+    if isinstance(value, type):  # Made by a call, such as `namedtuple`, under another name.
+        names = [name for name, other in namespace().copy().items() if other is value]
+        return (names[0], 0) if names and "<" not in value.__qualname__ else None
+    return None
+
+
+def _fingerprint(value: Any) -> bytes:
+    """Equal for the same code, whatever its place in the file and the values around it."""
+    return hashlib.sha256(b"".join(map(_digest, _codes(value)))).digest()[:8]
+
+
+def _codes(value: Any) -> Iterator[CodeType]:
+    for layer in _layers(value):
+        if is_scripts(layer):
+            yield layer.__code__
+        elif isinstance(layer, type):
+            for cls in layer.__mro__:
+                members = vars(cls) if cls.__module__ in MAIN else {}
+                for name in sorted(members):
+                    member = members[name]
+                    member = member.fget if isinstance(member, property) else member
+                    if hasattr(type(member), "__get__"):
+                        yield from (f.__code__ for f in _layers(member) if is_scripts(f))
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(code: CodeType) -> bytes:
+    # A class's body holds its line number from Python 3.13, and a set's order differs by process.
+    constants = [
+        _digest(c) if type(c) is CodeType else sorted(map(repr, c)) if type(c) is frozenset else c
+        for c in code.co_consts
+        if "__firstlineno__" not in code.co_names or c != code.co_firstlineno
+    ]
+    parts = code.co_code, constants, code.co_names, code.co_varnames, code.co_exceptiontable
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _own(name: str, depth: int, fingerprint: bytes) -> Any:
+    if (named := look_up(name)) is None:
+        raise LookupError(
+            f"the script of the rank that receives {name!r} has not defined it: "
+            "define it on every rank, before join"
+        )
+    layers = _layers(named)
+    if depth >= len(layers) or _fingerprint(layers[depth]) != fingerprint:
+        raise LookupError(
+            f"the script of the rank that receives {name!r} defines it differently: "
+            "use one definition on every rank, or expose it there and call it by its name"
+        )
+    return layers[depth]

@@ -1,0 +1,468 @@
+"""Pickling one object without the objects that it holds, so that it can be updated in place.
+
+pickle takes an object apart in two steps, and so does this: the *shell* is the call that makes it,
+and the *contents* are what is then put in. New contents can be put into an object that exists. The
+objects inside either are only referred to. Memory is an object too, so views of it go on sharing.
+"""
+
+import builtins
+import enum
+import functools
+import gc
+import hashlib
+import importlib
+import io
+import pickle
+import pickletools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, pairwise
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
+
+from aiotensor._codec.arrays import is_cupy_array
+from aiotensor._codec.namespace import CACHED, is_scripts, namespace, reduce_cached
+from aiotensor._codec.registry import HANDLES
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = _SCALARS | {tuple, frozenset, CodeType}
+_IMMUTABLE = (ModuleType, enum.Enum, np.generic, np.dtype, torch.dtype, torch.Size)
+CONTAINERS: frozenset[type] = frozenset({list, dict, set})
+_SHELLS = {cls: pickle.dumps((cls, ()), 5) for cls in CONTAINERS}
+_CODE = (ModuleType, type, FunctionType)
+_FUNCTION_SLOTS = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__code__", "__defaults__", "__kwdefaults__"),
+)
+
+
+class Shallow(NamedTuple):
+    """An object, taken apart."""
+
+    shell: bytes
+    contents: bytes
+    leaves: list[Any]
+    """The tensors, arrays and handles in either, which the codec carries."""
+    shell_digest: bytes
+    digest: bytes
+
+
+Refer = Callable[[Any], int | None]
+"""The number that stands for an object, or None to pickle it here."""
+
+
+class _Leaf(NamedTuple):
+    value: Any
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Takes one object, or one value, apart."""
+
+    def __init__(self, refer: Refer) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self._refer = refer
+        self._inline: set[int] = set()
+        self._leaves: list[Any] = []
+        self._hash = hashlib.sha256()
+
+    def value(self, value: object) -> Shallow:
+        """A value, which may be just a reference, as contents with no shell."""
+        return Shallow(b"", self._dumps(value), self._leaves, b"", self._hash.digest())
+
+    def parts(self, reduced: tuple[Any, ...]) -> Shallow:
+        make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+        if type(state) is dict and setter is not _set_dict:
+            self._inline.add(id(state))
+        shell = self._dumps((make, args))
+        shell_digest = self._hash.digest()
+        items, pairs = (None if each is None else tuple(each) for each in (items, pairs))
+        contents = self._dumps((state, items, pairs, setter))
+        return Shallow(shell, contents, self._leaves, shell_digest, self._hash.digest())
+
+    def reduce(self, obj: Any) -> tuple[Any, ...]:
+        """What `__reduce__` gives, for any object."""
+        reduced = self.reducer_override(obj)
+        if reduced is NotImplemented:
+            by_type = self.dispatch_table.get(type(obj))
+            reduced = by_type(obj) if by_type else obj.__reduce_ex__(5)
+        if isinstance(reduced, str):  # It is pickled by name.
+            self._inline.add(id(obj))
+            return _same, (obj,)
+        return reduced  # type: ignore[no-any-return]
+
+    def _dumps(self, value: object) -> bytes:
+        self._file.seek(0)
+        self._file.truncate()
+        self.clear_memo()
+        self.dump(value)
+        self._hash.update(data := self._file.getvalue())
+        return data
+
+    def persistent_id(self, obj: Any) -> int | None:
+        cls = type(obj)
+        if cls in _PLAIN or id(obj) in self._inline or issubclass(cls, _IMMUTABLE):
+            return None
+        if cls is _Leaf or cls in HANDLES:
+            self._leaves.append(obj.value if cls is _Leaf else obj)
+            self._hash.update(_bytes_to_hash(obj.value) if cls is _Leaf else b"%d" % id(obj))
+            return -len(self._leaves)
+        if cls is BuiltinFunctionType and isinstance(obj.__self__, ModuleType | type | None):
+            return None
+        if (cls is FunctionType or issubclass(cls, type)) and _is_importable(obj):
+            return None
+        return self._refer(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if is_plain(cls):
+            make, args, state = obj.__reduce_ex__(5)[:3]
+            if type(state) is tuple or not hasattr(obj, "__dict__"):  # It has slots.
+                return make, args, state
+            return make, args, vars(obj), None, None, _set_dict  # `vars(obj)` may be shared.
+        if cls is CellType:
+            with suppress(ValueError):
+                return _cell, (), (obj.cell_contents,), None, None, _fill_cell
+            return _cell, (), (), None, None, _fill_cell
+        if is_scripts(obj):
+            slots = tuple((name, getattr(obj, name)) for name in _FUNCTION_SLOTS)
+            state = slots, tuple(obj.__annotations__.items()), tuple(vars(obj).items())
+            return _function, (obj.__code__, obj.__closure__), state, None, None, _fill_function
+        if cls is CACHED and not _is_importable(obj):
+            return reduce_cached(obj)
+        if issubclass(cls, ModuleType) and cls is not ModuleType:
+            return importlib.import_module, (obj.__name__,)
+        if cls is UntypedStorage:
+            data = bytes_of(obj)
+            return _storage, (_Leaf(data[:0]),), _Leaf(data), None, None, _fill_storage
+        if issubclass(cls, Tensor):
+            return _reduce_tensor(obj)
+        if cls is np.ndarray and obj.dtype.kind in "biufcmMSU" and not obj.dtype.metadata:
+            return _reduce_array(obj)
+        if is_cupy_array(obj):
+            return _same, (_Leaf(obj),)
+        return super().reducer_override(obj)
+
+
+def is_plain(cls: Any) -> bool:
+    """Whether an instance is just its attributes, or is a named tuple."""
+    if not (cls.__new__ is object.__new__ or (issubclass(cls, tuple) and hasattr(cls, "_fields"))):
+        return False
+    stock = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    stock = stock and cls.__getstate__ is object.__getstate__ and not hasattr(cls, "__setstate__")
+    return stock and cls.__module__ != "builtins" and cls not in Pickler.dispatch_table
+
+
+def take_apart(obj: Any, refer: Refer) -> Shallow:
+    if (cls := type(obj)) in CONTAINERS:
+        items = _items(obj)
+        if _SCALARS.issuperset(map(type, items)):  # Most data is, and this is many times as fast.
+            data = pickle.dumps(items, 5)
+            return Shallow(_SHELLS[cls], data, [], b"", hashlib.sha256(data).digest())
+        return Pickler(refer).value(items)._replace(shell=_SHELLS[cls])
+    pickler = Pickler(refer)
+    reduced = pickler.reduce(obj)
+    return pickler.parts(reduced[:2] if isinstance(obj, type) else reduced)
+
+
+def pack(container: Any, refer: Refer, members: list[Any]) -> Shallow:
+    """`take_apart`, but with `members` in the contents: what `refer` has left in them."""
+    pickler = Pickler(lambda obj: None if obj is members else refer(obj))
+    return pickler.value((_items(container), members))._replace(shell=_SHELLS[type(container)])
+
+
+def _items(container: Any) -> tuple[Any, ...]:
+    return (*container, *container.values()) if type(container) is dict else tuple(container)
+
+
+def load(data: bytes, leaves: list[Any], find: Callable[[int], Any]) -> Any:
+    """A shell or contents, where `find` gives the object that a number stands for."""
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.leaves, unpickler.find = leaves, find
+    return unpickler.load()
+
+
+def references(data: bytes, numbers: set[Any]) -> None:
+    """Add the numbers that a shell or contents refers to."""
+    steps = pickletools.genops(data)
+    numbers.update(a[1] for a, b in pairwise(steps) if b[0].name == "BINPERSID")
+
+
+class _Unpickler(pickle.Unpickler):
+    leaves: list[Any]
+    find: Callable[[int], Any]
+
+    def persistent_load(self, number: int) -> Any:
+        return self.leaves[~number] if number < 0 else self.find(number)
+
+
+def fill(obj: Any, shell: bytes, contents: Any, *, again: bool) -> None:
+    """Put in contents as pickle would. With `again`, they replace those that `obj` has."""
+    if shell in _SHELLS.values():
+        if type(obj) is list:
+            obj[:] = contents
+            return
+        obj.clear()
+        half = len(contents) // 2
+        obj.update(contents if type(obj) is set else zip(contents, contents[half:], strict=False))
+        return
+    state, items, pairs, setter = contents
+    if again and (items is not None or pairs is not None):
+        obj.clear()
+    if again and setter is None:
+        for name in _attributes((*Pickler(id).reduce(obj), None)[2]).keys() - _attributes(state):
+            with suppress(AttributeError, TypeError):
+                object.__delattr__(obj, name)
+    for item in items or ():
+        obj.append(item)
+    for key, item in pairs or ():
+        obj[key] = item
+    if state is None:
+        pass
+    elif setter is not None:
+        setter(obj, state)
+    elif hasattr(obj, "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        attributes, slots = state if type(state) is tuple else (state, {})
+        if attributes:
+            vars(obj).update(attributes)
+        for name, value in slots.items():
+            setattr(obj, name, value)
+
+
+def _attributes(state: object) -> dict[str, Any]:
+    """The attributes in the state of an instance, if it has the usual form."""
+    dicts = state if type(state) is tuple and len(state) == 2 else (state,)
+    return {key: value for each in dicts if type(each) is dict for key, value in each.items()}
+
+
+def held_by(obj: object) -> Callable[[object], bool]:
+    """Tells what `obj` holds, however deep, from what `__reduce__` makes anew at each call."""
+    if type(obj) in CONTAINERS or type(obj) is CellType:
+        return _always
+    start = [obj]
+    if isinstance(obj, np.ndarray):  # The garbage collector doesn't see into these.
+        start += [obj.base, *(obj.flat if obj.dtype == object else ())]
+    elif isinstance(obj, Tensor) and not is_lazy(obj) and _is_dense(obj):
+        start += [obj._base, obj.untyped_storage()]
+    seen = {id(each): each for each in start}
+    if isinstance(obj, FunctionType):
+        seen |= {id(each): each for each in (obj.__globals__, obj.__builtins__)}  # type: ignore[attr-defined]
+
+    def levels() -> Iterator[bool]:
+        level = [obj, *(each for each in start[1:] if not issubclass(type(each), _CODE))]
+        while level:
+            found = {id(each): each for each in gc.get_referents(*level) if id(each) not in seen}
+            seen.update(found)
+            level = [each for each in found.values() if not issubclass(type(each), _CODE)]
+            yield True
+
+    deeper = levels()
+
+    def holds(other: object) -> bool:
+        if isinstance(other, FunctionType | type):
+            return True
+        return any(id(other) in seen for _ in chain([True], deeper))
+
+    return holds
+
+
+def _always(_: object) -> bool:
+    return True
+
+
+def _is_importable(obj: Any) -> bool:
+    module: Any = getattr(obj, "__module__", None)
+    found: Any = sys.modules.get(module) if module != "__main__" else None
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
+    if found is obj and not cloudpickle.list_registry_pickle_by_value():
+        return True
+    if module == "builtins":  # Such as the type of a function, which cloudpickle has names for.
+        return True
+    if module == "__main__" or type(obj) is CACHED:
+        return found is obj
+    return cloudpickle.Pickler(io.BytesIO()).reducer_override(obj) is NotImplemented
+
+
+# Memory, and views of it
+
+
+def bytes_of(memory: Any) -> Tensor:
+    """All of a storage, or of a contiguous array."""
+    if isinstance(memory, np.ndarray):
+        return torch.from_numpy(_array_bytes(memory))
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+
+
+def _array_bytes(array: Any) -> Any:
+    return array.reshape(-1, order="A").view(np.uint8)
+
+
+def is_memory(obj: object) -> bool:
+    return type(obj) is UntypedStorage or type(obj) is np.ndarray
+
+
+def span(obj: Any) -> range | None:
+    """The addresses of an array or storage that may share them with one of the other kind."""
+    if (
+        type(obj) is np.ndarray
+        and obj.flags.forc
+        and _owner(obj) is obj
+        and not obj.dtype.hasobject
+    ):
+        return range(obj.ctypes.data, obj.ctypes.data + obj.nbytes)
+    if type(obj) is UntypedStorage and obj.device.type == "cpu" and not obj.resizable():
+        return range(obj.data_ptr(), obj.data_ptr() + obj.nbytes())
+    return None
+
+
+def reduce_alias(obj: Any, memory: Any, offset: int) -> tuple[Any, ...]:
+    """For an array or a storage that lies `offset` bytes into `memory`."""
+    if type(obj) is UntypedStorage:
+        return _storage_in, (memory, offset, obj.nbytes())
+    return _array_in, (memory, offset, obj.shape, obj.strides, obj.dtype, obj.flags.writeable)
+
+
+def _owner(array: Any) -> Any:
+    base = array.base
+    return base if type(base) is np.ndarray and base.flags.forc and array.size else array
+
+
+def _reduce_array(array: Any) -> tuple[Any, ...]:
+    if (owner := _owner(array)) is not array:
+        return reduce_alias(array, owner, array.ctypes.data - owner.ctypes.data)
+    order = "F" if array.flags.fnc else "C"
+    state = _Leaf(array), array.flags.writeable
+    return np.empty, (array.shape, array.dtype, order), state, None, None, _fill_array
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its elements are just what its storage holds."""
+    cls: Any = type(tensor)
+    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        return False
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return not (special or tensor.is_neg() or tensor.is_conj())
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    cls: Any = type(tensor)
+    if cls.__reduce_ex__ not in (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__):
+        return NotImplemented
+    if not _is_dense(tensor):
+        return _same, (_Leaf(tensor),)
+    place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    if tensor.is_leaf:
+        view = tensor.untyped_storage(), tensor.dtype, *place
+        state = view, tensor.requires_grad, tuple(vars(tensor).items())
+        return _tensor, (cls,), state, None, None, _fill_tensor
+    base = tensor._base
+    if base is not None and base.is_leaf and base.dtype is tensor.dtype:
+        return _view_with_grad, (base, *place)
+    return _same, (_Leaf(tensor),)
+
+
+def _bytes_to_hash(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return _array_bytes(leaf if leaf.flags.forc else leaf.copy())
+    if is_cupy_array(leaf):
+        return pickle.dumps(leaf)
+    if _is_dense(leaf) and leaf.dtype is torch.uint8 and leaf.is_contiguous():
+        # Not `numpy()`, after which a storage can never be resized.
+        return np.from_dlpack(leaf.cpu()) if leaf.numel() else b""
+    file = io.BytesIO()
+    torch.save(leaf.detach(), file, pickle_module=cloudpickle)
+    return file.getvalue()
+
+
+# What shells and contents call
+
+
+def _same(obj: object) -> object:
+    return obj
+
+
+def _set_dict(obj: object, attributes: dict[str, Any]) -> None:
+    object.__setattr__(obj, "__dict__", attributes)
+
+
+def _cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]
+    else:
+        del cell.cell_contents
+
+
+def _function(code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    namespace().setdefault(
+        "__builtins__", vars(builtins)
+    )  # As `exec` does; torch.compile reads it.
+    return FunctionType(code, namespace(), closure=closure)
+
+
+def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:
+    slots, annotations, attributes = state
+    for name, value in slots:
+        setattr(function, name, value)
+    function.__annotations__, function.__dict__ = dict(annotations), dict(attributes)
+
+
+def _storage(like: Tensor) -> UntypedStorage:
+    return like.new_empty(0).untyped_storage()
+
+
+def _fill_storage(storage: UntypedStorage, data: Tensor) -> None:
+    if storage.nbytes() != data.numel():
+        storage.resize_(data.numel())
+    # Handlers may have other streams than this thread's, before the write and after it.
+    synchronize = functools.partial(torch.get_device_module(data.device).synchronize, data.device)
+    synchronize()
+    bytes_of(storage).copy_(data)
+    synchronize()
+
+
+def _storage_in(memory: Any, offset: int, nbytes: int) -> UntypedStorage:
+    return torch.from_numpy(_array_bytes(memory)[offset : offset + nbytes]).untyped_storage()
+
+
+def _array_in(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any, writes: bool) -> Any:
+    data = _array_bytes(memory) if type(memory) is np.ndarray else bytes_of(memory).numpy()
+    array = np.ndarray(shape, dtype, data, offset, strides)
+    array.flags.writeable &= writes
+    return array
+
+
+def _fill_array(array: Any, state: tuple[Any, bool]) -> None:
+    array.flags.writeable = True
+    array[...], array.flags.writeable = state
+
+
+def _tensor(cls: type[Tensor]) -> Tensor:
+    return Tensor._make_subclass(cls, torch.empty(0))
+
+
+def _fill_tensor(tensor: Tensor, state: tuple[Any, bool, Any]) -> None:
+    (storage, dtype, shape, strides, offset), requires_grad, attributes = state
+    tensor.requires_grad = False
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.data = empty.set_(storage, offset, shape, strides)
+    tensor.requires_grad = requires_grad
+    tensor.__dict__ = dict(attributes)
+
+
+def _view_with_grad(base: Tensor, *place: Any) -> Tensor:
+    with torch.enable_grad():
+        return base.as_strided(*place)
