@@ -1,13 +1,40 @@
-"""Any accelerator, through `torch.accelerator`."""
+"""Any accelerator, through `torch.accelerator`.
+
+Setting a device makes its context. To go back to a device that has none, torch only notes it as
+the thread's target, and leaves the driver where it was. So torch's current device need not be the
+driver's, and each call here that reaches the driver first sets its own device: see `_on`.
+"""
 
 import ctypes
 import gc
-from typing import Any
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 from aiotensor._device.base import Backend, Event, Placement, Stream
 from aiotensor._errors import DeviceError
+
+T = TypeVar("T")
+
+_C: Any = torch._C
+_RELAYS = 32
+"""As many streams as CUDA can give hardware queues of their own."""
+
+
+class CaptureError(RuntimeError):
+    """An event was asked of a stream that is being captured, which is no fault of the device."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(
+            "this stream is being captured into a CUDA graph, so its work does not run and can't "
+            "be awaited: await after the graph's replay()"
+        )
 
 
 def stream_key(stream: torch.Stream) -> Stream:
@@ -38,6 +65,67 @@ class AcceleratorBackend(Backend):
         self._module: Any = torch.get_device_module(device_type)
         self._objects: dict[Stream, Any] = {}
         self._broken = False
+        self._orphaned = False
+        """Whether this is a forked child whose parent had used the devices."""
+        self._lock = threading.RLock()
+        self._relays: dict[int, deque[tuple[Stream, Event]]] = {}
+        """By device, oldest first: the streams that wait for users' events, and their ends."""
+        self._probes: dict[int, Any] = {}
+        self._active: tuple[int, ...] = ()
+        self._inactive: Sequence[int] | None = None
+        self._enter_device: Callable[[int], int] = _C._accelerator_exchangeDevice
+        # It makes no context. Neither does `_cuda_maybeExchangeDevice`, but that one keeps an
+        # earlier target in force when it is given the driver's device.
+        self._restore_device: Callable[[int], object] = _C._accelerator_maybeExchangeDevice
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        """A forked child can't use its parent's devices."""
+        self._active, self._inactive = (), None
+        self._lock = threading.RLock()
+
+    def _on(self, device: int, call: Callable[..., T], *args: Any) -> T:
+        """Make a call to the driver with `device` current."""
+        try:
+            outer = self._enter_device(device)
+            try:
+                return call(*args)
+            finally:
+                if outer != device:
+                    self._restore_device(outer)
+        except CaptureError:
+            raise
+        except RuntimeError as error:
+            raise self.fault(device, error) from error
+
+    def active_devices(self) -> Sequence[int]:
+        # A context lasts, so only the devices that had none are asked again.
+        inactive = self._inactive
+        if inactive is None and not self._in_use():
+            return ()
+        if inactive is None or (inactive and any(map(self._has_context, inactive))):
+            devices = range(self.device_count())
+            with self._lock:  # A thread with an older answer must not store it last.
+                self._active = tuple(filter(self._has_context, devices))
+                self._inactive = [device for device in devices if device not in self._active]
+        return self._active
+
+    def _in_use(self) -> bool:
+        return self.placement() is not None
+
+    def _has_context(self, device: int) -> bool:
+        """Only CUDA and ROCm have a context for each device."""
+        return self.type != "cuda" or _C._cuda_hasPrimaryContext(device)
+
+    def _active_device(self) -> int:
+        """The current device, unless that has no context and another has."""
+        device, active = self.current_device(), self.active_devices()
+        return device if device in active or not active else active[0]
+
+    def on_active_device(self) -> AbstractContextManager[object]:
+        if not self.active_devices():
+            return nullcontext()
+        return torch.accelerator.device_index(self._active_device())
 
     def device_count(self) -> int:
         return int(self._module.device_count())
@@ -53,18 +141,29 @@ class AcceleratorBackend(Backend):
             return
         # Each device's default stream has id 0.
         device, streams = placement or (0, tuple((0, index, kind) for _, index, kind in now[1]))
-        for wanted, current in zip(streams, now[1], strict=True):
-            if wanted != current:
-                self._set_stream(wanted)
-                self._became_current(wanted)
-        if device != self.current_device():
-            self._set_device(device)
+        self._change(device, streams, now[1])
 
-    def _set_stream(self, stream: Stream) -> None:
+    def prepare_place(self, now: Placement, placement: Placement) -> Callable[[], None]:
+        if now is None or placement is None:
+            return super().prepare_place(now, placement)
+        changed = [stream for stream in placement[1] if stream not in now[1]]
+        return partial(self._change, placement[0], changed, ())
+
+    def _change(self, device: int, streams: Sequence[Stream], current: Sequence[Stream]) -> None:
+        if self._orphaned:
+            return
+        for stream in streams:
+            if stream not in current:
+                self._set_stream(*stream)  # This sets its device too, which has a context.
+                if stream in self._trunks:
+                    self._became_current(stream)
+        if device != self._get_device():
+            self._restore_device(device)
+
+    def _set_stream(self, *stream: Any) -> None:
         torch.accelerator.set_stream(self.public_stream(stream))
 
-    def _set_device(self, device: int) -> None:
-        torch.accelerator.set_device_index(device)
+    _get_device = staticmethod(torch.accelerator.current_device_index)
 
     def current_device(self) -> int:
         return torch.accelerator.current_device_index()
@@ -73,6 +172,9 @@ class AcceleratorBackend(Backend):
         return stream_key(torch.accelerator.current_stream(device))
 
     def new_stream(self, device: int) -> Stream:
+        return self._on(device, self._make_stream, device)
+
+    def _make_stream(self, device: int) -> Stream:
         # torch deals its streams round-robin by priority. These are not the ones that users and
         # graph captures are dealt by default.
         return stream_key(torch.Stream(self.device(device), priority=-1))
@@ -86,30 +188,22 @@ class AcceleratorBackend(Backend):
         return known
 
     def record(self, stream: Stream) -> Event:
+        return self._on(stream[1], self._record, stream)
+
+    def _record(self, stream: Stream) -> Event:
         event = self._module.Event()
-        try:
-            event.record(self.public_stream(stream))
-        except RuntimeError as error:
-            raise self.fault(stream[1], error) from error
+        event.record(self.public_stream(stream))
         return event
 
     def query(self, event: Event) -> bool:
-        try:
-            return bool(event.query())
-        except RuntimeError as error:
-            raise self.fault(event.device.index, error) from error
+        return bool(self._on(event.device.index, event.query))
 
     def synchronize(self, event: Event) -> None:
-        try:
-            event.synchronize()
-        except RuntimeError as error:
-            raise self.fault(event.device.index, error) from error
+        with self.polling():
+            self._on(event.device.index, event.synchronize)
 
     def wait(self, stream: Stream, event: Event) -> None:
-        try:
-            event.wait(self.public_stream(stream))
-        except RuntimeError as error:
-            raise self.fault(stream[1], error) from error
+        self._on(stream[1], event.wait, self.public_stream(stream))
 
     def adopt(self, signal: Any) -> tuple[int, Event]:
         if isinstance(signal, torch.Stream):
@@ -118,21 +212,54 @@ class AcceleratorBackend(Backend):
             return signal.device_index, self.record(stream_key(signal))
         if not self._handle_of(signal):
             raise ValueError(f"{signal!r} was never recorded: call its record() first")
-        return signal.device.index, signal
+        return self._relay(signal.device.index, lambda on: signal.wait(self.public_stream(on)))
+
+    def _relay(self, device: int, wait: Callable[[Stream], object]) -> tuple[int, Event]:
+        """An event of ours for a user's, which may be recorded again for other work.
+
+        A stream's wait is for the record that was the latest then. The stream is an idle one, so
+        that no event is held up by another, unless `_RELAYS` of them are pending.
+        """
+        relays = self._relays.setdefault(device, deque())
+        with self._lock, self.polling():
+            idle = (relay for relay in relays if self.query(relay[1]))
+            relay = relays[0] if len(relays) >= _RELAYS else next(idle, None)
+            if relay is not None:
+                relays.remove(relay)
+            stream = self.new_stream(device) if relay is None else relay[0]
+            self._on(device, wait, stream)
+            relays.append((stream, event := self.record(stream)))
+        return device, event
 
     def _handle_of(self, event: Any) -> int:
         """The driver's handle of one of torch's events, which is 0 until it is recorded."""
         return int(event.event_id)
 
+    def check(self) -> None:
+        for device in self.active_devices():
+            if (error := self._probe(device)) is not None:
+                raise self.fault(device, error) from error
+
+    def _probe(self, device: int) -> RuntimeError | None:
+        """A fault fails every later call to its device. This stream is never being captured."""
+        try:
+            with self.polling():
+                if device not in self._probes:
+                    self._probes[device] = self.public_stream(self._make_stream(device))
+                self._probes[device].query()
+        except RuntimeError as error:
+            return None if "out of memory" in str(error) else error
+        return None
+
     def fault(self, device: int, cause: BaseException) -> DeviceError:
-        """The error for work that a fault on `device` has lost."""
-        if not self._broken:
-            try:
-                self.public_stream(self.current_stream(device)).query()
-            except RuntimeError:
+        """The error for work that a failed call to `device` has lost."""
+        reason = str(cause).partition("\n")[0]
+        if not self._has_context(device) or self._probe(device) is None:
+            return DeviceError(f"{self.type}:{device} refused a call ({reason})")
+        with self._lock:
+            if not self._broken:
                 self._broken = True
                 _never_free_tensors()
-        reason = str(cause).partition("\n")[0]
         return DeviceError(
             f"{self.type}:{device} faulted ({reason}); restart the process to use it"
         )

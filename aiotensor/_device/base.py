@@ -1,9 +1,15 @@
-"""The interface that every device backend implements, and the backend for no device."""
+"""The interface that every device backend implements, and the backend for no device.
+
+A device costs a process a context, about 500 MiB, from the first call that reaches it, and every
+thread starts on device 0. So a method touches only the devices that its arguments name, whichever
+is current, and code that names none asks `active_devices`.
+"""
 
 import builtins
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import cycle
 from typing import Any, NoReturn, TypeAlias
 
@@ -12,7 +18,10 @@ import torch
 from aiotensor._errors import DeviceError
 
 Stream: TypeAlias = tuple[int, int, int]
-"""A stream as torch names it inside: its id, its device's index, its device's type."""
+"""A stream as torch names it inside: its id, its device's index, its device's type.
+
+The type is negative for a stream that is not torch's.
+"""
 
 Placement: TypeAlias = tuple[int, tuple[Stream, ...]] | None
 """The current device and each device's current stream. None: no device is in use yet."""
@@ -72,8 +81,21 @@ class Backend(ABC):
         """How many devices there are. Creates no device context."""
 
     def active_devices(self) -> Sequence[int]:
-        """The devices on which this process may have work."""
+        """The devices on which this process has a context, and so may have work."""
         return range(self.device_count())
+
+    def on_active_device(self) -> AbstractContextManager[object]:
+        """For calls into torch that name no device, and would make a context on the current one.
+
+        The current device stays so if it is active, or if none is.
+        """
+        return nullcontext()
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `DeviceError` if an active device has faulted.
+
+        It waits for nothing, makes no context, and leaves any graph capture intact.
+        """
 
     @abstractmethod
     def placement(self) -> Placement:
@@ -82,6 +104,14 @@ class Backend(ABC):
     @abstractmethod
     def place(self, placement: Placement) -> None:
         """Make `placement` current on this thread. None means device 0 and default streams."""
+
+    def prepare_place(self, now: Placement, placement: Placement) -> Callable[[], None]:
+        """`place`, for many uses on a thread that is known to be at `now`."""
+        return partial(self.place, placement)
+
+    def prepare_test(self, placement: Placement) -> Callable[[], bool]:
+        """Whether the thread is at `placement`, for use at every step of a task."""
+        return lambda: self.placement() == placement
 
     def with_streams(self, around: Placement, device: int, streams: Iterable[Stream]) -> Placement:
         """`around`, with `device` and each of `streams` current."""
@@ -154,6 +184,11 @@ class Backend(ABC):
         """The streams on which this thread's work on `arrays` is enqueued."""
         return [self.current_stream(device)]
 
+    def all_working_streams(self) -> Sequence[Stream]:
+        """`working_streams` of every device, for a value that is not known yet."""
+        placement = self.placement()
+        return placement[1] if placement else ()
+
     # Events
 
     @abstractmethod
@@ -185,7 +220,7 @@ class Backend(ABC):
     """The classes of users' events and streams."""
 
     def adopt(self, signal: Any) -> tuple[int, Event]:
-        """The device and an event for one of `signal_types`."""
+        """The device and an event for the work that one of `signal_types` stands for now."""
         raise NotImplementedError
 
     # Memory
@@ -207,8 +242,13 @@ class Backend(ABC):
         return torch.empty_like(tensor, device=self.device(device))
 
     def pinned(self, nbytes: int) -> torch.Tensor:
-        """Flat uint8 page-locked host memory. A size not seen before may block for a while."""
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        """Flat uint8 page-locked host memory. A size not seen before may block for a while.
+
+        Locking takes a context, so the memory is pageable while no device is active.
+        """
+        lock = bool(self.active_devices())
+        with self.on_active_device():
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=lock)
 
     def copy_bytes(
         self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
@@ -225,9 +265,9 @@ class Backend(ABC):
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether a copy to or from this host tensor may still be under way."""
         return (
-            self.placement() is not None
-            and tensor.is_cpu
+            tensor.is_cpu
             and tensor.layout is torch.strided
+            and bool(self.active_devices())
             and tensor.is_pinned()
         )
 

@@ -2,37 +2,34 @@
 
 import ctypes
 import functools
-import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from aiotensor._device.accelerator import AcceleratorBackend
+from aiotensor._device.accelerator import AcceleratorBackend, CaptureError, stream_key
 from aiotensor._device.base import Event, Placement, Stream
 
 _C: Any = torch._C
 _PRIVATE = (
+    "_construct_storage_from_data_pointer",
     "_cuda_exchangeDevice",
+    "_cuda_getCurrentRawStream",
     "_cuda_getCurrentStream",
     "_cuda_getDevice",
     "_cuda_hasPrimaryContext",
-    "_cuda_maybeExchangeDevice",
     "_cuda_setStream",
 )
-_RELAXED = 2
-
-CAPTURING = (
-    "this stream is being captured into a CUDA graph, so its work does not run and can't be "
-    "awaited: await after the graph's replay()"
-)
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 @functools.cache
-def _exchange_capture_mode() -> Any:
+def driver() -> Any:
+    """CUDA's driver library. Loading it starts nothing, and no call of it makes a context."""
     # PyDLL keeps the GIL: getting it back from a busy thread would take milliseconds.
-    return ctypes.PyDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    return ctypes.PyDLL("libcuda.so.1")
 
 
 class RelaxedCapture:
@@ -42,10 +39,10 @@ class RelaxedCapture:
 
     def __enter__(self) -> None:
         self._mode = ctypes.byref(ctypes.c_int(_RELAXED))
-        _exchange_capture_mode()(self._mode)
+        driver().cuThreadExchangeStreamCaptureMode(self._mode)
 
     def __exit__(self, *exc_info: object) -> None:
-        _exchange_capture_mode()(self._mode)
+        driver().cuThreadExchangeStreamCaptureMode(self._mode)
 
 
 class CudaBackend(AcceleratorBackend):
@@ -62,71 +59,84 @@ class CudaBackend(AcceleratorBackend):
                 f"aiotensor does not support torch {torch.__version__}, which lacks "
                 f"torch._C.{missing[0]}: install a torch from 2.9 to 2.14"
             )
-        self._count = 0
-        """The number of devices, once CUDA is in use."""
-        os.register_at_fork(after_in_child=self._forget)
+        self._devices: tuple[int, ...] = ()
+        """Every device's index, once CUDA is in use."""
+        self._handles: dict[Stream, int] = {}
+        self._enter_device = _C._cuda_exchangeDevice
+        self._get_device = _C._cuda_getDevice
+        self._set_stream = _C._cuda_setStream  # type: ignore[method-assign]
+        self._has_context = _C._cuda_hasPrimaryContext  # type: ignore[method-assign]
 
     def _start(self) -> None:
         torch.cuda.init()
-        self._count = torch.cuda.device_count()
+        self._devices = tuple(range(torch.cuda.device_count()))
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._orphaned |= bool(self._devices)
+        self._devices = ()
 
     def device_count(self) -> int:
-        return self._count or torch.cuda.device_count()
-
-    def active_devices(self) -> Sequence[int]:
-        if self._count == 1:
-            return (0,)
-        return [index for index in range(self._count) if _C._cuda_hasPrimaryContext(index)]
+        return len(self._devices) or torch.cuda.device_count()
 
     def placement(self) -> Placement:
-        if self._count == 1:
-            return 0, (_C._cuda_getCurrentStream(0),)
-        if self._count:
-            return _C._cuda_getDevice(), tuple(map(_C._cuda_getCurrentStream, range(self._count)))
+        if self._devices:
+            return _C._cuda_getDevice(), tuple(map(_C._cuda_getCurrentStream, self._devices))
         if torch.cuda._initialized and torch.cuda.is_initialized():
             self._start()
             return self.placement()
         return None
 
-    def place(self, placement: Placement) -> None:
-        if self._count == 1 and placement is not None:
-            stream = placement[1][0]
-            if stream != _C._cuda_getCurrentStream(0):
-                _C._cuda_setStream(*stream)
-                if stream in self._trunks:
-                    self._became_current(stream)
-            return
-        super().place(placement)
+    def prepare_test(self, placement: Placement) -> Callable[[], bool]:
+        if placement is None or self._orphaned:
+            return lambda: not torch.cuda._initialized or self.placement() == placement
+        # A handle is read in half the time that a stream's name is.
+        get_handle, get_device = _C._cuda_getCurrentRawStream, _C._cuda_getDevice
+        device, streams = placement
+        handles = [(stream[1], self._handle(stream)) for stream in streams]
 
-    def _set_stream(self, stream: Stream) -> None:
-        _C._cuda_setStream(*stream)
+        def is_placed() -> bool:
+            for index, handle in handles:
+                if get_handle(index) != handle:
+                    return False
+            return not self._orphaned and device == get_device()
 
-    def _set_device(self, device: int) -> None:
-        # Unlike `set_device`, this creates no context on a device that has none.
-        _C._cuda_maybeExchangeDevice(device)
+        return is_placed
 
-    def _forget(self) -> None:
-        """A forked child can't use its parent's CUDA."""
-        self._count = 0
+    def _handle(self, stream: Stream) -> int:
+        handle = self._handles.get(stream)
+        if handle is None:
+            handle = self._handles[stream] = int(self.public_stream(stream).cuda_stream)
+        return handle
 
     def current_device(self) -> int:
-        if not self._count:
+        if not self._devices:
             self._start()
-        return 0 if self._count == 1 else int(_C._cuda_getDevice())
+        device: int = _C._cuda_getDevice()
+        return device
 
     def current_stream(self, device: int) -> Stream:
-        if not self._count:
+        if not self._devices:
             self._start()
         stream: Stream = _C._cuda_getCurrentStream(device)
         return stream
 
+    def _make_stream(self, device: int, flags: int = _NON_BLOCKING) -> Stream:
+        """torch would deal out one of 32, and so at last one that already has another job."""
+        handle = ctypes.c_void_p()
+        with torch.accelerator.device_index(device), self.polling():
+            torch.cuda.mem_get_info(device)  # On a new thread, this gives the driver its context.
+            create = ctypes.CDLL("libcuda.so.1").cuStreamCreate  # It may block, so not `driver()`.
+            torch.cuda.check_error(create(ctypes.byref(handle), flags))
+            return stream_key(torch.cuda.ExternalStream(handle.value, device))
+
     def polling(self) -> AbstractContextManager[object]:
         return RelaxedCapture()
 
-    def record(self, stream: Stream) -> Event:
-        if stream[0] and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(CAPTURING)
-        return super().record(stream)
+    def _record(self, stream: Stream) -> Event:
+        if stream == self.current_stream(stream[1]) and torch.cuda.is_current_stream_capturing():
+            raise CaptureError
+        return super()._record(stream)
 
     def _handle_of(self, event: Any) -> int:
         return int(event.cuda_event if isinstance(event, torch.cuda.Event) else event.event_id)
@@ -139,3 +149,12 @@ class CudaBackend(AcceleratorBackend):
         if isinstance(array, torch.Tensor) and array.is_cuda:
             return array.get_device()
         return None
+
+    def keep(self, array: Any, stream: Stream) -> None:
+        try:
+            array.record_stream(self.public_stream(stream))
+        except RuntimeError as error:
+            # cudaMallocAsync's allocator refuses memory that isn't its own. The default one
+            # passes over it.
+            if "ptr not found" not in str(error):
+                raise

@@ -1,23 +1,45 @@
-"""CUDA through CuPy: pooled raw events, streams of our own, CuPy's arrays and shared memory."""
+"""CUDA through CuPy: pooled raw events, CuPy's streams and arrays, and shared memory."""
 
-import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
 import torch
 from cupy.cuda import runtime
 
-from aiotensor._device import cupy_ipc
-from aiotensor._device.accelerator import stream_key
+from aiotensor._device import cupy_ipc, cupy_state
+from aiotensor._device.accelerator import CaptureError
 from aiotensor._device.base import Event, Stream
-from aiotensor._device.cuda import CAPTURING, CudaBackend
-from aiotensor._errors import DeviceError
+from aiotensor._device.cuda import CudaBackend, driver
+from aiotensor._device.cupy_streams import CupyStreams
 
 _C: Any = torch._C
-_NOT_READY = 600
+_NOT_READY = 600  # cudaErrorNotReady
+_BLOCKING_CAPTURE = 906  # cudaErrorStreamCaptureImplicit
+
+
+@functools.cache
+def _has_driver() -> bool:
+    try:
+        driver()
+    except OSError:
+        return False
+    return True
+
+
+def _any_context() -> bool:
+    """Whether any library has made a context. Asking torch would start the driver."""
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    for device in itertools.count():
+        failed = driver().cuDevicePrimaryCtxGetState(
+            device, ctypes.byref(flags), ctypes.byref(active)
+        )
+        if failed or active.value:  # It fails before the driver starts, and past the last device.
+            break
+    return not failed
 
 
 class _Event:
@@ -50,79 +72,75 @@ class CupyBackend(CudaBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._handles: dict[Stream, int] = {}
         self._free_events: dict[int, list[int]] = {}
-        self._cupy_streams: weakref.WeakValueDictionary[Stream, Any] = weakref.WeakValueDictionary()
-        self._watched: set[tuple[int, Stream]] = set()
-        self._freed: deque[tuple[Event, object]] = deque()
+        self._cupy_streams = CupyStreams(self)
+        self._blocking_streams: dict[int, int] = {}
+
+    def _in_use(self) -> bool:
+        if not self._devices and _has_driver() and _any_context() and not _C._cuda_isInBadFork():
+            self._start()  # CuPy has work there, which torch knows nothing of.
+        return super()._in_use()
 
     def _handle(self, stream: Stream) -> int:
         handle = self._handles.get(stream)
-        if handle is None:
-            handle = self._handles[stream] = int(self.public_stream(stream).cuda_stream)
+        if handle is not None:
+            return handle
+        return self._cupy_streams.handle(stream) if stream[2] < 0 else super()._handle(stream)
+
+    def _usable_handle(self, stream: Stream, recording: bool) -> int:
+        """The handle on which to record or wait for `stream`. Its device must be current.
+
+        While a blocking stream is captured, any use of the default stream ruins the capture.
+        Another blocking stream then stands in: CUDA orders it both ways with the default one.
+        """
+        handle = self._handle(stream)
+        try:
+            if (recording or not handle) and runtime.streamIsCapturing(handle):
+                raise CaptureError
+        except runtime.CUDARuntimeError as error:
+            if error.status != _BLOCKING_CAPTURE:
+                raise
+            device = stream[1]
+            if device not in self._blocking_streams:
+                self._blocking_streams[device] = self._handle(self._make_stream(device, flags=0))
+            return self._blocking_streams[device]
         return handle
 
-    def _on(self, device: int, call: Callable[..., Any], *args: Any) -> Any:
-        """Handle 0 names the current device's default stream, and new things belong to it too."""
-        previous = _C._cuda_exchangeDevice(device)
-        try:
-            return call(*args)
-        except runtime.CUDARuntimeError as error:
-            raise self.fault(device, error) from error
-        finally:
-            _C._cuda_maybeExchangeDevice(previous)
-
-    def new_stream(self, device: int) -> Stream:
-        self.current_device()
-        handle = self._on(device, runtime.streamCreateWithFlags, runtime.streamNonBlocking)
-        return stream_key(torch.cuda.ExternalStream(handle, device))
-
     def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
-        streams = [
-            _C._cuda_getCurrentStream(device) if self._count else self.current_stream(device)
-        ]
+        stream = _C._cuda_getCurrentStream(device) if self._devices else self.current_stream(device)
         theirs = cupy.cuda.get_current_stream(device)
         if theirs.ptr or (arrays and cupy.ndarray in map(type, arrays)):
-            stream = self._name_of(theirs, device)
-            if theirs.ptr != self._handle(streams[0]):
-                self._cupy_streams[stream] = theirs
-                streams.append(stream)
-        return streams
+            other = self._cupy_streams.name(theirs, device)
+            if self._handle(other) != self._handle(stream):
+                return [stream, other]
+        return [stream]
 
-    def _name_of(self, cupy_stream: Any, device: int) -> Stream:
-        if not cupy_stream.ptr:
-            return stream_key(torch.cuda.default_stream(device))
-        return stream_key(torch.cuda.ExternalStream(cupy_stream.ptr, device))
+    def all_working_streams(self) -> Sequence[Stream]:
+        streams = super().all_working_streams()
+        state = cupy_state.read(False) if streams else None
+        if state is None:
+            return streams
+        return [*streams, *map(self._cupy_streams.name, state.streams, self._devices)]
 
-    def record(self, stream: Stream, on_its_device: bool = False) -> Event:
-        device = stream[1]
-        if self._count != 1 and not on_its_device:
-            return self._on(device, self.record, stream, True)
+    def _record(self, stream: Stream) -> Event:
+        handle, device = self._usable_handle(stream, True), stream[1]
+        pool = self._free_events.get(device) or self._free_events.setdefault(device, [])
         try:
-            handle, pool = self._handles[stream], self._free_events[device]
-        except KeyError:
-            handle, pool = self._handle(stream), self._free_events.setdefault(device, [])
-        try:
-            if handle and runtime.streamIsCapturing(handle):
-                raise RuntimeError(CAPTURING)
-            try:
-                raw = pool.pop()
-            except IndexError:
-                raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
-            event = _Event(raw, device, pool)
-            runtime.eventRecord(raw, handle)
-        except runtime.CUDARuntimeError as error:
-            raise self.fault(device, error) from error
+            raw = pool.pop()
+        except IndexError:
+            raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        event = _Event(raw, device, pool)
+        runtime.eventRecord(raw, handle)
         return event
 
     def query(self, event: Event) -> bool:
-        status = runtime.eventQuery(event.handle)
+        status = self._on(event.device, runtime.eventQuery, event.handle)
         if status == _NOT_READY:
             return False
         if status:
             raise self.fault(event.device, runtime.CUDARuntimeError(status))
-        if self._freed:
-            self._release_freed()
+        if self._cupy_streams.freed:
+            self._cupy_streams.release_freed()
         return True
 
     def synchronize(self, event: Event) -> None:
@@ -130,29 +148,20 @@ class CupyBackend(CudaBackend):
             self._on(event.device, runtime.eventSynchronize, event.handle)
 
     def wait(self, stream: Stream, event: Event) -> None:
-        handle = self._handle(stream)
-        if self._count != 1:
-            self._on(stream[1], runtime.streamWaitEvent, handle, event.handle)
-            return
-        try:
-            runtime.streamWaitEvent(handle, event.handle)
-        except runtime.CUDARuntimeError as error:
-            raise self.fault(0, error) from error
+        self._on(stream[1], self._wait, stream, event.handle)
+
+    def _wait(self, stream: Stream, event: int) -> None:
+        runtime.streamWaitEvent(self._usable_handle(stream, False), event)
 
     def adopt(self, signal: Any) -> tuple[int, Event]:
-        device = self.current_device()
+        # CuPy notes no device for an event, but a stream of any device can wait for it.
         if isinstance(signal, cupy.cuda.Event):
-            handle = signal.ptr
-        elif isinstance(signal, cupy.cuda.Stream | cupy.cuda.ExternalStream):
-            device = device if signal.device_id < 0 else signal.device_id
-            return device, self.record(self._name_of(signal, device))
-        else:
-            device, event = super().adopt(signal)
-            if event is not signal:
-                return device, event
-            handle = self._handle_of(signal)
-        # The handle is the user's: its "pool" only keeps its owner alive.
-        return device, _Event(handle, device, [signal])
+            return self._relay(self._active_device(), lambda on: self._wait(on, signal.ptr))
+        if isinstance(signal, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+            current = self.current_device()
+            device = current if signal.device_id < 0 else signal.device_id
+            return device, self.record(self._cupy_streams.name(signal, device))
+        return super().adopt(signal)
 
     def device_of(self, array: Any) -> int | None:
         if isinstance(array, torch.Tensor):
@@ -160,51 +169,28 @@ class CupyBackend(CudaBackend):
         return int(array.device.id) if isinstance(array, cupy.ndarray) and array.size else None
 
     def keep(self, array: Any, stream: Stream) -> None:
-        if not isinstance(array, torch.Tensor):
-            self._keep_cupy(array if array.base is None else array.base, stream)
-        elif not (stream[0] and self._cupy_streams and stream in self._cupy_streams):
-            # torch would use a stream of CuPy's when the tensor is freed, which may be too late.
-            array.record_stream(self.public_stream(stream))
-
-    def _keep_cupy(self, array: Any, stream: Stream) -> None:
-        """CuPy's pool has no `record_stream`, so the memory is held past the array's death."""
-        key = (id(array), stream)
-        if key not in self._watched:
-            self._watched.add(key)
-            owner = self._cupy_streams.get(stream)
-            weakref.finalize(array, self._array_freed, key, array.data, owner).atexit = False
-
-    def _array_freed(self, key: tuple[int, Stream], memory: object, stream_owner: object) -> None:
-        self._watched.discard(key)
-        with suppress(DeviceError), self.polling():
-            self._freed.append((self.record(key[1]), memory))
-            self._release_freed()
-
-    def _release_freed(self) -> None:
-        with suppress(IndexError):
-            while True:
-                entry = self._freed.popleft()
-                if runtime.eventQuery(entry[0].handle) == _NOT_READY:
-                    self._freed.appendleft(entry)
-                    return
+        if stream[2] >= 0 and isinstance(array, torch.Tensor):
+            super().keep(array, stream)
+        else:
+            self._cupy_streams.keep(array, stream)
 
     def copy_bytes(
         self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
     ) -> None:
-        if self._count != 1:  # torch orders a copy between devices with the streams of both.
-            super().copy_bytes(target, at, source, start, stop, on)
-            return
         into, of = target.data_ptr() + at, source.data_ptr() + start
-        handle = self._handle(on)
-        try:
-            runtime.memcpyAsync(into, of, stop - start, runtime.memcpyDefault, handle)
-        except runtime.CUDARuntimeError as error:
-            raise self.fault(0, error) from error
+        self._on(
+            on[1],
+            runtime.memcpyAsync,
+            into,
+            of,
+            stop - start,
+            runtime.memcpyDefault,
+            self._handle(on),
+        )
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         self.current_device()
         return cupy_ipc.share(nbytes, device)
 
     def attach(self, handle: bytes) -> torch.Tensor:
-        self.current_device()
-        return cupy_ipc.attach(handle)
+        return cupy_ipc.attach(handle, self.active_devices() or [self.current_device()])

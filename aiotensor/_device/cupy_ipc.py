@@ -9,44 +9,40 @@ import secrets
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from cupy.cuda import runtime
 
 from aiotensor._device.cuda import RelaxedCapture
 
+_C: Any = torch._C
 _HANDLE = struct.Struct("<16sQ32s64s")  # our name for the memory, size, PCI bus id, CUDA's handle
 
-_own: "weakref.WeakValueDictionary[bytes, _Memory]" = weakref.WeakValueDictionary()
+_own: weakref.WeakValueDictionary[bytes, torch.UntypedStorage] = weakref.WeakValueDictionary()
 """CUDA refuses to open a handle in the process that made it."""
 
 
 @contextmanager
 def _calling(device: int) -> Iterator[None]:
     try:
-        with torch.cuda.device(device), RelaxedCapture():
+        with torch.accelerator.device_index(device), RelaxedCapture():
             yield
     except runtime.CUDARuntimeError as error:
         raise OSError(f"CUDA IPC is not available: {error}") from error
 
 
-class _Memory:
-    """Lives as long as a tensor's storage refers to it."""
+def _storage(pointer: int, nbytes: int, device: int, free: Callable[[int], None]) -> Any:
+    """The memory as `device`'s, wherever it lies: `as_tensor` might copy it there instead."""
+    storage = _C._construct_storage_from_data_pointer(pointer, torch.device("cuda", device), nbytes)
+    weakref.finalize(storage, _free_later, os.getpid(), free, pointer, device).atexit = False
+    return storage
 
-    def __init__(self, pointer: int, nbytes: int, device: int, free: Callable[[int], None]) -> None:
-        self.device = device
-        self.__cuda_array_interface__ = {
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": (pointer, False),
-            "version": 2,
-        }
-        weakref.finalize(self, _free_later, os.getpid(), free, pointer, device).atexit = False
 
-    def tensor(self) -> torch.Tensor:
-        return torch.as_tensor(self, device=torch.device("cuda", self.device))
+def _tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _free_later(pid: int, free: Callable[[int], None], pointer: int, device: int) -> None:
@@ -66,20 +62,25 @@ def share(nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
     name = secrets.token_bytes(16)
     with _calling(device):
         pointer = runtime.malloc(nbytes)
-        memory = _own[name] = _Memory(pointer, nbytes, device, runtime.free)
+        storage = _own[name] = _storage(pointer, nbytes, device, runtime.free)
         bus = runtime.deviceGetPCIBusId(device).encode()
-        return memory.tensor(), _HANDLE.pack(name, nbytes, bus, runtime.ipcGetMemHandle(pointer))
+        return _tensor(storage), _HANDLE.pack(name, nbytes, bus, runtime.ipcGetMemHandle(pointer))
 
 
-def attach(handle: bytes) -> torch.Tensor:
-    """See `Backend.attach`."""
+def attach(handle: bytes, active: Sequence[int]) -> torch.Tensor:
+    """See `Backend.attach`. `active` are the devices on which this process has a context.
+
+    Memory of any other device is mapped into the first of them, by peer access. Where there is no
+    such access, CUDA refuses.
+    """
     if len(handle) != _HANDLE.size:
         raise OSError("not a handle of shared CUDA memory")
     name, nbytes, bus, theirs = _HANDLE.unpack(handle)
-    if (memory := _own.get(name)) is not None:
-        return memory.tensor()
-    with _calling(torch.cuda.current_device()):
-        device = runtime.deviceGetByPCIBusId(bus.rstrip(b"\0").decode(errors="replace"))
+    if (storage := _own.get(name)) is not None:
+        return _tensor(storage)
+    with _calling(active[0]):
+        buses = {runtime.deviceGetPCIBusId(device).encode(): device for device in active}
+    device = buses.get(bus.rstrip(b"\0"), active[0])
     with _calling(device):
-        pointer = runtime.ipcOpenMemHandle(theirs)
-        return _Memory(pointer, nbytes, device, runtime.ipcCloseMemHandle).tensor()
+        pointer = runtime.ipcOpenMemHandle(theirs)  # CuPy asks for lazy peer access.
+        return _tensor(_storage(pointer, nbytes, device, runtime.ipcCloseMemHandle))

@@ -13,6 +13,9 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
+
+from aiotensor._device.base import Placement
 from aiotensor._errors import AiotensorError
 
 
@@ -23,7 +26,8 @@ class CupyState(NamedTuple):
     stream_stack_devices: tuple[int, ...] = ()
     device_stack: tuple[int, ...] = ()
     device: int = 0
-    """The current device, until torch uses CUDA: from then on it is part of the placement."""
+    """The current device, inside `with Device` or until torch uses CUDA. Otherwise the placement
+    tells."""
 
 
 _DEFAULT = CupyState()
@@ -54,7 +58,7 @@ class _Access:
         streams = self._stream_lists() if "tls" in stream_holders else None
         devices = self._device_list() if "_device_stack" in device_holders else None
         movable = devices is not None or len(streams or ()) > 1
-        device = self.cuda.runtime.getDevice() if with_device and movable else 0
+        device = self.device() if devices or (with_device and movable) else 0
         if streams and (_lists.stream_stack_devices or streams != _lists.defaults):
             stacks = tuple(map(tuple, _lists.stream_stacks))
             stack_devices = tuple(_lists.stream_stack_devices)
@@ -65,6 +69,12 @@ class _Access:
         live += [stream_holders] if streams is None else [streams, _lists.stream_stack_devices]
         _lists.witness = live, [each.copy() for each in live], movable
         return None
+
+    def device(self) -> int:
+        try:
+            return int(self.cuda.runtime.getDevice())
+        except self.cuda.runtime.CUDARuntimeError:  # A forked child can't use its parent's CUDA.
+            return 0
 
     def write(self, state: CupyState) -> None:
         lists = _lists
@@ -172,10 +182,17 @@ def read(with_device: bool) -> CupyState | None:
     return _access.read(with_device)
 
 
-def write(source: CupyState | None, target: CupyState | None, with_device: bool) -> None:
-    """Take this thread from `source` to `target`. Both came from `read`, on any thread."""
+def write(source: CupyState | None, target: CupyState | None, placement: Placement) -> None:
+    """Take this thread from `source` to `target`. Both came from `read`, on any thread.
+
+    CuPy's device is the driver's, which torch's `placement` moves only to a device that has a
+    context. So to leave `with Device` makes that context, as the end of the block would.
+    """
     assert _access is not None
     source, target = source or _DEFAULT, target or _DEFAULT
     _access.write(target)
-    if with_device and (source.device or target.device):
+    if placement is not None and not target.device_stack:
+        if source.device_stack and source.device != placement[0]:
+            torch.cuda.set_device(placement[0])
+    elif (source.device or target.device) and _access.device() != target.device:
         _access.cuda.runtime.setDevice(target.device)

@@ -12,7 +12,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._device.base import Stream
-from aiotensor._device.simulated_ledger import Access, Block, Clock, here, merge
+from aiotensor._device.simulated_ledger import Access, Block, Clock, describe, here, merge
 from aiotensor._device.simulated_streams import SimulatedStream, SimulatedStreams
 from aiotensor._device.simulated_tensor import SimulatedTensor, home, plain
 
@@ -71,6 +71,7 @@ class SimulatedDevices(SimulatedStreams):
 
     def fault(self, device: int = 0) -> None:
         """Break `device` for good, as a device-side assert does."""
+        self._touch(device)
         self._faulted.add(device)
 
     # The backend
@@ -79,7 +80,15 @@ class SimulatedDevices(SimulatedStreams):
         return array.device.index if isinstance(array, SimulatedTensor) else None
 
     def keep(self, array: Any, stream: Stream) -> None:
+        self._touch(stream[1])  # torch records an event there when the memory is freed.
         self._block(array).kept_for.add(stream)
+
+    def copy_bytes(
+        self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
+    ) -> None:
+        if on[1] not in (self.device_of(target), self.device_of(source)):
+            raise ValueError(f"neither end of the copy is on the device of {describe(on)}")
+        super().copy_bytes(target, at, source, start, stop, on)
 
     def empty(self, nbytes: int, device: int) -> torch.Tensor:
         return self.empty_like(torch.empty(nbytes, dtype=torch.uint8, device="meta"), device)
@@ -117,6 +126,7 @@ class SimulatedDevices(SimulatedStreams):
 
     def allocated(self, tensor: torch.Tensor, device: int) -> None:
         """Take the memory of `tensor` as a new block of `device`."""
+        self._touch(device)
         storage, block = tensor.untyped_storage(), Block(device, self.current_stream(device))
         for freed, place, kept_until in self._returned.pop(self.current_stream(device), ()):
             self._reuse(freed, place, kept_until)

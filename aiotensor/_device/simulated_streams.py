@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from aiotensor._device.base import Backend, Event, Placement, Stream
-from aiotensor._device.simulated_ledger import Clock, Queue, merge
+from aiotensor._device.simulated_ledger import Clock, Queue, here, merge
 from aiotensor._errors import DeviceError
 
 _KIND = 20  # torch's number for the "privateuseone" device type
@@ -67,19 +67,34 @@ class SimulatedStreams(Backend):
         self._seen_by_host: Clock = {}
         self._found_pending = 0
         self._faulted: set[int] = set()
+        self.contexts: dict[int, str] = {}
+        """The devices that have been touched, each with the line that first did so."""
 
     def device_count(self) -> int:
         return len(self._default[1])
 
     def active_devices(self) -> list[int]:
-        return sorted({self.current_device(), *(key[1] for key in list(self._queues))})
+        # With none yet, `ready()` is still pending, so that a test needs no tensor to see a wait.
+        return sorted(self.contexts) or [self.current_device()]
+
+    def check(self) -> None:
+        self._check(*self.contexts)
+
+    def _touch(self, device: int) -> None:
+        if device not in self.contexts:
+            if not 0 <= device < self.device_count():
+                raise ValueError(f"there is no simulated device {device}")
+            self.contexts[device] = here()
 
     def placement(self) -> tuple[int, tuple[Stream, ...]]:
         return getattr(self._thread, "placement", self._default)
 
     def place(self, placement: Placement) -> None:
         before = self.placement()
-        self._thread.placement = placement = placement or self._default
+        placement = placement or self._default
+        if [stream[1] for stream in placement[1]] != list(range(self.device_count())):
+            raise ValueError(f"a stream is current on a device that is not its own: {placement}")
+        self._thread.placement = placement
         for stream in set(placement[1]).difference(before[1]):
             self._became_current(stream)
 
@@ -90,6 +105,7 @@ class SimulatedStreams(Backend):
         return self.placement()[1][device]
 
     def new_stream(self, device: int) -> Stream:
+        self._touch(device)
         return (next(self._ids), device, _KIND)
 
     def public_stream(self, stream: Stream) -> SimulatedStream:
@@ -128,6 +144,7 @@ class SimulatedStreams(Backend):
             raise DeviceError(f"{self.device(device)} faulted (a simulated fault)")
 
     def _step(self, stream: Stream) -> Queue:
+        self._touch(stream[1])
         self._check(stream[1])
         queue = self._queues[stream]
         merge(queue.clock, self._seen_by_host)

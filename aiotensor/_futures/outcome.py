@@ -38,12 +38,8 @@ class Outcome:
         backend = _device.backend
         events = self.events if wait else NOTHING
         devices: Collection[int] = self.arrays
-        if events and backend.device_count() == 1:
-            devices = (0,)
-        elif events:
-            devices = {backend.current_device(), *devices}
-            for source in events:
-                devices.add(source[1])
+        if events:
+            devices = self._devices(backend.current_device())
         for device in devices:
             arrays = self.arrays.get(device, ())
             for stream in backend.working_streams(device, arrays):
@@ -52,6 +48,15 @@ class Outcome:
                         backend.wait(stream, events[source])
                 for array in arrays:
                     backend.keep(array, stream)
+
+    def _devices(self, current: int) -> set[int]:
+        """Those with the value's memory or work, and `current` if it has a context."""
+        devices = {*self.arrays}
+        for stream in self.events:
+            devices.add(stream[1])
+        if current not in devices and current in _device.backend.active_devices():
+            devices.add(current)
+        return devices
 
     def side_placement(self, around: Placement) -> Placement:
         """Where a callback runs: on the device of *set*, and pooled streams where there is work.
@@ -62,13 +67,9 @@ class Outcome:
         if origin is None and not self.events:
             return None
         backend = _device.backend
-        if origin is not None and backend.device_count() == 1:
-            return 0, (backend.side_stream(0),)
         device = origin[0] if origin is not None else next(iter(self.events))[1]
-        devices = {device, *self.arrays, *[stream[1] for stream in self.events]}
-        if device not in backend.active_devices():
-            devices.remove(device)
-        return backend.with_streams(around or origin, device, map(backend.side_stream, devices))
+        sides = map(backend.side_stream, self._devices(device))
+        return backend.with_streams(around or origin, device, sides)
 
     def extended(self, streams: Iterable[Stream]) -> "Outcome":
         """This outcome, and what is now enqueued on `streams`."""
@@ -117,13 +118,14 @@ def capture_outcome(value: Any, covers_stream: bool, allowed: Sequence[int] | No
                     f"the value has a tensor on {backend.device(device)}, "
                     f"but the future was declared for {declared or 'no device'}"
                 )
-    placement = backend.placement()
     devices: Collection[int] = arrays
-    if covers_stream and placement is not None:
-        if on_host or not arrays:
-            devices = backend.active_devices()
-        elif placement[0] not in arrays and placement[0] in backend.active_devices():
-            devices = (placement[0], *arrays)
+    if covers_stream and (on_host or not arrays):
+        devices = backend.active_devices()
+    placement = backend.placement()
+    if covers_stream and devices is arrays and placement is not None:
+        current = placement[0]
+        if current not in arrays and current in backend.active_devices():
+            devices = (current, *arrays)
     events = {}
     for device in devices:
         for stream in backend.working_streams(device, arrays.get(device, ())):

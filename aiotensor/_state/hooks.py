@@ -30,6 +30,7 @@ _CALLBACK_POSITIONS = {
     "call_later": 1,
     "add_reader": 1,
     "add_writer": 1,
+    "add_signal_handler": 1,
 }
 
 _hooked: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}

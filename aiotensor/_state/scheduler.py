@@ -2,7 +2,8 @@
 
 Between callbacks the thread is in the loop's own state, *home*. A task whose state differs is
 *away*: each of its steps is a round trip from home. Other tasks need no record. After every
-callback, one test tells whether it left the thread as it found it.
+callback, one test tells whether it left the thread as it found it. uvloop calls protocol methods
+itself, so the modes are also tested before each callback.
 """
 
 import asyncio
@@ -29,14 +30,17 @@ _modules = sys.modules
 class _Stay:
     """A state in which callbacks run, with the way there from home and the way back."""
 
-    __slots__ = ("enter", "host_only", "leave", "plain", "sighting", "state", "task", "values")
+    __slots__ = ("backend", "enter", "is_placed", "leave", "objects", "sighting", "state", "task")
 
     task: weakref.ref[Task]
 
     def __init__(self, state: State, trip: Trip = ((), ())) -> None:
         self.state = state
-        self.plain, self.values = state.modes.plain, state.modes.values
-        self.host_only = type(state.backend) is HostBackend
+        self.backend = backend = state.backend
+        self.objects = None if state.modes.plain else state.modes.values
+        """The modes, if they hold objects, which the fingerprint doesn't tell apart."""
+        host_only = type(backend) is HostBackend
+        self.is_placed = None if host_only else backend.prepare_test(state.placement)
         self.sighting = sighting_of(state.modes)
         self.enter, self.leave = trip
 
@@ -60,32 +64,41 @@ class Scheduler:
 
     def run(self, callback: Any, args: tuple[Any, ...]) -> None:
         """Run one of the loop's callbacks. The `__self__` of a task's step is the task."""
+        stay = home = self._home
+        sighting, first, second = home.sighting, self._first, self._second
+        if sighting.first != first or sighting.second != second:
+            self._settle(None, home)
+            stay = home = self._home
+            sighting = home.sighting
         if self._away and (away := self._away.get(id(getattr(callback, "__self__", None)))):
-            stay = away
+            stay, sighting = away, away.sighting
             try:
                 for move in away.enter:
                     move()
             except Exception as error:
                 self._report(error)  # The step still runs: otherwise the task would hang.
-        else:
-            away, stay = None, self._home
         try:
             callback(*args)
         finally:
             # This is `current() == stay.state`, spelled out because it runs at every step.
-            state, sighting = stay.state, stay.sighting
             if not (
-                sighting.first == self._first
-                and sighting.second == self._second
-                and (stay.plain or has_objects(stay.values))
-                and _device.backend is state.backend
-                and (stay.host_only or state.backend.placement() == state.placement)
-                and ("cupy" not in _modules or cupy_state.read(not state.placement) == state.cupy)
-            ) or (away and (callback.__self__.done() or not self.on)):
+                sighting.first == first
+                and sighting.second == second
+                and (stay.objects is None or has_objects(stay.objects))
+                and _device.backend is stay.backend
+                and (stay.is_placed is None or stay.is_placed())
+                and (
+                    "cupy" not in _modules
+                    or cupy_state.read(not stay.state.placement) == stay.state.cupy
+                )
+            ):
                 self._settle(getattr(callback, "__self__", None), stay)
-            elif away:
-                for move in away.leave:
-                    move()
+            elif stay is not home:
+                if callback.__self__.done() or not self.on:
+                    self._settle(callback.__self__, stay)
+                else:
+                    for move in stay.leave:
+                        move()
 
     def _settle(self, owner: object, stay: _Stay) -> None:
         """Go home after a callback that may have changed its state, or ended its task."""

@@ -123,13 +123,13 @@ def switch_devices(source: State, target: State) -> None:
             backend.place(None)
             _default_placement = (backend, backend.placement())
     if source.cupy or target.cupy:
-        cupy_state.write(source.cupy, target.cupy, new is None)
+        cupy_state.write(source.cupy, target.cupy, new)
 
 
 def device_move(source: State, target: State) -> Callable[[], None]:
     """`switch_devices`, prepared for many uses."""
     if source.backend is target.backend and target.placement and not (source.cupy or target.cupy):
-        return partial(target.backend.place, target.placement)
+        return target.backend.prepare_place(source.placement, target.placement)
     return partial(switch_devices, source, target)
 
 

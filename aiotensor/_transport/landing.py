@@ -1,6 +1,7 @@
 """Where received device tensors go, and the copies that take them there."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -23,12 +24,19 @@ class Landing:
         self._streams: dict[int, _device.Stream] = {}
 
     def device(self) -> int | None:
-        """The device's index, or None for host memory."""
+        """The index of the device for tensors that are arriving, or None for host memory."""
+        backend = _device.backend
         if self._chosen:
-            return self._index
-        if placement := self.placement or _device.backend.placement():
-            return placement[0]
-        return 0 if _device.backend.device_count() else None
+            index = self._index
+        elif placement := self.placement or backend.placement():
+            index = placement[0]
+        else:
+            index = 0 if backend.device_count() else None
+        if index is not None and index not in self._streams:
+            # This makes the device's context, without which their bytes get no pinned memory.
+            with suppress(DeviceError, RuntimeError):  # `copy_out` meets it again.
+                self._streams[index] = backend.copy_stream(index)
+        return index
 
     def copy_out(
         self,
