@@ -31,13 +31,16 @@ def forward(batch: torch.Tensor) -> torch.Tensor:
 @first.expose
 async def begin(image: torch.Tensor, then: at.Worker, top: int) -> dict[str, Any]:
     """The activations go straight to `then`, and stay on the GPU if there is one."""
-    return await at.rpc_call(then, "finish", await forward(image), top)
+    activations = await forward(image)
+    result = await at.rpc_call(then, "finish", activations, top)
+    return result | {"route": f"{activations.device} to {result['route']}"}
 
 
 @second.expose
 async def finish(activations: torch.Tensor, top: int) -> dict[str, Any]:
-    logits = await at.to(await forward(activations), "cpu")
-    return {"logits": logits, "classes": model.best(logits, top)}
+    computed = await forward(activations)
+    logits = await at.to(computed, "cpu")
+    return {"logits": logits, "classes": model.best(logits, top), "route": str(computed.device)}
 
 
 def spawn(workers: int, seeded: bool = False) -> list[AbstractAsyncContextManager[at.Pool]]:
@@ -57,13 +60,15 @@ async def compare(seeded: bool) -> None:
     starting = spawn(1, seeded)
     async with starting[0] as firsts, starting[1] as seconds:
         calls = (at.rpc_call(firsts, begin, image, seconds[0], 1) for image in images)
-        logits = torch.stack([result["logits"] for result in await asyncio.gather(*calls)])
+        results = await asyncio.gather(*calls)
+    logits = torch.stack([result["logits"] for result in results])
     expected = await whole
     # A GPU picks its kernels by batch size, and they round differently.
     error = (logits - expected).abs().max() / expected.abs().max()
     if not error < (1e-2 if resnet.DEVICE == "cuda" else 1e-4):
         raise SystemExit(f"The stages differ from the whole model by {error:.1e} of its range.")
     print(f"{len(images)} images through two stages on {resnet.DEVICE} match the whole model.")
+    print(f"They went from {results[0]['route']}.")
 
 
 if __name__ == "__main__":

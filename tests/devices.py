@@ -1,11 +1,17 @@
 """One way to drive the simulated and the real backends, so that one suite checks them all."""
 
+import importlib
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
+import aiotensor as at
 from aiotensor import _device
 from aiotensor.testing import SimulatedDevices
 
@@ -48,7 +54,7 @@ class Real:
         # the kernels that are running.
         self.hold()
         self.release()
-        backend.side_stream(0), backend.copy_stream(0)
+        backend.side_stream(0), backend.copy_stream(0), backend.check()
         with backend.branch(backend.current_stream(0)):
             pass
         for dtype in (torch.float32, torch.int64):
@@ -76,6 +82,33 @@ BACKENDS = [
 ]
 
 
+def real_backend(name):
+    if name == "cupy":
+        pytest.importorskip("cupy")
+        from aiotensor._device.cupy_backend import CupyBackend
+
+        return CupyBackend()
+    return _device.CudaBackend() if name == "torch.cuda" else _device.AcceleratorBackend("cuda")
+
+
+def in_fresh_process(fn, *args, **env):
+    """Run a test module's `async def` in a process that has not touched a device."""
+    call = f"from tests.devices import _main; _main({fn.__module__!r}, {fn.__name__!r}, {args!r})"
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-c", call],
+        cwd=Path(__file__).parents[1],
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr[-4000:]
+
+
+def _main(module, name, args):
+    at.run(getattr(importlib.import_module(module), name)(*args))
+
+
 @contextmanager
 def open_rig(name):
     if name == "simulated":
@@ -84,14 +117,8 @@ def open_rig(name):
         return
     if find_spec("cupy") is None:
         pytest.skip("these tests hold a stream with a CuPy kernel")
-    from aiotensor._device.cupy_backend import CupyBackend
-
     torch.cuda.init()
-    backend = {
-        "cupy": CupyBackend,
-        "torch.cuda": _device.CudaBackend,
-        "accelerator": lambda: _device.AcceleratorBackend("cuda"),
-    }[name]()
+    backend = real_backend(name)
     with _device.use_backend(backend):
         rig = Real(backend)
         try:

@@ -11,7 +11,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -117,15 +117,8 @@ class AcceleratorBackend(Backend):
         """Only CUDA and ROCm have a context for each device."""
         return self.type != "cuda" or _C._cuda_hasPrimaryContext(device)
 
-    def _active_device(self) -> int:
-        """The current device, unless that has no context and another has."""
-        device, active = self.current_device(), self.active_devices()
-        return device if device in active or not active else active[0]
-
-    def on_active_device(self) -> AbstractContextManager[object]:
-        if not self.active_devices():
-            return nullcontext()
-        return torch.accelerator.device_index(self._active_device())
+    def on_device(self, device: int) -> AbstractContextManager[object]:
+        return torch.accelerator.device_index(device)
 
     def device_count(self) -> int:
         return int(self._module.device_count())

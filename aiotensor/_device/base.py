@@ -84,12 +84,20 @@ class Backend(ABC):
         """The devices on which this process has a context, and so may have work."""
         return range(self.device_count())
 
+    def on_device(self, device: int) -> AbstractContextManager[object]:
+        """Make `device` current, which may make its context."""
+        return self.placed(self.current_stream(device))
+
     def on_active_device(self) -> AbstractContextManager[object]:
         """For calls into torch that name no device, and would make a context on the current one.
 
         The current device stays so if it is active, or if none is.
         """
-        return nullcontext()
+        return self.on_device(self._active_device()) if self.active_devices() else nullcontext()
+
+    def _active_device(self) -> int:
+        device, active = self.current_device(), self.active_devices()
+        return device if device in active or not active else active[0]
 
     def check(self) -> None:  # noqa: B027
         """Raise `DeviceError` if an active device has faulted.

@@ -124,7 +124,7 @@ class CudaBackend(AcceleratorBackend):
     def _make_stream(self, device: int, flags: int = _NON_BLOCKING) -> Stream:
         """torch would deal out one of 32, and so at last one that already has another job."""
         handle = ctypes.c_void_p()
-        with torch.accelerator.device_index(device), self.polling():
+        with self.on_device(device), self.polling():
             torch.cuda.mem_get_info(device)  # On a new thread, this gives the driver its context.
             create = ctypes.CDLL("libcuda.so.1").cuStreamCreate  # It may block, so not `driver()`.
             torch.cuda.check_error(create(ctypes.byref(handle), flags))

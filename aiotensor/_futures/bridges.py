@@ -6,9 +6,10 @@ import asyncio
 import concurrent.futures
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed
@@ -17,7 +18,7 @@ from aiotensor import _device
 from aiotensor._errors import DeviceError
 from aiotensor._futures.context import Context
 from aiotensor._futures.entry import on_loop
-from aiotensor._futures.outcome import capture_signal
+from aiotensor._futures.outcome import Outcome, capture_signal
 from aiotensor._futures.work import follow_work
 from aiotensor._state import State, capture, start_task
 
@@ -125,32 +126,74 @@ def _abandon(future: Future[Any], source: object, task: asyncio.Task[None]) -> N
         future.fail(error)
 
 
+class _Box:
+    """A finished value, which torch can't look into: it finds a value's tensors by pickling it."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+class _TorchFuture(torch.futures.Future[T]):
+    """torch takes a future's devices up front, and a callback makes a context on each of them.
+
+    So these are the devices that are active by then. torch would refuse a value on another.
+    """
+
+    def __init__(self) -> None:
+        self.covers = _device.backend.active_devices() if _device.backend.type == "cuda" else ()
+        super().__init__(devices=list(map(_device.backend.device, self.covers)))
+
+    def wait(self) -> T:
+        return self._open(super().wait())
+
+    def value(self) -> T:
+        return self._open(super().value())
+
+    def _open(self, value: Any) -> T:
+        if type(value) is _Box:
+            value.outcome.hand_over(wait=False)
+            value = value.outcome.value
+        return cast(T, value)
+
+
 def to_torch(future: Future[T]) -> torch.futures.Future[T]:
     """See `Future.to_torch`."""
     backend = _device.backend
-    known = future.outcome
-    aware = backend.type == "cuda" and (known is None or bool(known.arrays))
-    devices: Any = [backend.device(index) for index in range(backend.device_count() * aware)]
-    bridged: torch.futures.Future[T] = torch.futures.Future(devices=devices)
+    bridged: _TorchFuture[Any] = _TorchFuture()
+
+    def is_covered(outcome: Outcome) -> bool:
+        return all(device in bridged.covers for device in outcome.arrays)
 
     def when_done(_: object) -> None:
-        if future.cancelled():
-            bridged.set_exception(concurrent.futures.CancelledError())  # type: ignore[arg-type]
-        elif (error := future.exception()) is not None:
-            bridged.set_exception(error if isinstance(error, Exception) else RuntimeError(error))  # type: ignore[arg-type]
-        else:
-            bridged.set_result(future.result())
+        # torch sets the device that is current now, whenever it runs a callback.
+        with backend.on_active_device() if bridged.covers else nullcontext():
+            if future.cancelled():
+                bridged.set_exception(concurrent.futures.CancelledError())
+            elif (error := future.exception()) is not None:
+                bridged.set_exception(
+                    error if isinstance(error, Exception) else RuntimeError(error)
+                )
+            elif future.outcome is None or backend.type != "cuda" or is_covered(future.outcome):
+                bridged.set_result(future.result())
+            else:
+                bridged.set_result(_Box(future.outcome))
 
     def hand_on(_: object) -> None:
         outcome = future.outcome
         if future.done():
             when_done(future)
         elif (
-            aware and outcome is not None and type(outcome.value) is torch.Tensor and outcome.arrays
+            outcome
+            and type(outcome.value) is torch.Tensor
+            and outcome.arrays
+            and is_covered(outcome)
         ):
-            with Context(outcome.side_placement(None)):
+            with Context(outcome.side_placement(None)), backend.on_active_device():
                 outcome.hand_over(wait=True)
-                bridged.set_result(outcome.value)  # type: ignore[arg-type]
+                bridged.set_result(outcome.value)
         else:
             # torch's future covers only the tensors that it finds by pickling the value.
             future.add_done_callback(when_done)

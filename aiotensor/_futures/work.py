@@ -2,11 +2,13 @@
 
 Backends tell this in three ways. Gloo's collectives have a truthful future. Its point-to-point
 works and `reduce_scatter` have none, and finish only inside `wait`. NCCL's future is done from the
-start, and an aborted kernel ends like any other, so its works are polled and their verdict read.
+start, and an aborted kernel ends like any other, so its works are polled, and their verdict and
+their group are asked.
 """
 
 import asyncio
 import atexit
+import math
 import os
 import threading
 import time
@@ -24,6 +26,7 @@ from aiotensor import _device
 from aiotensor._device import HostBackend, Stream
 from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import on_loop
+from aiotensor._futures.nccl_groups import Owners
 from aiotensor._futures.poller import Poller
 from aiotensor._state import capture
 
@@ -35,10 +38,17 @@ Callback: TypeAlias = Callable[[Callable[[], Any]], object]
 
 _SPARE_THREADS = 8
 _NO_TAG = 2**31 - 1
-_TIMEOUT = 1  # c10d's WorkResult, in which 0 is success
+_TIMEOUT, _COMM_ERROR = 1, 2  # c10d's WorkResult, in which 0 is success
+_ENDED = -1  # Ours: see `Owners.ended_unwatched`.
+_CAUSES = {
+    _TIMEOUT: "a collective of this group timed out: a rank is dead, silent or never called it",
+    _ENDED: "a process group was aborted or destroyed before this collective was seen to end, so "
+    "its data may be incomplete: await collectives before you destroy a group",
+}
+_CUT_OFF = "a collective of this group met a communication error: a rank is dead or cut off"
 _SUSPECT = 0.1
 _VERDICT_WAIT = 0.5
-"""NCCL's watchdog looks every 0.1 s. With blocking waits there is none, and so no verdict."""
+"""A watchdog looks every 0.1 s. With blocking waits there is none, and so no verdict."""
 
 _idle: list[SimpleQueue[Callable[[], object]]] = []
 _awaited: set[object] = set()
@@ -114,7 +124,7 @@ def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:
 
     For a work that the host drives, that is left to `callback`.
     """
-    kernel = None if _device.backend.placement() is None else _LoneWork.of(work, [])
+    kernel = None if _device.backend.placement() is None else _LoneWork.of(work, None, [])
     if kernel is None:
         when_over(work, callback)
         return
@@ -134,23 +144,26 @@ def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:
 class DeviceWork:
     """A work that is a kernel on its backend's own stream."""
 
-    __slots__ = ("_callback", "_failures", "_verdict", "_work")
+    __slots__ = ("_callback", "_deadline", "_failures", "_owners", "_verdict", "_work")
 
-    def __init__(self, work: Any, verdict: Any, failures: list[int]) -> None:
+    def __init__(self, work: Any, verdict: Any, group: Any, failures: list[int]) -> None:
         self._work = work
         self._verdict = verdict
+        self._owners = Owners(group)
         self._failures = failures
+        self._deadline = time.monotonic() + self._owners.blocking_timeout()
 
     @classmethod
-    def of(cls, work: Any, failures: list[int]) -> "DeviceWork | None":
+    def of(cls, work: Any, group: Any, failures: list[int]) -> "DeviceWork | None":
         """None if the host drives `work`.
 
         A group's works share `failures`: after one has failed, the rest may end with no data.
         """
         try:
-            return cls(work, work.get_future_result(), failures)
+            verdict = work.get_future_result()
         except RuntimeError:
             return None
+        return cls(work, verdict, group, failures)
 
     def _failed(self) -> bool:
         if not self._failures and self._verdict.done() and (code := self._verdict.value()):
@@ -159,25 +172,45 @@ class DeviceWork:
 
     def is_over(self) -> bool:
         try:
-            return self._work.is_completed() or self._failed()
+            return self._work.is_completed() or self._failed() or self._is_overdue()
         except RuntimeError:  # The device has faulted, and `check` will say so.
             return True
 
+    def _is_overdue(self) -> bool:
+        if time.monotonic() < self._deadline:
+            return False
+        self._failures.append(_TIMEOUT)  # Before `check` aborts, which ends the works behind it.
+        return True
+
+    def _succeeded(self) -> bool:
+        """For a work that is over."""
+        if self._failed() or not self._work.is_completed():
+            return False
+        if self._owners.ended_unwatched():
+            self._failures.append(_ENDED)
+        elif self._owners.watchdog_has_failed() and not self._verdict.done():
+            self._failures.append(_COMM_ERROR)
+        return not self._failed()
+
+    def enforce_timeout(self) -> None:
+        """With blocking waits, block until the work is over: only `wait` then times it out."""
+        if self._deadline < math.inf:
+            with _device.backend.on_active_device():
+                self._work.wait()
+
     def check(self) -> None:
         """Raise why a work that is over has failed, if it has. Only then may this block."""
-        completed = self._work.is_completed()
-        if not self._failed():
-            self._work.wait()
-            return
-        if self._failures[0] == _TIMEOUT:
-            raise torch.distributed.DistBackendError(
-                "a collective of this group timed out: a rank is dead, silent or never called it"
-            )
-        if completed:
-            self._work.wait()  # It raises the cause, unless the watchdog has seen that first.
-        raise torch.distributed.DistBackendError(
-            "a collective of this group met a communication error: a rank is dead or cut off"
-        )
+        with _device.backend.on_active_device():
+            completed = self._work.is_completed()
+            if not completed and time.monotonic() >= self._deadline:
+                self.enforce_timeout()
+            if self._succeeded():
+                self._work.wait()
+                return
+            cause = self._failures[0]
+            if completed and cause not in _CAUSES:
+                self._work.wait()  # It raises the cause, unless the watchdog has seen that first.
+        raise torch.distributed.DistBackendError(_CAUSES.get(cause, _CUT_OFF))
 
     def watch(self, loop: asyncio.AbstractEventLoop, line: Stream, callback: Callback) -> None:
         """On the loop: call back with `check` once it is over. One line's works end in order."""
@@ -190,34 +223,47 @@ class DeviceWork:
         poller.watch(line, self, self)
 
     def _event_fired(self, fault: DeviceError | None) -> None:
-        if self._failed():
-            on_own_thread(partial(self._callback, self.check))
-        else:
-            with _device.backend.polling():
-                self._callback(self.check)
+        with _device.backend.polling():
+            try:
+                succeeded = self._succeeded()
+            except RuntimeError:
+                succeeded = False
+            if succeeded:
+                self._callback(self._work.wait)
+                return
+        on_own_thread(partial(self._callback, self.check))
 
 
 class _LoneWork(DeviceWork):
     """A work whose group is unknown, so that an earlier one's failure can't be.
 
-    Aborting for that failure ends this kernel too, a moment before the watchdog says so. A work
-    that has waited long, as one behind a stuck one does, gives the watchdog that moment.
+    Aborting for that failure ends this kernel too, a moment before the watchdog says so. So once
+    any group's watchdog has met a failure, the work waits for its own verdict. Where no group can
+    be asked, a work that has waited long, as one behind a stuck one does, gives it that moment.
     """
 
     __slots__ = ("_born", "_trusted_at")
 
-    def __init__(self, work: Any, verdict: Any, failures: list[int]) -> None:
-        super().__init__(work, verdict, failures)
+    def __init__(self, work: Any, verdict: Any, group: Any, failures: list[int]) -> None:
+        super().__init__(work, verdict, group, failures)
         self._born = time.monotonic()
         self._trusted_at: float | None = None
+
+    def _is_overdue(self) -> bool:
+        """The deadline is that of any group, so it is for `wait` to find the timeout."""
+        return time.monotonic() >= self._deadline
 
     def is_over(self) -> bool:
         if not super().is_over():
             return False
+        if self._verdict.done():
+            return True
+        if self._owners:
+            return not self._owners.watchdog_has_failed()
         now = time.monotonic()
         if self._trusted_at is None:
             self._trusted_at = now + _VERDICT_WAIT * (now - self._born >= _SUSPECT)
-        return self._verdict.done() or now >= self._trusted_at
+        return now >= self._trusted_at
 
 
 class _WorksAsEvents(HostBackend):

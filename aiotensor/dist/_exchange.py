@@ -51,7 +51,7 @@ class Exchange:
 
     def __init__(self, name: str, group: Any, codec: Codec, future: Future[Any]) -> None:
         self._name, self._codec, self._future = name, codec, future
-        self._queue = queue_of(group)
+        self._group, self._queue = group, queue_of(group)
         self._landing = Landing(None)
         self._worker = Worker()
         with neutral():
@@ -66,7 +66,7 @@ class Exchange:
             self._device = device_for(group)
         self._wire: Wire = Wire(state)
         if "cpu" not in backends and self._device is not None:
-            self._wire = DeviceWire(state, self._worker, self._queue, self._device)
+            self._wire = DeviceWire(state, self._worker, self._group, self._device)
         elif "cpu" not in backends:
             self._foreign = next(iter(backends))
             self._wire = ForeignWire(state, self._worker, future.get_loop(), group, self._foreign)
@@ -152,7 +152,7 @@ class Exchange:
                         backend.synchronize(parcel.packed)
             wire = self._wire if self._foreign else Wire(state)
             if self._device is not None:
-                wire = DeviceWire(state, self._worker, self._queue, self._device)
+                wire = DeviceWire(state, self._worker, self._group, self._device)
             inputs = [_NO_BYTES if p.device is None else p.device for p in self._parcels]
             arrivals[1] = await wire.issue(Round(pattern, inputs, device_size))
         return arrivals

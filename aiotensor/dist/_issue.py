@@ -2,7 +2,8 @@
 
 import asyncio
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,7 +16,7 @@ from aiotensor._futures.outcome import Outcome
 from aiotensor._futures.work import DeviceWork, when_over
 from aiotensor._state import capture, neutral
 from aiotensor.dist._poll import LARGEST, soon_over
-from aiotensor.dist._queue import IssueQueue, find_group, queue_of
+from aiotensor.dist._queue import IssueQueue, find_group, gate, queue_of
 from aiotensor.dist._steps import Steps, Worker, back_on, suspend
 
 Operand: TypeAlias = torch.Tensor | list[torch.Tensor] | None
@@ -61,6 +62,25 @@ def _tensors_in(operand: Operand, name: str) -> list[torch.Tensor]:
     return tensors
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is strided memory, on the host or on one of our devices."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter, _device.backend.tensor_type)
+        and tensor.layout is torch.strided
+        and (tensor.is_cpu or _device.backend.device_of(tensor) is not None)
+    )
+
+
+def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.untyped_storage().nbytes()
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and neither conjugated nor negated lazily."""
+    with neutral(), _device.backend.polling() if not tensor.is_cpu else nullcontext():
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
 class _Collective:
     """Holds every tensor until the work is over, whatever becomes of the future."""
 
@@ -87,18 +107,54 @@ class _Collective:
         self.device = _device.backend.device_of(self.tensors[0]) if self.tensors else None
         self.nbytes = 0
         self.stand_ins: dict[int, torch.Tensor] = {}
+        self.borrowed: list[tuple[torch.Tensor, tuple[Any, ...]]] = []
+        """If it waits: the tensors that it has yet to read or write, and how they were."""
+
+    def _take(self, queue: IssueQueue) -> bool:
+        """Hold the queue if that needs no wait. Otherwise copy what the collective reads.
+
+        What an unfinished collective writes is not copied: this one is to read that one's result.
+        """
+        taken = queue.take()
+        if not taken and gate.get() is None:  # A hook's are issued as soon as it suspends.
+            in_place = len(self.operands) == 1
+            for tensor in filter(_is_plain, self.tensors):
+                writer = queue.writers.get(tensor.untyped_storage()._cdata)
+                is_read = in_place or all(tensor is not each for each in self.written)
+                if is_read and (writer is None or writer.has_written()):
+                    self.stand_ins[id(tensor)] = _plain_copy(tensor)
+        for tensor in filter(_is_plain, self.written):
+            queue.writers[tensor.untyped_storage()._cdata] = self
+        return taken
+
+    def has_written(self) -> bool:
+        return self.future.done() and not self.future.cancelled()
+
+    def _note_borrowed(self) -> None:
+        """Before a wait, in which the caller may resize a tensor or free its storage."""
+        uncopied = (each for each in self.tensors if id(each) not in self.stand_ins)
+        tensors = filter(_is_plain, (*uncopied, *self.written))
+        self.borrowed = [(tensor, _memory_of(tensor)) for tensor in tensors]
+
+    def _require_unmoved(self, but: Container[int] = ()) -> None:
+        if any(_memory_of(each) != was for each, was in self.borrowed if id(each) not in but):
+            raise RuntimeError(
+                f"a tensor of {self.name} was resized or freed before the collective had run: "
+                "await it first"
+            )
 
     def _start(self) -> Any:
+        if self.borrowed:
+            self._require_unmoved(but=self.stand_ins)
         # Gloo takes any strides for contiguous ones, and reads and writes the wrong elements.
         # For a lazily conjugated or negated view, torch hands it a copy, and the result is lost.
-        for tensor in self.tensors:
+        for given in self.tensors:
+            tensor = self.stand_ins.get(id(given), given)
             if tensor.layout is not torch.strided:
                 continue
             self.nbytes += tensor.nbytes
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-                with neutral():
-                    plain = tensor.detach().contiguous().resolve_conj().resolve_neg()
-                self.stand_ins[id(tensor)] = plain
+                self.stand_ins[id(tensor)] = _plain_copy(tensor)
         operands = map(self._dense, self.operands) if self.stand_ins else self.operands
         return self.call(*operands, group=self.group)
 
@@ -108,6 +164,7 @@ class _Collective:
         return self.stand_ins.get(id(operand), operand)
 
     def _copy_back(self) -> None:
+        self._require_unmoved()
         with neutral(), torch.inference_mode():
             for tensor in self.written:
                 if (stand_in := self.stand_ins.get(id(tensor))) is not None:
@@ -118,7 +175,8 @@ class _Collective:
         queue, loop = queue_of(self.group), self.future.get_loop()
         as_caller: Callable[..., Any] = operator.call
         queued = not (pairwise and all(t.is_cpu for t in self.tensors) and queue.pairs_by_tag())
-        if queued and not queue.take():
+        if queued and not self._take(queue):
+            self._note_borrowed()
             as_caller = capture().call
             await queue.turn()
         try:
@@ -141,8 +199,16 @@ class _Collective:
         backend, queue = _device.backend, queue_of(self.group)
         caller = capture()
         self.placement = caller.placement
-        inputs = [backend.record(stream) for stream in backend.working_streams(device)]
-        await queue.turn()
+        taken = self._take(queue)
+        try:
+            self._note_borrowed()
+            inputs = [backend.record(stream) for stream in backend.working_streams(device)]
+        except BaseException:
+            if taken:
+                queue.release()
+            raise
+        if not taken:
+            await queue.turn()
         try:
             stream = queue.stream(device, peer)
             for event in inputs:
@@ -174,7 +240,7 @@ class _Collective:
 
     def _follow_kernel(self, work: Any, queue: IssueQueue, device: int) -> bool:
         """If `work` is a kernel, the future is set now, and done when that has succeeded."""
-        kernel = DeviceWork.of(work, queue.failures)
+        kernel = DeviceWork.of(work, self.group, queue.failures)
         if kernel is None:
             return False
         work.block_current_stream()

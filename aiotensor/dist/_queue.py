@@ -28,6 +28,8 @@ class IssueQueue:
         self.failures: list[int] = []
         self.warm: set[Hashable] = set()
         """The kinds of device collective that have been issued before."""
+        self.writers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """By the address of a storage: the last collective that was called to write to it."""
         self._config = config
         self._backends: dict[str, str] = {}
         self._lock = threading.Lock()

@@ -1,7 +1,8 @@
 """torch.distributed's collectives, each returning a future of its output.
 
-The tensors are borrowed until the future is done. Cancelling never withdraws a collective: it
-still runs, and still writes its output. `async_op` is accepted and ignored.
+The tensors are borrowed until the future is done, as in torch. A collective that has to wait for
+its turn takes a copy of what it reads. Cancelling never withdraws a collective: it still
+runs, and still writes its output. `async_op` is accepted and ignored.
 """
 
 from collections.abc import Callable
@@ -163,7 +164,11 @@ def barrier(
 ) -> Future[None]:
     """Done once every rank has called it."""
     found, backend = find_group(group), _device.backend
-    if found is None or "cpu" in (backends := queue_of(found).backends):
+    backends = {} if found is None else queue_of(found).backends
+    # As in torch, so that ranks may mix its barrier with this: a named device comes first.
+    named = found is not None and (device_ids or found.bound_device_id is not None)
+    on_device = backends.get(backend.type, "gloo") != "gloo" and backend.type != "cpu"
+    if found is None or ("cpu" in backends and not (named and on_device)):
         return issue("barrier", partial(dist.barrier, async_op=True), (), None, group)
     if backend.type not in backends:  # A lazy backend's own barrier does nothing.
         return all_gather_object(None, group=group).then(lambda _: None)

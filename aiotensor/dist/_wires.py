@@ -15,7 +15,7 @@ from aiotensor._state import State
 from aiotensor._transport.memory import size_class
 from aiotensor.dist._parcel import host_bytes
 from aiotensor.dist._poll import LARGEST, soon_over
-from aiotensor.dist._queue import IssueQueue
+from aiotensor.dist._queue import queue_of
 from aiotensor.dist._steps import Worker, back_on, over, suspend
 
 
@@ -100,10 +100,10 @@ class Wire:
 class DeviceWire(Wire):
     """One of our devices. A worker thread issues and waits, since NCCL may block at either."""
 
-    def __init__(self, state: State, worker: Worker, queue: IssueQueue, device: int) -> None:
+    def __init__(self, state: State, worker: Worker, group: Any, device: int) -> None:
         super().__init__(state)
         self._worker = worker
-        self._queue, self._index = queue, device
+        self._group, self._queue, self._index = group, queue_of(group), device
 
     async def issue(self, round: Round) -> Arrival:
         backend, device = _device.backend, self._index
@@ -113,7 +113,7 @@ class DeviceWire(Wire):
             inputs = [self._move(source, round.size) for source in round.inputs]
             outputs = [backend.empty(round.size, device) for _ in round.pattern.sources]
             work = round.pattern.call(inputs, outputs)
-            kernel = DeviceWork.of(work, self._queue.failures)
+            kernel = DeviceWork.of(work, self._group, self._queue.failures)
             if kernel is None:
                 work.wait()
             else:
@@ -122,7 +122,9 @@ class DeviceWire(Wire):
 
         async def arrive(loop: Loop) -> list[Tensor]:
             await self._worker.enter()
-            with self._state.entered(), backend.polling():
+            with self._state.entered(), _device.placed(stream), backend.polling():
+                if kernel is not None:
+                    kernel.enforce_timeout()
                 backend.synchronize(ended)
                 if kernel is not None:
                     kernel.check()
