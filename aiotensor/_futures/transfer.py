@@ -86,7 +86,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
 
     def move_off_loop() -> Future[T]:
         # On a stream that no kernel holds, so the copies neither wait for kernels nor delay them.
-        with _copying_on(backend.device_of(sources[0]) if index is None else index):
+        with _copying_on(index):
             return background(move_and_check)
 
     with neutral(), backend.polling():
@@ -96,13 +96,13 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
             return future
         # torch never frees pinned memory, so no more is taken than the chunks would take.
         on_host = sum(tensor.nbytes for tensor in sources if tensor.is_cpu and _is_plain(tensor))
-        pin_for = index if on_host <= _CHUNK * _CHUNKS_IN_FLIGHT else None
+        pin = on_host <= _CHUNK * _CHUNKS_IN_FLIGHT
         held = []
         for tensor in sources:
             if not tensor.is_cpu:
                 held.append(_snapshot(tensor.detach(), stage=small))
             else:
-                held.append(tensor.detach() if private else _hold(tensor, loans, pin_for))
+                held.append(tensor.detach() if private else _hold(tensor, loans, pin))
         if all(tensor.is_cpu for tensor in parsed.leaves):
             return move_off_loop()
         taken = ready((held, parsed.leaves))
@@ -121,10 +121,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
 
 
 def _copying_on(device: int | None) -> AbstractContextManager[None]:
-    """Make a device current, with a stream that no kernel holds.
-
-    CUDA makes a context on the current device for pinned memory too, so that must be one in use.
-    """
+    """Make a device current, with a stream that no kernel holds."""
     return nullcontext() if device is None else _device.placed(_device.backend.copy_stream(device))
 
 
@@ -170,22 +167,20 @@ def _chunks(*dense: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 def _upload_at_once(tensor: torch.Tensor, device: int) -> torch.Tensor:
-    # First, so that the pinned memory finds this device's context, and makes none on another.
+    # First, since memory can be pinned only once a device is in use.
     target = _device.backend.empty_like(tensor, device)
     source = _pinned_like(tensor).copy_(tensor) if tensor.is_cpu else tensor
     return target.copy_(source, non_blocking=True)
 
 
-def _hold(tensor: torch.Tensor, loans: list[Borrowed], pin_for: int | None) -> torch.Tensor:
+def _hold(tensor: torch.Tensor, loans: list[Borrowed], pin: bool) -> torch.Tensor:
     """A host tensor's present value: borrowed if it can be, and otherwise copied."""
     if not _is_plain(tensor):
         return tensor.detach().clone()
     if tensor.nbytes >= _BORROWED_FROM and (loan := borrow(tensor)):
         loans.append(loan)
         return loan.tensor
-    with _copying_on(pin_for):
-        copy = _pageable_like(tensor) if pin_for is None else _pinned_like(tensor)
-    return copy.copy_(tensor.detach())
+    return (_pinned_like if pin else _pageable_like)(tensor).copy_(tensor.detach())
 
 
 def _snapshot(tensor: torch.Tensor, stage: bool) -> torch.Tensor:

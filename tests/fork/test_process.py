@@ -110,7 +110,7 @@ async def test_a_child_inherits_no_deadline():
             assert await at.to_thread(served.late.pop()) == "in time"
 
 
-async def test_a_childs_own_loop_leaves_the_parents_timer_alone(sim_devices):
+async def test_a_child_has_a_timer_of_its_own_and_not_its_parents(sim_devices):
     async def waited_for():
         future = at.ready(sim_devices.tensor([1]))
         for _ in range(20):  # The poller has gone from spinning to its timer.
@@ -119,5 +119,6 @@ async def test_a_childs_own_loop_leaves_the_parents_timer_alone(sim_devices):
         return (await asyncio.wait_for(future, 20)).item()
 
     assert await waited_for() == 1
+    assert "anon_inode:[timerfd]" in descriptors() - in_child(descriptors)
     assert in_child(lambda: at.run(waited_for())) == 1
     assert await waited_for() == 1
