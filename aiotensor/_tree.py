@@ -16,10 +16,10 @@ import torch
 
 T = TypeVar("T")
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
 
 # Each of these leads to most of the process, and none is a way of holding data.
-_OPAQUE = (
+OPAQUE = (
     type,
     types.ModuleType,
     types.BuiltinFunctionType,
@@ -54,15 +54,16 @@ def _contents(item: Any) -> Iterable[Any]:
     kind = type(item)
     if kind is types.FunctionType:
         return item.__closure__ or ()
-    if issubclass(kind, _OPAQUE):
+    if issubclass(kind, OPAQUE):
         return ()
     held = gc.get_referents(item)
-    if len(held) > 16 and _ATOMS.issuperset(map(type, held)):
+    if len(held) > 16 and ATOMS.issuperset(map(type, held)):
         return ()
     return held
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is nothing but strided elements."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
@@ -73,16 +74,16 @@ def _memory_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     storage = tensor.untyped_storage()
     if storage.device.type == "meta" or not storage.data_ptr():
         return []
-    if type(tensor).__torch_function__ is _NO_OVERRIDES and _is_dense(tensor):
+    if type(tensor).__torch_function__ is _NO_OVERRIDES and is_dense(tensor):
         return [tensor]
     return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)]
 
 
 def find_arrays(value: object) -> list[Any]:
     """Dense tensors and CuPy arrays on all the memory that `value` holds."""
-    if type(value) is torch.Tensor and _is_dense(value):
+    if type(value) is torch.Tensor and is_dense(value):
         return [value]
-    if type(value) in _ATOMS:
+    if type(value) in ATOMS:
         return []
     cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
     found: list[Any] = []
@@ -91,13 +92,13 @@ def find_arrays(value: object) -> list[Any]:
     while stack:
         item = stack.pop()
         kind = type(item)
-        if kind in _ATOMS or id(item) in seen:
+        if kind in ATOMS or id(item) in seen:
             continue
         seen[id(item)] = item
         if issubclass(kind, torch.Tensor):
             if kind is not torch.Tensor:
                 stack += vars(item).values()
-            if kind in _ORDINARY and _is_dense(item):
+            if kind in _ORDINARY and is_dense(item):
                 found.append(item)
             elif not hasattr(kind, "__tensor_flatten__"):
                 # A wrapper has no memory of its own, and says so or raises.
@@ -125,7 +126,7 @@ class Tree:
                 self.leaves.append(item)
             elif type(item) is not types.FunctionType:
                 for held in _contents(item):
-                    if type(held) not in _ATOMS:
+                    if type(held) not in ATOMS:
                         self._holders.setdefault(id(held), []).append(id(item))
                         if id(held) not in self._items:
                             self._items[id(held)] = held

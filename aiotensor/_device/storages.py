@@ -1,6 +1,8 @@
-"""Whether memory has users other than the tensors at hand."""
+"""Whether memory has users other than the tensors at hand. torch tells only in private calls."""
 
-from collections import Counter
+import sys
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,3 +17,45 @@ def held_elsewhere(tensors: Sequence[torch.Tensor]) -> bool:
     at_hand = Counter(storage._cdata for storage in storages)
     # A storage's Python object is one more user.
     return any(_C._storage_Use_Count(handle) > count + 1 for handle, count in at_hand.items())
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view keeps alive."""
+    return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """A number that grows at each write through torch. An inference tensor has none."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def holders_in_torch(tensor: torch.Tensor) -> int:
+    """How many of torch's own objects hold `tensor`: its views, a parameter whose `.grad` it is."""
+    return int(_C.TensorBase._use_count(tensor)) - 1
+
+
+def _references_from_torch() -> int:
+    tensors = [torch.empty(1, device="cpu"), torch.empty(1, device="cpu")]
+    tensors.append(tensors[0].view(1))
+    return sys.getrefcount(tensors[0]) - sys.getrefcount(tensors[1])
+
+
+with torch.inference_mode(False):
+    REFERENCES_FROM_TORCH = _references_from_torch()
+"""What any number of holders in torch add to a tensor's reference count. It varies by version."""
+
+
+def may_be_graph_output(tensor: torch.Tensor) -> bool:
+    """`torch.compile`'s CUDA graphs know their outputs weakly, and write over them all the same."""
+    return not tensor.is_cpu and "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def prepare_thread_for_graphs() -> None:
+    """In torch 2.11 and before, those graphs work only on the thread that imported them."""
+    trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
+    local = getattr(trees, "local", None)
+    if local is not None and not vars(local):
+        local.tree_manager_containers = {}
+        local.tree_manager_locks = defaultdict(threading.Lock)
+        for name, value in vars(local).items():  # A backward pass finds them there.
+            _C._stash_obj_in_tls(name, value)

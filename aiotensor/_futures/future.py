@@ -17,6 +17,7 @@ from aiotensor._futures.context import Context
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.promise import Promise
+from aiotensor._futures.waiters import is_shields
 from aiotensor._state import State, capture
 
 if TYPE_CHECKING:
@@ -90,9 +91,14 @@ class Future(Promise[T]):
                 raise
             except BaseException:
                 backend.place(placement)
+                del self  # See `result`.
                 raise
             backend.place(placement)
-        value: T = _Base.result(self)
+        try:
+            value: T = _Base.result(self)
+        except BaseException:
+            del self
+            raise
         outcome = self.outcome
         if outcome is not None and outcome.arrays:
             outcome.hand_over(wait=False)
@@ -104,9 +110,10 @@ class Future(Promise[T]):
         self, fn: Callable[[Any], object], /, *, context: contextvars.Context | None = None
     ) -> None:
         """As in asyncio. The caller counts as a consumer: this is all that `gather` calls."""
-        if self._yielding:
-            self._yielding = False
-        elif _device.backend.placement() is not None:
+        awaiting, self._yielding = self._yielding, False
+        if not awaiting and is_shields(fn):
+            self._shielded = True
+        if not awaiting and _device.backend.placement() is not None:
             backend = _device.backend
             streams = {s for d in range(backend.device_count()) for s in backend.working_streams(d)}
             if self.outcome is not None:
@@ -119,7 +126,13 @@ class Future(Promise[T]):
 
     def result(self) -> T:
         """As in asyncio. The value is safe to use and to free on the caller's streams."""
-        value: T = _Base.result(self)
+        try:
+            value: T = _Base.result(self)
+        except BaseException:
+            # This frame joins the error's traceback. With the future in it they would form a
+            # cycle, and the awaiter's variables would last until the next collection.
+            del self
+            raise
         outcome = self.outcome
         # A task that is being woken asks too, from outside its own streams.
         if outcome is not None and outcome.arrays and (not self._awaited or _in_task(self._loop)):
@@ -170,6 +183,10 @@ class Future(Promise[T]):
         self.pass_cancel_to(child)
         self.when_set(child._continue)
         return child
+
+    @property
+    def _producers_references(self) -> int:
+        return 2 if self._step is not None else super()._producers_references
 
     def cancel(self, msg: Any | None = None) -> bool:
         """Cancel the future for every awaiter, and its children and source, but not its parent."""

@@ -1,15 +1,15 @@
-"""Worker threads, and the turns that offloaded calls take on them."""
+"""Worker threads, and the order in which offloaded calls take them."""
 
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future as Turn
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from aiotensor import _device
 from aiotensor._device import Stream
+from aiotensor._device.storages import prepare_thread_for_graphs
 
 at_work: set[int] = set()
 """The threads that are running an offloaded function. Each torch call there drops the GIL, and a
@@ -24,37 +24,49 @@ class Lane:
     """
 
     def __init__(self, threads: int, name: str, offloads: bool = True) -> None:
-        self._offloads = offloads
+        self.offloads = offloads
         self._threads = threads
         self._name = name
         self._pid = 0
         self._backend = _device.backend
-        self._last_turn: Turn[None] | None = None
-        self._last_streams: tuple[Stream, ...] = ()
+        self._last_job: Future[None] | None = None
+        self._last_streams: Collection[Stream] = ()
+        self._kept_turns: dict[int, Callable[[], Collection[Stream]]] = {}
 
     def submit(self, job: Callable[..., None], *args: Any) -> None:
-        """Queue `job`, which must not raise."""
+        """Queue `job`, which must not raise. If no thread can start, it is queued all the same."""
         if self._pid != os.getpid():  # A forked child has none of its parent's threads.
             self._executor = ThreadPoolExecutor(self._threads, f"aiotensor-{self._name}")
-            self._pid, self._last_turn = os.getpid(), None
-        self._last_turn = self._executor.submit(job, *args)
+            self._pid, self._last_job = os.getpid(), None
+            self._kept_turns.clear()
+        self._last_job = self._executor.submit(job, *args)
 
     def after(self, other: "Lane") -> None:
         """Hold later jobs until those that `other` has now are over."""
-        if other._last_turn is not None and other._pid == os.getpid():
-            self.submit(self._take_over, other, other._last_turn)
+        if other._last_job is not None and other._pid == os.getpid():
+            self.submit(self._take_over, other, other._last_job)
 
-    def _take_over(self, other: "Lane", turn: "Turn[None]") -> None:
-        wait([turn])
-        self._last_streams = tuple({*self._last_streams, *other._last_streams})
+    def _take_over(self, other: "Lane", last_job: "Future[None]") -> None:
+        wait([last_job])
+        readers = [stream for kept in [*other._kept_turns.values()] for stream in kept()]
+        self._last_streams = {*self._last_streams, *other._last_streams, *readers}
+
+    def keep_turn(self, wait: Callable[[], Collection[Stream]]) -> None:
+        """This thread's next job begins after `wait()`, and after the streams that it gives."""
+        self._kept_turns[threading.get_ident()] = wait
 
     def begin_turn(self) -> None:
-        """Order the current streams after the kernels of the job before."""
-        backend = _device.backend
-        for stream in self._last_streams:
+        """Wait for the job before, and order the current streams after its kernels."""
+        backend, streams = _device.backend, self._last_streams
+        if kept := self._kept_turns.pop(threading.get_ident(), None):
+            streams = {*streams, *kept()}
+            if self._threads == 1:
+                self._last_streams = streams
+        for stream in streams:
             if self._backend is backend:
                 backend.order(backend.current_stream(stream[1]), stream)
-        if self._offloads:
+        prepare_thread_for_graphs()
+        if self.offloads:
             at_work.add(threading.get_ident())
 
     def end_turn(self) -> None:

@@ -12,6 +12,7 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import in_turn, on_loop, running_loop
 from aiotensor._futures.outcome import NOTHING, Outcome, capture_outcome, finished_outcome
 from aiotensor._futures.poller import poller_of
+from aiotensor._futures.tracebacks import drop_frames
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ class Promise(asyncio.Future[T]):
 
     outcome: Outcome | None = None
     """The value and its events, from *set* on."""
+    _before_start: Callable[[], None] | None = None
+    """Set by the future's only consumer. Queued work calls it, on any thread, just before it would
+    start; if that raises, the work fails with the error in place of starting."""
+    _shielded = False
     _allowed: list[int] | None = None
     _claimed = False
     _unfired = 0
@@ -79,6 +84,7 @@ class Promise(asyncio.Future[T]):
         if not isinstance(error, BaseException):
             raise TypeError(f"set_exception takes an exception, not {type(error).__name__}")
         self._claim()
+        drop_frames(error)  # Now: this thread's next job may need the memory.
         on_loop(self._loop, self.fail, error)
 
     def _claim(self) -> None:
@@ -131,6 +137,7 @@ class Promise(asyncio.Future[T]):
                 cause, error = error, RuntimeError("the function raised StopIteration")
                 error.__cause__ = cause
             self._dependents = None
+            drop_frames(error)
             _Base.set_exception(self, error)
             self._tell_listeners()
 
@@ -171,6 +178,11 @@ class Promise(asyncio.Future[T]):
             self._listeners = {listener: None}
         else:
             self._listeners[listener] = None
+
+    @property
+    def _producers_references(self) -> int:
+        """How many references to this pending future are held by whatever will set it."""
+        return 2 if self._dependents else 0  # One that follows a source is in two callbacks.
 
     def _forget(self, dependent: object, listener: Callable[[Self], object]) -> None:
         (self._dependents or {}).pop(dependent, None)

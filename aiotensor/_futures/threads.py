@@ -6,71 +6,117 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from types import MethodType
-from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from aiotensor._futures.entry import running_loop
+from aiotensor import _device
+from aiotensor._errors import RemoteError
+from aiotensor._futures.entry import on_loop, running_loop
+from aiotensor._futures.freshness import is_fresh
 from aiotensor._futures.future import Future
 from aiotensor._futures.lanes import Lane, lane_of
-from aiotensor._futures.wrapper import Wrapper
+from aiotensor._futures.outcome import capture_outcome
+from aiotensor._futures.turns import Turn
+from aiotensor._futures.wrapper import Finish, Wrapper, is_wrapper
 from aiotensor._state import State, Strand, capture, neutral
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Around: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
 lane_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner", default=None)
 """The service or object whose lane an offloaded function joins when it is called."""
 
-around: contextvars.ContextVar[Around | None] = contextvars.ContextVar("around", default=None)
-"""If set, an offloaded function's turn runs `around(fn, args, kwargs)` in place of the call.
+serves_many: contextvars.ContextVar[bool] = contextvars.ContextVar("serves many", default=False)
+"""True in handlers and batches, where one thread's `sys.exit` must not end everyone's loop."""
 
-For a generator function it is called at once, and returns the generator to step.
-"""
+running_job: contextvars.ContextVar["Job | None"] = contextvars.ContextVar("job", default=None)
+"""The job of the worker thread on whose behalf the running code acts."""
 
 _THREADS = max(32, 2 * (os.cpu_count() or 1))
 _users = Lane(_THREADS, "thread", offloads=False)
 _ours = Lane(_THREADS, "background", offloads=False)
-_END = object()
 
 
-def _submit(
-    loop: asyncio.AbstractEventLoop,
-    lane: Lane,
-    call: Callable[[], T],
-    state: State,
-    covers_stream: bool = True,
-) -> Future[T]:
-    future: Future[T] = Future(loop=loop)
-    run = contextvars.copy_context().run
-    lane.submit(run, _start, future, state.call, _take_turn, future, lane, call, covers_stream)
-    return future
+class JobFuture(Future[T]):
+    """The result of a call on a worker thread."""
+
+    _producers_references = 1  # Its job's.
+    _arguments: Collection[int] = ()
+    """The ids of the call's arguments."""
+    _fresh = False
 
 
-def _start(future: Future[Any], fn: Callable[..., None], *args: Any) -> None:
-    if not future.cancelled():
+class Job:
+    """One call on a worker thread. It lets go of its arguments before it looks at its result."""
+
+    __slots__ = ("_call", "_covers_stream", "_finish", "_lane", "future")
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        lane: Lane,
+        call: Callable[[], Any],
+        covers_stream: bool = True,
+        finish: Finish | None = None,
+    ) -> None:
+        self.future: JobFuture[Any] = JobFuture(loop=loop)
+        self._lane, self._call, self._finish = lane, [call], finish
+        self._covers_stream = covers_stream
+
+    def submit(self, enter: Callable[..., None]) -> JobFuture[Any]:
+        """Queue the job. `enter(fn)` calls `fn` in the job's state and context variables."""
         try:
-            fn(*args)
+            self._lane.submit(self._start, enter)
+        except BaseException:
+            self.future.cancel()  # No thread could start, but a later one would find the job.
+            raise
+        return self.future
+
+    def _start(self, enter: Callable[..., None]) -> None:
+        try:
+            if not self.future.cancelled():
+                enter(self._take_turn)
         except BaseException as error:
-            future.set_exception(error)
+            self.future.set_exception(error)
+        finally:
+            self._call.clear()
+            self._finish = None
+
+    def _take_turn(self) -> None:
+        lane = self._lane
+        running_job.set(self)
+        lane.begin_turn()
+        try:
+            if self.future.cancelled():
+                return
+            if (before_start := self.future._before_start) is not None:
+                before_start()
+            box = [self._call.pop()()]
+            fresh = not lane.offloads or is_fresh(box)
+            if self._finish is not None:
+                fresh = self._finish(box, fresh)
+        except (SystemExit, KeyboardInterrupt) as error:
+            if not serves_many.get():
+                raise
+            name = type(error).__name__
+            raise RemoteError(f"{name}: {error}", name) from error
+        except RuntimeError:
+            _device.backend.check()  # torch's error for a fault is one of these.
+            raise
+        finally:
+            lane.end_turn()
+        if fresh:
+            self.future._fresh = lane.offloads
+            self.future.set_result(box[0], covers_stream=self._covers_stream)
+            return
+        outcome, loop = capture_outcome(box[0], True, None), self.future.get_loop()
+        lane.keep_turn((turn := Turn(loop)).wait)
+        on_loop(loop, turn.deliver, self.future, outcome)
 
 
-def _take_turn(future: Future[T], lane: Lane, call: Callable[[], T], covers_stream: bool) -> None:
-    lane.begin_turn()
-    try:
-        value = call()
-    finally:
-        lane.end_turn()
-    future.set_result(value, covers_stream=covers_stream)
-
-
-def _call_around(
-    hook: Around, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    around.set(None)  # It is for this call alone, not for those that `fn` has a loop make.
-    return hook(fn, args, kwargs)
+def _entering(state: State) -> Callable[..., None]:
+    run: Callable[..., None] = contextvars.copy_context().run
+    return functools.partial(run, state.call)
 
 
 def _require_blocking(fn: object, what: str) -> None:
@@ -88,9 +134,8 @@ def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Futur
     The future covers the kernels that `fn` enqueues. A cancelled call that has started runs on.
     """
     _require_blocking(fn, "to_thread")
-    return _submit(
-        running_loop("to_thread"), _users, functools.partial(fn, *args, **kwargs), capture()
-    )
+    job = Job(running_loop("to_thread"), _users, functools.partial(fn, *args, **kwargs))
+    return job.submit(_entering(capture()))
 
 
 def background(fn: Callable[..., T], *args: Any) -> Future[T]:
@@ -101,7 +146,7 @@ def background(fn: Callable[..., T], *args: Any) -> Future[T]:
     with neutral():
         state = capture()
     loop = running_loop("a call on a worker thread")
-    return _submit(loop, _ours, functools.partial(fn, *args), state, covers_stream=False)
+    return Job(loop, _ours, functools.partial(fn, *args), False).submit(_entering(state))
 
 
 class _Offloaded(Wrapper):
@@ -119,15 +164,18 @@ class _Offloaded(Wrapper):
         self._lane = Lane(concurrency or 1, self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        lane, hook = self._choose_lane(args), around.get()
+        return self._call_directly(args, kwargs, None)
+
+    def _call_directly(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish | None
+    ) -> Any:
+        lane = self._choose_lane(args)
         if self._generates:
-            generator = self._fn(*args, **kwargs) if hook is None else hook(self._fn, args, kwargs)
-            return _iterate(lane, generator, Strand(capture()))
-        if hook is None:
-            call = functools.partial(self._fn, *args, **kwargs)
-        else:
-            call = functools.partial(_call_around, hook, self._fn, args, kwargs)
-        return _submit(self._callers_loop(), lane, call, capture())
+            return _iterate(lane, self._fn(*args, **kwargs), Strand(capture()))
+        call = functools.partial(self._fn, *args, **kwargs)
+        job = Job(self._callers_loop(), lane, call, finish=finish)
+        job.future._arguments = [*map(id, args), *map(id, kwargs.values())]
+        return job.submit(_entering(capture()))
 
     def _choose_lane(self, args: tuple[Any, ...]) -> Lane:
         if self._concurrency is not None:
@@ -142,23 +190,25 @@ class _Offloaded(Wrapper):
         return self._lane
 
 
+class _End:
+    """Stands for a generator's end. A class is immutable, so no turn is kept for it."""
+
+
 async def _iterate(
     lane: Lane, generator: Generator[T, None, Any], strand: Strand
 ) -> AsyncGenerator[T, None]:
     """Each step takes a turn of its own, and none runs ahead of the consumer."""
     variables, alone = contextvars.copy_context(), threading.Lock()
 
-    def turn(*args: Any) -> None:
+    def enter(take_turn: Callable[[], None]) -> None:
         with alone:  # On a lane of several threads, the cleanup could overtake a cancelled step.
-            variables.run(strand.step, _take_turn, *args)
+            variables.run(strand.step, take_turn)
 
     def step(fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        lane.submit(_start, future, turn, future, lane, functools.partial(fn, *args), True)
-        return future
+        return Job(asyncio.get_running_loop(), lane, functools.partial(fn, *args)).submit(enter)
 
     try:
-        while (item := await step(next, generator, _END)) is not _END:
+        while (item := await step(next, generator, _End)) is not _End:
             yield item
     except BaseException:
         await asyncio.shield(step(generator.close))
@@ -167,7 +217,7 @@ async def _iterate(
 
 def is_offloaded(fn: object) -> bool:
     """Whether `fn` is what `offload` returned, or a method bound from that."""
-    return isinstance(fn.__func__ if isinstance(fn, MethodType) else fn, _Offloaded)
+    return is_wrapper(fn, _Offloaded)
 
 
 class _Decorator(Protocol):
@@ -193,6 +243,7 @@ def offload(fn: Any = None, /, *, concurrency: int | None = None) -> Any:
     The offloaded functions of one service or object run one at a time in arrival order, and their
     kernels are ordered likewise. With `concurrency`, the function has that many threads of its own.
     A call that is cancelled before its turn never starts; one that has started keeps its turn.
+    A result may be memory that the function reuses: the next call waits until it has been read.
     """
     if concurrency is not None and (not isinstance(concurrency, int) or concurrency < 1):
         raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")

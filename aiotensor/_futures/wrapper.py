@@ -6,10 +6,14 @@ import sys
 import threading
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.lanes import at_work
+
+Finish: TypeAlias = Callable[[list[Any], bool], bool]
+"""Is given a result in a list, and whether it is fresh. May replace it, and says whether it is
+fresh then. It runs in the function's turn."""
 
 
 class Wrapper:
@@ -36,6 +40,9 @@ class Wrapper:
             self._classes.add(scope)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _call_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish) -> Any:
         raise NotImplementedError
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -70,3 +77,19 @@ class Wrapper:
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (type(self), (self._fn, *self._settings))
+
+
+def is_wrapper(fn: object, kind: type[Wrapper] = Wrapper) -> bool:
+    """Whether `fn` is what `offload` or `batched` returned, or a method bound from that."""
+    return isinstance(fn.__func__ if isinstance(fn, MethodType) else fn, kind)
+
+
+def call_directly(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish) -> Any:
+    """Call a function that `is_wrapper`, with no user's code in between.
+
+    That allows two shortcuts. Nobody else holds the arguments, so they need no copy. And a worker
+    thread can `finish` the result itself, in place of keeping its turn while the loop does.
+    """
+    if isinstance(fn, MethodType):
+        fn, args = fn.__func__, (fn.__self__, *args)
+    return fn._call_directly(args, kwargs, finish)

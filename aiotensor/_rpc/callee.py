@@ -10,7 +10,14 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiotensor._codec import Codec
-from aiotensor._errors import AuthError, CodecError, DeadlineExceeded, Overloaded, PeerLost
+from aiotensor._errors import (
+    AiotensorError,
+    AuthError,
+    CodecError,
+    DeadlineExceeded,
+    Overloaded,
+    PeerLost,
+)
 from aiotensor._observe.census import Census
 from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._rpc import builtin, handling
@@ -165,16 +172,16 @@ class Callee:
         if API in modules and kind <= m.CREATE and (recording := recorder()):
             name = name or getattr(handler.fn, "__name__", "a function")
             self._records[channel] = recording.serving(str(name), request.trace, context)
-        if kind == m.STREAM:
-            feed = self.feeds[channel] = Feed(self, channel, deadline, nbytes, request)
-            self.start(feed, feed.run(handler, args, kwargs), context)
-            return
-        scope = Scope(self, channel, deadline, nbytes, request)
-        if kind == m.CREATE:
+        scope = (Feed if kind == m.STREAM else Scope)(self, channel, deadline, nbytes, request)
+        scope.relays = handler.relays
+        if type(scope) is Feed:
+            self.feeds[channel] = scope
+            self.start(scope, scope.run(handler, args, kwargs), context)
+        elif kind == m.CREATE:
             self.objects[channel] = None
             self.start(scope, handling.create(scope, directory, handler, args, kwargs), context)
         elif handler.kind == "coroutine" or self.unstarted:
-            self.start(scope, handling.run_coroutine(scope, handler, args, kwargs), context)
+            self.start(scope, handling.run_in_task(scope, handler, args, kwargs), context)
         else:
             context.run(self.state.call, handling.run_plain, scope, handler, args, kwargs)
 
@@ -263,6 +270,8 @@ class Callee:
     def finish(self, scope: Scope) -> None:
         """The handler has ended."""
         scope.deadline = inf
+        if scope.cancelled and scope.children:
+            self.loop.call_soon(scope.cancel_leftovers)  # Its traceback holds them until then.
         self.served += 1
         if self._records and (record := self._records.pop(scope.channel, None)):
             record.end(asyncio.CancelledError() if scope.cancelled else None)
@@ -302,7 +311,10 @@ class Callee:
         if not self.link.closed:
             with neutral():
                 self._before_error()
-                self.tell(m.ERROR, channel, meta, self.codec.encode_error(error))
+                try:
+                    self.link.send(m.ERROR, channel, meta, *self.codec.encode_raised(error))
+                except AiotensorError:  # Its parts can't be captured or queued.
+                    self.tell(m.ERROR, channel, meta, self.codec.encode_error(error))
 
     def tell(self, kind: int, channel: int, meta: bytes = b"", body: bytes = b"") -> None:
         """Send a small message. If even that fails, only ending the link tells the caller."""

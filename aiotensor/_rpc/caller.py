@@ -90,9 +90,11 @@ class Caller:
         scope, task = current_scope.get(), _current_task(loop)
         maker = calling_thread.get() or id(task)
         if scope is not None:
-            timeout = min(timeout, scope.adopt(call) - now)
             trace = trace or scope.request.trace  # Passed on even if nothing is traced here.
-            if loop is scope.callee.loop and (task is None or task is scope.work):
+            by_handler = task is None or task is scope.work
+            if by_handler or loop is not scope.callee.loop:
+                timeout = min(timeout, scope.adopt(call) - now)
+            if by_handler:
                 maker = scope.task
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
@@ -203,7 +205,7 @@ class Caller:
             if call.stopped and meta != m.CLEANUP:
                 call._streamed(m.END, b"", b"", ())  # It came of items that nobody read.
             else:
-                self._settle(channel, self._read_error(meta, body))
+                self._settle(channel, self._read_error(meta, body, buffers))
         elif kind == m.EXPIRED:
             if monotonic() < call.deadline:  # A clock has jumped, as when a machine is suspended.
                 self._send_clock()
@@ -219,13 +221,13 @@ class Caller:
                 else:
                     call.set_host_result(value)
             except Exception as error:
-                self.abandon(channel, error)
+                self.abandon(channel, m.undelivered(error))
             else:
                 self.forget(channel)
 
-    def _read_error(self, meta: bytes, body: Body) -> BaseException:
+    def _read_error(self, meta: bytes, body: Body, buffers: Buffers) -> BaseException:
         try:
-            error = self.codec.decode_error(body)
+            error = self.codec.decode_error(body, buffers)
         except Exception as damage:
             return damage
         if isinstance(error, PeerLost):

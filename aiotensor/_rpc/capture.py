@@ -21,10 +21,11 @@ class Captured(NamedTuple):
     parts: list[Part]
 
 
-def capture_value(codec: Codec, value: object) -> Captured:
+def capture_value(codec: Codec, value: object, copy: bool) -> Captured:
+    """Without `copy`, nobody else may hold `value`."""
     with neutral():
         body, parts = codec.encode(value)
-        return Captured(body, copy_parts(parts))
+        return Captured(body, copy_parts(parts) if copy else parts)
 
 
 def copy_parts(parts: Sequence[Part]) -> list[Part]:

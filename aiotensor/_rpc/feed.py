@@ -2,19 +2,15 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import AsyncIterable, Iterable
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aiotensor._errors import Overloaded
 from aiotensor._futures.bridges import is_pending
-from aiotensor._futures.future import wrap
-from aiotensor._futures.threads import around
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.capture import Captured, capture_value
-from aiotensor._rpc.handling import Args, Kwargs, begin, report
+from aiotensor._rpc.handling import Args, Kwargs, begin, flatten, report, waited_for
 from aiotensor._rpc.scope import Scope
 from aiotensor._rpc.service import Handler
 from aiotensor._state import neutral
@@ -48,10 +44,10 @@ class Feed(Scope):
         try:
             if begin(self):
                 self.deadline = inf  # From here on the caller times each item.
-                source = self._open(handler, args, kwargs)
-                if not isinstance(source, AsyncIterable) and is_pending(source):
-                    source = await wrap(source)
-                await self._pump(source)
+                box = [handler.fn(*args, **kwargs)]
+                if not isinstance(box[0], AsyncIterable):
+                    await flatten(box)
+                await self._pump(box.pop())
             callee.tell(m.END, self.channel, m.COUNT.pack(self._sent))
         except BaseException as error:
             if self.cancelled and isinstance(error, asyncio.CancelledError):
@@ -63,27 +59,12 @@ class Feed(Scope):
             callee.feeds.pop(self.channel, None)
             callee.finish(self)
 
-    def _open(self, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
-        if not (handler.offloaded and inspect.isgeneratorfunction(inspect.unwrap(handler.fn))):
-            return handler.fn(*args, **kwargs)
-        token = around.set(lambda fn, args, kwargs: self._captured(fn(*args, **kwargs)))
-        try:
-            return handler.fn(*args, **kwargs)
-        finally:
-            around.reset(token)
-
-    def _captured(self, items: Generator[Any, None, Any]) -> Iterator[Any]:
-        """The lane's next turn may overwrite a reused buffer before the loop gets to the item."""
-        with closing(items):
-            for item in items:
-                yield item if is_pending(item) else capture_value(self.callee.codec, item)
-
     async def _pump(self, source: Any) -> None:
         if isinstance(source, AsyncIterable):
             items: Any = aiter(source)
             try:
                 async for item in items:
-                    if not self._send(await wrap(item) if is_pending(item) else item):
+                    if not self._send(await waited_for([item]) if is_pending(item) else item):
                         await self._pause()
             finally:
                 self.started = False  # A late cancellation must not cut the cleanup short.
@@ -92,7 +73,7 @@ class Feed(Scope):
         elif isinstance(source, Iterable) and iter(source) is source:
             try:
                 for item in source:
-                    if not self._send(await wrap(item) if is_pending(item) else item):
+                    if not self._send(await waited_for([item]) if is_pending(item) else item):
                         await self._pause()
             finally:
                 if inspect.isgenerator(source):
@@ -108,11 +89,11 @@ class Feed(Scope):
             raise asyncio.CancelledError
         link = self.callee.link
         with neutral():
-            body, parts = item if type(item) is Captured else self.callee.codec.encode(item)
+            body, parts = self.callee.codec.encode(item)
             places = 1 + sum(part.nbytes for part in parts) // m.WINDOW_UNIT if parts else 1
             try:
                 place = m.PLACE.pack(self._sent, places)
-                link.send(m.ITEM, self.channel, place, body, parts, type(item) is not Captured)
+                link.send(m.ITEM, self.channel, place, body, parts)
             except Overloaded as error:
                 raise m.undelivered(error) from error
         self._sent += 1

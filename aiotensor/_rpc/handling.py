@@ -7,18 +7,19 @@ with `Callee.finish`.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
+from aiotensor._codec import Codec, format_error
 from aiotensor._errors import DeadlineExceeded, PeerLost
 from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import Future, wrap
-from aiotensor._futures.threads import around
+from aiotensor._futures.waiters import is_private
+from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.capture import capture_value
 from aiotensor._rpc.directory import Directory
@@ -35,43 +36,78 @@ _log = logging.getLogger("aiotensor")
 
 
 def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
-    callee = scope.callee
     current_scope.set(scope)
     try:
-        if handler.offloaded:
-            around.set(partial(_on_worker_thread, scope))
-        result = handler.fn(*args, **kwargs)
-        if is_pending(result):
-            if type(result) is CoroutineType:  # As from a decorator around an `async def`.
-                callee.start(scope, _run_returned(scope, handler, result), copy_context())
-                return
-            _reply_when_done(scope, handler, result)
+        box = [_call(scope, handler, args, kwargs)]
+        if is_pending(box[0]):
+            _reply_when_done(scope, handler, box)
             return
     except BaseException as error:
         report(scope, handler, error)
     else:
-        callee.reply(scope, result)
-    callee.finish(scope)
+        scope.callee.reply(scope, box[0])
+    scope.callee.finish(scope)
 
 
-def _on_worker_thread(scope: Scope, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    around.set(None)
-    # The loop cancels a call that expires in the lane, but it may be held by something else.
-    if monotonic() >= scope.deadline or scope.cancelled:
-        raise DeadlineExceeded("the call's time ran out before its turn came, and it was not run")
-    result = fn(*args, **kwargs)
-    if scope.cancelled or is_pending(result):
-        return result
-    # The lane's next call may overwrite a reused output buffer before the loop gets to this one.
-    return capture_value(scope.callee.codec, result)
+def _call(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
+    if not handler.direct:
+        return handler.fn(*args, **kwargs)
+    return call_directly(handler.fn, args, kwargs, partial(_capture, scope.callee.codec))
 
 
-def _reply_when_done(scope: Scope, handler: Handler, pending: object) -> None:
-    callee = scope.callee
-    future = wrap(pending, loop=callee.loop)
-    scope.started = True
-    callee.track(scope, future)
-    future.when_set(partial(_queue, copy_context(), scope, handler))
+def _capture(codec: Codec, box: list[Any], fresh: bool) -> bool:
+    """Encode a result on the thread that made it. A fresh one needs no copy of its tensors."""
+    if not is_pending(box[0]):
+        box[0] = capture_value(codec, box[0], copy=not fresh)
+    return True
+
+
+def waited_for(box: list[Any]) -> Awaitable[Any]:
+    """What to await for the result of the one item of `box`, which `is_pending`.
+
+    A future that anyone else holds may be shared with other requests, now or later. The end of
+    this request doesn't cancel it.
+    """
+    if type(box[0]) is CoroutineType:
+        return box[0]
+    scope = current_scope.get()
+    assert scope is not None
+    if not (scope.relays or is_private(box)):
+        return asyncio.shield(box[0] if asyncio.isfuture(box[0]) else wrap(box[0]))
+    future = wrap(box[0])
+    # The loop cancels a request that expires in a queue, but it may be held by something else.
+    future._before_start = scope.check_in_time
+    return future
+
+
+async def flatten(box: list[Any]) -> None:
+    """Replace the one item of `box` by its result, to any depth."""
+    while is_pending(box[0]):
+        waiting = waited_for(box)
+        awaited, box[0] = box[0], await waiting
+        if box[0] is awaited:  # Many clients and pools give themselves back when awaited.
+            return
+
+
+def _reply_when_done(scope: Scope, handler: Handler, box: list[Any]) -> None:
+    callee, future = scope.callee, waited_for(box)
+    if isinstance(future, Future):
+        scope.started = True
+        callee.track(scope, future)
+        future.when_set(partial(_queue, copy_context(), scope, handler))
+    else:
+        scope.started = False
+        callee.start(scope, _reply_in_task(scope, handler, future), copy_context())
+
+
+async def _reply_in_task(scope: Scope, handler: Handler, pending: Any) -> None:
+    try:
+        await _answer(scope, handler, lambda: pending)
+    finally:
+        if type(pending) is CoroutineType:
+            pending.close()  # The request may have ended before it could start.
+        else:
+            pending.cancel()
 
 
 def _queue(context: Context, scope: Scope, handler: Handler, future: Future[Any]) -> None:
@@ -103,7 +139,7 @@ def _settled(scope: Scope, handler: Handler, future: Future[Any]) -> None:
         if future.outcome is not None and future.outcome.arrays:
             future.outcome.hand_over(wait=False)
         if is_pending(result) and not scope.cancelled:
-            _reply_when_done(scope, handler, result)
+            _reply_when_done(scope, handler, [result])
             return
     except BaseException as error:
         report(scope, handler, error)
@@ -121,22 +157,25 @@ def begin(scope: Scope) -> bool:
     return not scope.cancelled
 
 
-async def run_coroutine(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
+def run_in_task(
+    scope: Scope, handler: Handler, args: Args, kwargs: Kwargs
+) -> Coroutine[Any, Any, None]:
+    return _answer(scope, handler, partial(_call, scope, handler, args, kwargs))
+
+
+async def _answer(scope: Scope, handler: Handler, call: Callable[[], Any]) -> None:
     try:
         if begin(scope):
-            result = handler.fn(*args, **kwargs)
-            while is_pending(result):
-                result = await (result if type(result) is CoroutineType else wrap(result))
-            scope.callee.reply(scope, result)
+            box = [call()]
+            if type(box[0]) is CoroutineType:
+                box[0] = await box[0]
+            if is_pending(box[0]):
+                await flatten(box)
+            scope.callee.reply(scope, box[0])
     except BaseException as error:
         report(scope, handler, error)
     finally:
         scope.callee.finish(scope)
-
-
-async def _run_returned(scope: Scope, handler: Handler, body: Coroutine[Any, Any, Any]) -> None:
-    with closing(body):
-        await run_coroutine(scope, Handler(lambda: body), (), {})
 
 
 async def create(
@@ -165,8 +204,8 @@ def report(scope: Scope, handler: Handler, error: BaseException, awaited: bool =
         meta = m.NOT_RUN if not_run else m.CLEANUP if scope.cancelled else m.RAN
         scope.callee.send_error(scope.channel, error, meta)
     elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
-        _log.warning("a handler failed after its request was cancelled", exc_info=error)
-    # On the loop these may come from a signal; on a worker thread they are the handler's alone.
-    exits = isinstance(error, KeyboardInterrupt | SystemExit) and not handler.offloaded
-    if exits or isinstance(error, GeneratorExit):
+        text = format_error(error)  # It may quote the caller.
+        _log.warning("a handler failed after its request was cancelled\n%s", text)
+    # On the loop an exit may come from a signal. A worker thread's has become a RemoteError.
+    if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
         raise error

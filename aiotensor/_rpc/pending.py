@@ -22,6 +22,7 @@ class Call(Future[Any]):
     _name = ""
     _timeout = inf
     _trace: dict[str, str] | None = None
+    _producers_references = 1  # Its connection's, and then that of the request which made it.
     deadline = inf
     stopped = False
     """It is a stream that its reader has given up."""
@@ -31,9 +32,9 @@ class Call(Future[Any]):
         name = fn if isinstance(fn, str) else getattr(fn, "__name__", "a function")
         record, self._trace = recorder.calling(name)
 
-        def end(_: object) -> None:
-            record.name = self._name or name
-            record.end(self._failure())
+        def end(call: Any) -> None:
+            record.name = call._name or name
+            record.end(call._failure())
 
         # Unlike this class's own method, this makes nobody a consumer of the value.
         asyncio.Future.add_done_callback(self, end, context=Context())

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ssl import SSLContext
 from typing import Any, Self
 
-from aiotensor._futures.threads import around
+from aiotensor._futures.threads import running_job, serves_many
 from aiotensor._observe import telemetry
 from aiotensor._rpc.callee import Callee
 from aiotensor._rpc.directory import Directory, ServiceDirectory
@@ -85,7 +85,8 @@ class Server:
         self._state = capture()
         context = contextvars.copy_context()
         context.run(current_scope.set, None)
-        context.run(around.set, None)
+        context.run(running_job.set, None)
+        context.run(serves_many.set, True)
         self._directory: Directory
         if isinstance(served, Service):
             self._directory = ServiceDirectory(context, served, self._codec)

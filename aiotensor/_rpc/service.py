@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakSet
 
 from aiotensor._codec import Codec
-from aiotensor._futures.threads import is_offloaded
+from aiotensor._futures.wrapper import is_wrapper
 from aiotensor._state import refuse_mode_decorated_async
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Handler:
         self._sent = sent
         self.fn = fn
         self.kind = _kind_of(fn)
-        self.offloaded = is_offloaded(fn)
+        self.direct = is_wrapper(fn)
 
     @cached_property
     def methods(self) -> dict[str, Callable[..., Any]]:

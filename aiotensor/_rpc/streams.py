@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from aiotensor._errors import AiotensorError, DeadlineExceeded, PeerLost
 from aiotensor._futures.future import Future
+from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.caller import closed_peer
 from aiotensor._rpc.capture import on_device
@@ -16,7 +17,6 @@ from aiotensor._rpc.messages import Body, Buffers
 from aiotensor._rpc.objects import RemoteObject, on_collection
 from aiotensor._rpc.opening import CLEANUP_GRACE
 from aiotensor._rpc.pending import Call
-from aiotensor._rpc.scope import current_scope
 from aiotensor._rpc.target import Target, request, resolve
 
 P = ParamSpec("P")
@@ -80,6 +80,7 @@ class Inbox(Call):
     def fail(self, error: BaseException) -> None:
         if self._received and isinstance(error, PeerLost):
             error.maybe_ran = True
+        drop_frames(error)
         self.error = self.error or error
         self._cut_short = self._cut_short or error
         self._end()
@@ -164,9 +165,9 @@ class RemoteStream(Generic[T]):
 
     async def _arrival(self) -> None:
         inbox, now = self._inbox, monotonic()
-        caller, scope = inbox._caller, current_scope.get()
+        caller = inbox._caller
         assert caller is not None
-        inbox._timeout = min(self._timeout, inf if scope is None else scope.deadline - now)
+        inbox._timeout = self._timeout
         inbox.deadline = now + inbox._timeout
         caller.deadlines.watch(inbox.deadline, inbox._channel)
         reader = caller.loop.create_future()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import math
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from types import MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
@@ -13,15 +15,19 @@ from torch import Tensor
 
 from aiotensor._errors import DeviceError, Overloaded
 from aiotensor._futures.future import Future
-from aiotensor._futures.outcome import capture_outcome
-from aiotensor._futures.wrapper import Wrapper
+from aiotensor._futures.wrapper import Finish, Wrapper
 from aiotensor._observe.telemetry import API, modules, recorder
-from aiotensor._serving.batcher import BatchedCall, Batcher
+from aiotensor._serving.batch import BatchedCall
+from aiotensor._serving.batcher import Batcher
+from aiotensor._serving.isolation import OUT_OF_MEMORY
 from aiotensor._state import refuse_mode_decorated_async
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
+
+_LOWERED_FOR = 10.0
+"""Seconds. Long beside a batch, so that trying the full size again costs next to nothing."""
 
 
 class Batched(Wrapper):
@@ -37,8 +43,27 @@ class Batched(Wrapper):
             )
         self.max_size, self.max_wait, self.max_queue, self.device = self._settings
         self.batchers: dict[tuple[Any, int], Batcher] = {}
+        self._lowered = 0, 0.0
+
+    @property
+    def size(self) -> int:
+        """The most items in a batch that starts now."""
+        size, until = self._lowered
+        return size if size and monotonic() < until else self.max_size
+
+    def lower_size(self, size: int) -> None:
+        """A batch has run out of memory, and one of `size` has not."""
+        if size < self.size:
+            text = "%s ran out of memory: for %g s its batches have at most %d items"
+            logging.getLogger("aiotensor").warning(text, self._name, _LOWERED_FOR, size)
+            self._lowered = size, monotonic() + _LOWERED_FOR
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._call_directly(args, kwargs, None)
+
+    def _call_directly(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish | None
+    ) -> Future[Any]:
         call, skipped = BatchedCall(loop=self._callers_loop()), self._is_method_call(args)
         if len(args) <= skipped:  # The item is given by name.
             bound = inspect.signature(self._fn).bind(*args, **kwargs)
@@ -50,16 +75,11 @@ class Batched(Wrapper):
         if batcher is None:
             fn = MethodType(self._fn, args[0]) if skipped else self._fn
             batcher = self.batchers[key] = Batcher(self, fn, key)
-        call.item, args = args[skipped], args[skipped + 1 :]
         if API in modules and (recording := recorder()):
             call.span = recording.current()
         try:
-            work = capture_outcome(
-                (call.item, args, kwargs) if args or kwargs else call.item, False, None
-            )
-            call.work = work if work.arrays else None
-            batcher.add(call, args, kwargs)
-        except (Overloaded, DeviceError) as error:
+            batcher.add(call, args[skipped], args[skipped + 1 :], kwargs, finish is not None)
+        except (Overloaded, DeviceError, *OUT_OF_MEMORY) as error:
             call.set_exception(error)
         return call
 
@@ -93,8 +113,8 @@ def batched(
     """Merge concurrent calls on their first argument: tensors stack, anything else is listed.
 
     The function returns a row for each caller: a tensor or list, or a tuple, dict or dataclass of
-    those. If it raises, it runs again on each half of the batch, until the error is left with the
-    callers that cause it. An item is borrowed until its call settles.
+    those. If it raises, it runs again on parts of the batch, until the error is left with the
+    callers that cause it. The data in a call's arguments is captured at the call.
 
     A batch that isn't full waits up to `max_wait` seconds, and while one like it is running. Past
     `max_queue` waiting calls, a call fails with `Overloaded`. With `device`, the batch is copied

@@ -6,6 +6,8 @@ from typing import Any
 import numpy
 import torch
 
+from aiotensor._serving.snapshots import AT_A_CALL, digest
+
 _DEPTH = 32
 """What lies deeper than this in an argument is like only itself."""
 
@@ -39,7 +41,9 @@ def _key(value: Any, seen: dict[int, tuple[int, object]], depth: int) -> Hashabl
         return kind, value
     if isinstance(value, float | complex | numpy.inexact):
         return kind, repr(value)  # NaN is like NaN, and -0.0 is unlike 0.0.
-    if isinstance(value, torch.Tensor | numpy.ndarray) or depth > _DEPTH:
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        return _Itself(value), digest(value, AT_A_CALL)
+    if depth > _DEPTH:
         return _Itself(value)
     if id(value) in seen:  # Met before, or a cycle: its number stands for it.
         return seen[id(value)][0]

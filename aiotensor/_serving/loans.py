@@ -1,30 +1,33 @@
-"""Keeping a function that runs on the loop away from an output buffer that is still being read."""
+"""Keeping a batched function away from an output that is still being read.
+
+A worker thread waits for its turn. Code on the loop has no turns, so its steps are held back here.
+"""
 
 import asyncio
-import inspect
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-from aiotensor._futures.bridges import is_pending
-from aiotensor._futures.future import wrap
+from aiotensor._futures.turns import keep_turns
 
 
 class Loans:
     """The batches whose rows are still in memory that their function may write again."""
 
     def __init__(self) -> None:
-        self._borrowers: set[object] = set()
+        self._borrowers: dict[object, Callable[[], None]] = {}
         self._repaid = asyncio.Event()
 
     def take(self) -> None:
         """Count the running task's batch among them."""
-        self._borrowers.add(asyncio.current_task())
+        if (task := asyncio.current_task()) not in self._borrowers:
+            self._borrowers[task] = keep_turns()
         self._repaid.clear()
 
     def repay(self) -> None:
         """Undo the running task's `take`, if there was one."""
-        self._borrowers.discard(asyncio.current_task())
+        if release := self._borrowers.pop(asyncio.current_task(), None):
+            release()
         if not self._borrowers:
             self._repaid.set()
 
@@ -33,14 +36,11 @@ class Loans:
         while self._borrowers:
             await self._repaid.wait()
 
-    async def value_of(self, result: Any) -> Any:
-        """What a function's result comes to. A coroutine takes no step while there are any."""
-        if inspect.iscoroutine(result):
-            result = await self._stepped(result)
-        return await wrap(result).ordered() if is_pending(result) else result
-
     @types.coroutine
-    def _stepped(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+    def stepped(
+        self, coroutine: Coroutine[Any, Any, Any], awaits: Callable[[object], None]
+    ) -> Generator[Any, None, Any]:
+        """Run a coroutine, which takes no step while there are any. `awaits` sees each future."""
         error: BaseException | None = None
         while True:
             try:
@@ -48,6 +48,7 @@ class Loans:
             except StopIteration as end:
                 return end.value
             error = None
+            awaits(awaited)
             try:
                 try:
                     yield awaited

@@ -10,22 +10,31 @@ import torch
 
 from aiotensor import _device
 from aiotensor._device.storages import held_elsewhere
+from aiotensor._serving.snapshots import capture_safe, copy_array, snapshot
 from aiotensor._state import neutral
-from aiotensor._tree import Tree
+from aiotensor._tree import ATOMS, Tree
 
 
 class BadResult(ValueError):
     """A batched function's result has no row for each caller. No smaller batch would cure that."""
 
 
-def merge(items: list[Any]) -> Any:
-    """Tensors stacked, in pinned memory if they may be bound for a device; all else as a list."""
+def merge(items: list[Any], records: Sequence[bool] | None) -> Any:
+    """Tensors stacked, in pinned memory if they may be bound for a device; all else as a list.
+
+    With `records`, which tells `snapshot` how to copy each item, the list holds copies.
+    """
     first, backend = items[0], _device.backend
     if not isinstance(first, torch.Tensor):
-        return items
+        if records is None:
+            return items
+        return [
+            snapshot(each, records=flag).value for each, flag in zip(items, records, strict=True)
+        ]
     plain = type(first) is torch.Tensor and first.layout is torch.strided and first.numel() > 0
     if not (plain and first.is_cpu and not first.requires_grad and backend.placement()):
-        return torch.stack(items)
+        with capture_safe(first):
+            return torch.stack(items)
     with backend.polling():
         memory = backend.pinned(first.nbytes * len(items))
     return torch.stack(items, out=memory.view(first.dtype).view(len(items), *first.shape))
@@ -37,8 +46,13 @@ class Rows:
     Memory is copied at once, unless it is pinned: that may be waiting for a copy from a device.
     """
 
-    def __init__(self, result: object, count: int, name: str) -> None:
-        self._count, self._name = count, name
+    def __init__(
+        self, result: object, count: int, name: str, fresh: bool = False, own: Sequence[Any] = ()
+    ) -> None:
+        """`own` are the objects that the callers passed, and that may come back as they are."""
+        self._count, self._name, self._fresh, self._own = count, name, fresh, own
+        self.shares_objects = False
+        """Whether some row holds an object that is no data, and that the function may have kept."""
         self.pinned_bytes = 0
         self._aliases: list[torch.Tensor] = []
         self._untraceable = False
@@ -49,7 +63,7 @@ class Rows:
 
         Ask once the result itself has been dropped.
         """
-        return self._untraceable or (bool(self._aliases) and held_elsewhere(self._aliases))
+        return not self._fresh and (self._untraceable or held_elsewhere(self._aliases))
 
     def finish(self) -> Sequence[Any]:
         """The rows. Call it once the device work behind the result is done."""
@@ -66,7 +80,7 @@ class Rows:
                 raise BadResult(
                     f"{self._name} was given a batch of {self._count}, but {where} has {size} rows"
                 )
-            copy_rows: Any = torch.unbind_copy if isinstance(value, torch.Tensor) else _copy_each
+            copy_rows: Any = _unbind if isinstance(value, torch.Tensor) else self._copy_each
             if pinned := _pinned_bytes(value):
                 self.pinned_bytes += pinned
                 if isinstance(value, torch.Tensor) and not value.requires_grad:
@@ -92,6 +106,17 @@ class Rows:
             for row in zip(*(column() for column in columns.values()), strict=True)
         ]
 
+    def _copy_each(self, value: Any) -> list[Any]:
+        if ATOMS.issuperset(map(type, value)):
+            return list(value)
+        tree = Tree(list(value), _ARRAYS)
+        copies = {id(array): copy_array(array) for array in tree.leaves}
+        rows = list(tree.rebuild(copies))
+        if not self._fresh:
+            rows, shared, _ = snapshot(rows, records=True, but=[*self._own, *copies.values()])
+            self.shares_objects |= bool(shared)
+        return rows
+
 
 _ARRAYS = (torch.Tensor, numpy.ndarray)
 
@@ -106,13 +131,9 @@ def _pinned_bytes(value: Any) -> int:
     return total
 
 
-def _copy_each(rows: Any) -> list[Any]:
-    tree = Tree(list(rows), _ARRAYS)
-    copies = {
-        id(array): array.clone() if isinstance(array, torch.Tensor) else array.copy()
-        for array in tree.leaves
-    }
-    return list(tree.rebuild(copies))
+def _unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    with capture_safe(tensor):
+        return torch.unbind_copy(tensor)  # type: ignore[func-returns-value, return-value]
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:

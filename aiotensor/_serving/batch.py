@@ -1,0 +1,292 @@
+"""One batch: from its callers' items, through one run or several, to each caller's row.
+
+Every run sees its inputs as they were at the calls, and no item whose caller has gone. The rows are
+cut before the function can write to its result again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from aiotensor import _device
+from aiotensor._errors import AiotensorError, DeviceError
+from aiotensor._futures.bridges import is_pending
+from aiotensor._futures.freshness import is_fresh
+from aiotensor._futures.future import Future, ready, wrap
+from aiotensor._futures.outcome import Outcome, capture_outcome
+from aiotensor._futures.threads import JobFuture, background, is_offloaded
+from aiotensor._futures.tracebacks import drop_frames
+from aiotensor._futures.transfer import move
+from aiotensor._futures.waiters import downstream
+from aiotensor._futures.wrapper import call_directly
+from aiotensor._observe.telemetry import API, modules, recorder
+from aiotensor._serving.isolation import Isolation
+from aiotensor._serving.loans import Loans
+from aiotensor._serving.rows import Rows, merge
+from aiotensor._serving.snapshots import AT_A_RUN, Borrowed, Snapshot, digest, snapshot
+from aiotensor._state import State, neutral
+
+if TYPE_CHECKING:
+    from aiotensor._serving.batching import Batched
+
+_COPY_ON_LOOP = 1 << 20
+"""Bytes that are copied in less time than waking a thread takes."""
+
+batch_sizes: Counter[int] = Counter()
+"""How many batches of each size this process has run."""
+
+
+class BatchedCall(Future[Any]):
+    """One caller's item, and its row."""
+
+    _producers_references = 2  # An OrderedDict holds each key twice.
+    item: Snapshot
+    """As it was at the call. The function sees only copies, until a run that can't be repeated."""
+    private = False
+    """Nobody else has ever held the item."""
+    borrowed: Borrowed | None = None
+    work: Outcome | None = None
+    """The device work behind the arguments."""
+    on_cancel: Callable[[BatchedCall], None] | None = None
+    span: Any = None
+    """The caller's, if it is traced."""
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        cancelled = super().cancel(msg)
+        if cancelled and self.on_cancel is not None:
+            self.on_cancel(self)
+        return cancelled
+
+
+@dataclass(eq=False)
+class Group:
+    """Calls that may share a batch."""
+
+    key: Hashable
+    state: State
+    lane_owner: object
+    others: Snapshot
+    """The other positional arguments and the keyword arguments, which are equal in all calls."""
+    borrowed: Borrowed
+    waiting: OrderedDict[BatchedCall, float] = field(default_factory=OrderedDict)
+    running: int = 0
+    alarm: asyncio.TimerHandle | None = None
+
+
+def copy_others(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
+    """The arguments beside the item. Their arrays may be large, and are only borrowed."""
+    if not (args or kwargs):
+        return Snapshot(((), {}), [])
+    return snapshot((args, kwargs), arrays=False, records=True)
+
+
+class _Stale(BaseException):
+    """A caller went while the batch waited for its thread. No wrapper takes this for a failure."""
+
+
+class Batch:
+    """The runs of some calls that started together."""
+
+    def __init__(
+        self, batched: Batched, fn: Callable[..., Any], loans: Loans, group: Group
+    ) -> None:
+        self._batched, self._fn, self._loans, self._group = batched, fn, loans, group
+        self._error: Exception | None = None
+        """Of the last run."""
+        self._digests: dict[object, int | None] = {}
+        """Of the objects that the first run shared with each call, and with the whole group."""
+
+    async def run(self, calls: list[BatchedCall]) -> None:
+        isolation = Isolation(self._attempt, _fail)
+        await isolation.run(calls)
+        if isolation.ran_out_of_memory and isolation.largest_success:
+            self._batched.lower_size(isolation.largest_success)
+
+    async def _attempt(self, calls: Sequence[BatchedCall]) -> Exception | None:
+        while calls := self._runnable(calls):
+            try:
+                await self._answer(calls)
+            except _Stale:
+                continue
+            except Exception as error:
+                self._error = _true_cause(error)
+                drop_frames(self._error)  # The next run may need their memory.
+                if len(calls) == 1:  # It ran on its item itself.
+                    calls[0].fail(self._error)
+                return self._error
+            finally:
+                self._loans.repay()
+            break
+        return None
+
+    def _runnable(self, calls: Sequence[BatchedCall]) -> list[BatchedCall]:
+        """Fail those that have expired, and those whose inputs are no longer as they arrived."""
+        group = self._group
+        for call in calls:
+            try:
+                if not call.done():
+                    _check_wanted(call)
+                    if self._error is None and call.borrowed is not None:
+                        call.borrowed.check(self._batched._name)
+            except AiotensorError as error:
+                call.fail(error)
+        if self._error is not None:
+            intact = self._is_intact(group, group.others.shared)
+            changed = (c for c in calls if not (intact and self._is_intact(c, c.item.shared)))
+            _fail(changed, self._error)
+        elif group.others.shared:
+            try:
+                group.borrowed.check(self._batched._name)
+            except AiotensorError as error:
+                _fail(calls, error)
+        return [call for call in calls if not call.done()]
+
+    def _is_intact(self, owner: object, shared: list[Any]) -> bool:
+        then = self._digests.get(owner)
+        return not shared or (then is not None and then == digest(shared, AT_A_RUN))
+
+    def _note_inputs(self, calls: Sequence[BatchedCall]) -> None:
+        shared = [(self._group, self._group.others.shared), *((c, c.item.shared) for c in calls)]
+        for owner, objects in shared:
+            if objects:
+                self._digests[owner] = digest(objects, AT_A_RUN)
+                if self._digests[owner] is None:
+                    break  # The rest would most likely take as long, and tell as little.
+
+    async def _answer(self, calls: Sequence[BatchedCall]) -> None:
+        with self._recorded(calls):
+            result = await self._compute(calls)
+            rows = await result
+        if rows.shares_objects:
+            self._loans.take()
+        large = rows.pinned_bytes > _COPY_ON_LOOP
+        values = await background(rows.finish) if large else rows.finish()
+        links = downstream(calls)[1] + 1 if rows.shares_objects else 0
+        for call, row in zip(calls, values, strict=True):
+            if isinstance(row, Exception):
+                call.fail(row)
+            elif result.devices:
+                call.set_finished_result(row)
+            else:
+                call.set_host_result(row)
+        for _ in range(links):  # Those objects stay as they are until the callers have seen them.
+            await asyncio.sleep(0)
+
+    def _recorded(self, calls: Sequence[BatchedCall]) -> AbstractContextManager[None]:
+        if API in modules and (recording := recorder()):
+            return recording.batch(self._batched._name, [call.span for call in calls])
+        return nullcontext()
+
+    async def _compute(self, calls: Sequence[BatchedCall]) -> Future[Rows]:
+        """Cut the rows before the function's next run can overwrite an output that it reuses."""
+        for call in calls:
+            if call.work is not None:
+                call.work.hand_over(wait=True)
+        batch = await self._stage(calls)
+        direct = is_offloaded(self._fn)
+        if not direct:
+            await self._loans.repaid()
+        args, kwargs = copy_others(*self._group.others.value).value
+        if len(calls) > 1 and self._error is None:
+            self._note_inputs(calls)
+        own = [each for call in calls for each in call.item.shared]
+        staged = id(batch)
+
+        def still_wanted() -> None:
+            try:
+                for call in calls:
+                    _check_wanted(call)
+            except AiotensorError:
+                raise _Stale from None
+
+        def guard(future: object) -> None:
+            if isinstance(future, JobFuture) and staged in future._arguments:
+                future._before_start = still_wanted
+
+        def cut(box: list[Any], fresh: bool) -> Rows:
+            with neutral():
+                return Rows(box.pop(), len(calls), self._batched._name, fresh, own)
+
+        def cut_in_turn(box: list[Any], fresh: bool) -> bool:
+            box.append(rows := cut(box, fresh))
+            if rows.borrows():
+                for event in capture_outcome(None, True, None).events.values():
+                    _device.backend.synchronize(event)
+                rows.finish()
+            return not rows.shares_objects
+
+        still_wanted()
+        batch_sizes[len(calls)] += 1
+        if direct:
+            offloaded: Future[Rows] = call_directly(self._fn, (batch, *args), kwargs, cut_in_turn)
+            guard(offloaded)
+            return offloaded
+        box = [self._fn(batch, *args, **kwargs)]
+        if inspect.iscoroutine(box[0]):
+            box[0] = await self._loans.stepped(box[0], guard)
+        del batch
+        if is_pending(box[0]):
+            guard(source := wrap(box.pop()))
+            box.append(await source.ordered())
+            rows = cut(box, isinstance(source, JobFuture) and source._fresh)
+        else:
+            rows = cut(box, is_fresh(box))
+        if rows.borrows() or rows.shares_objects:
+            self._loans.take()
+        return ready(rows)
+
+    async def _stage(self, calls: Sequence[BatchedCall]) -> Any:
+        items = [call.item.value for call in calls]
+        first = items[0]
+        records = [call.private for call in calls] if len(calls) > 1 else None
+        if isinstance(first, torch.Tensor):
+            on_host = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+            nbytes = first.nbytes * len(items) if on_host else 0
+        else:
+            nbytes = sum(map(_host_bytes, calls)) if records else 0
+        if nbytes > _COPY_ON_LOOP:
+            batch = await background(merge, items, records)
+        else:
+            with neutral():
+                batch = merge(items, records)
+        device = self._batched.device
+        if device is None:
+            return batch
+        return await move(batch, device, private=isinstance(batch, torch.Tensor)).ordered()
+
+
+def _host_bytes(call: BatchedCall) -> int:
+    item = call.item.value
+    return item.nbytes if type(item) is numpy.ndarray else call.item.nbytes
+
+
+def _check_wanted(call: BatchedCall) -> None:
+    """For any thread."""
+    if call.done():
+        raise AiotensorError("its caller has gone")
+    if (before_start := call._before_start) is not None:
+        before_start()
+
+
+def _fail(calls: Iterable[BatchedCall], error: Exception) -> None:
+    for call in calls:
+        call.fail(error)
+
+
+def _true_cause(error: Exception) -> Exception:
+    """torch reports a device's fault as any other error, and no smaller batch would cure it."""
+    try:
+        if isinstance(error, RuntimeError):
+            _device.backend.check()
+    except DeviceError as fault:
+        return fault
+    return error
