@@ -25,6 +25,8 @@ T = TypeVar("T")
 _C: Any = torch._C
 _RELAYS = 32
 """As many streams as CUDA can give hardware queues of their own."""
+_RELAYS_TRIED = 4
+"""How many are asked whether they are idle, at a microsecond each."""
 
 
 class CaptureError(RuntimeError):
@@ -69,7 +71,7 @@ class AcceleratorBackend(Backend):
         """Whether this is a forked child whose parent had used the devices."""
         self._lock = threading.RLock()
         self._relays: dict[int, deque[tuple[Stream, Event]]] = {}
-        """By device, oldest first: the streams that wait for users' events, and their ends."""
+        """By device: the streams that wait for users' events, and their ends."""
         self._probes: dict[int, Any] = {}
         self._active: tuple[int, ...] = ()
         self._inactive: Sequence[int] | None = None
@@ -215,11 +217,15 @@ class AcceleratorBackend(Backend):
         """
         relays = self._relays.setdefault(device, deque())
         with self._lock, self.polling():
-            idle = (relay for relay in relays if self.query(relay[1]))
-            relay = relays[0] if len(relays) >= _RELAYS else next(idle, None)
-            if relay is not None:
-                relays.remove(relay)
-            stream = self.new_stream(device) if relay is None else relay[0]
+            for _ in range(min(len(relays), _RELAYS_TRIED)):
+                if self.query(relays[0][1]):
+                    idle = True
+                    break
+                relays.rotate(-1)
+            else:
+                idle = False
+            reuse = idle or len(relays) >= _RELAYS
+            stream = relays.popleft()[0] if reuse else self.new_stream(device)
             self._on(device, wait, stream)
             relays.append((stream, event := self.record(stream)))
         return device, event

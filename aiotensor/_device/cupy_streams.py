@@ -11,6 +11,7 @@ held back for the collector alone.
 import itertools
 import os
 import sys
+import threading
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -22,6 +23,11 @@ from cupy.cuda import runtime
 from aiotensor._device.accelerator import CaptureError, stream_key
 from aiotensor._device.base import Backend, Event, Stream
 from aiotensor._errors import DeviceError
+
+
+def _default(device: int) -> Stream:
+    """The legacy default stream, whose work waits for that of every thread's own default stream."""
+    return stream_key(torch.cuda.default_stream(device))
 
 
 class CupyStreams:
@@ -41,10 +47,10 @@ class CupyStreams:
 
     def name(self, theirs: Any, device: int) -> Stream:
         """The backend's name for one of CuPy's streams. A handle may be reused, but no name is."""
-        if theirs.ptr <= runtime.streamPerThread:
-            # That handle means another stream on each thread. CUDA orders them all both ways with
-            # the legacy default stream, which therefore stands for them.
-            return stream_key(torch.cuda.default_stream(device))
+        if theirs.ptr == runtime.streamPerThread:  # That handle is another stream on each thread.
+            return theirs.ptr, device, -threading.get_native_id()
+        if theirs.ptr in (0, runtime.streamLegacy):
+            return _default(device)
         stream = self._names.get(id(theirs))
         if stream is None:
             self._drop_unused()
@@ -62,6 +68,8 @@ class CupyStreams:
         """CUDA's handle for a name. Once its stream is gone, the collector stands for it."""
         if stream in self._owners:
             return stream[0]
+        if stream[0] == runtime.streamPerThread:
+            return stream[0] if stream[2] == -threading.get_native_id() else 0
         return int(self._backend.public_stream(self._collector(stream[1])).cuda_stream)
 
     def _collector(self, device: int) -> Stream:
@@ -76,6 +84,9 @@ class CupyStreams:
 
     def keep(self, array: Any, stream: Stream) -> None:
         """`Backend.keep`, where CuPy owns the array or the stream."""
+        if stream[0] == runtime.streamPerThread:  # Any thread may free it.
+            self._backend.keep(array, _default(stream[1]))
+            return
         if isinstance(array, torch.Tensor):
             self._backend.keep(array, self._collector(stream[1]))
             if array.layout is not torch.strided:

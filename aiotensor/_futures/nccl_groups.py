@@ -52,7 +52,7 @@ _known: weakref.WeakKeyDictionary[Any, _Group | None] = weakref.WeakKeyDictionar
 def _nccl_of(group: Any) -> _Group | None:
     if group not in _known:
         backend = None
-        with suppress(RuntimeError):  # The group takes no tensors of this device.
+        with suppress(RuntimeError, AttributeError):  # It has no backend for these devices.
             backend = group._get_backend(torch.device(_device.backend.type))
         backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it.
         _known[group] = _Group(group, backend) if hasattr(backend, "_comm_ptr") else None

@@ -78,6 +78,7 @@ class Exchange:
         values: Callable[[], Sequence[Any]],
         result: Callable[[list[Any]], Any],
     ) -> None:
+        first, second = (p._replace(call=self._queue.in_order(p.call)) for p in (first, second))
         with neutral():
             sent = self._frames(first, values)
         await self._queue.turn()

@@ -115,7 +115,7 @@ class _Collective:
 
         What an unfinished collective writes is not copied: this one is to read that one's result.
         """
-        taken = queue.take()
+        self.call, taken = queue.in_order(self.call), queue.take()
         if not taken and gate.get() is None:  # A hook's are issued as soon as it suspends.
             in_place = len(self.operands) == 1
             for tensor in filter(_is_plain, self.tensors):
@@ -175,6 +175,7 @@ class _Collective:
         queue, loop = queue_of(self.group), self.future.get_loop()
         as_caller: Callable[..., Any] = operator.call
         queued = not (pairwise and all(t.is_cpu for t in self.tensors) and queue.pairs_by_tag())
+        queue.passed += not queued
         if queued and not self._take(queue):
             self._note_borrowed()
             as_caller = capture().call

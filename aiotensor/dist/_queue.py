@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -21,16 +22,31 @@ gate: ContextVar[Callable[["IssueQueue", Callback], None] | None] = ContextVar("
 """If set, it takes each collective that is called, and decides when that enters its queue."""
 
 
+def _sequence_counters(group: Any) -> list[Callable[[], int]]:
+    """For each of a group's backends that can tell: how many operations it has been given."""
+    counters = {}
+    for kind in getattr(group, "_device_types", ()):  # A bare backend has none.
+        with suppress(RuntimeError):
+            backend = group._get_backend(kind)
+            backend._get_sequence_number_for_group()
+            counters[backend.name()] = backend._get_sequence_number_for_group
+    return list(counters.values())
+
+
 class IssueQueue:
     """A first-come lock that any thread may take or pass on, and what goes with one group."""
 
-    def __init__(self, config: Callable[[], str]) -> None:
+    def __init__(self, group: Any) -> None:
         self.failures: list[int] = []
         self.warm: set[Hashable] = set()
         """The kinds of device collective that have been issued before."""
         self.writers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """By the address of a storage: the last collective that was called to write to it."""
-        self._config = config
+        self.passed = 0
+        """How many transfers have passed the queue. Gloo numbers those too."""
+        self._group = weakref.ref(group)
+        self._counters = _sequence_counters(group)
+        self._issued_up_to: list[int] = []
         self._backends: dict[str, str] = {}
         self._lock = threading.Lock()
         self._taken = False
@@ -41,7 +57,9 @@ class IssueQueue:
     def backends(self) -> dict[str, str]:
         """The backend's name for each type of device that the group takes."""
         if not self._backends:
-            pairs = (pair.partition(":") for pair in self._config().split(","))
+            pairs = (
+                pair.partition(":") for pair in dist.get_backend_config(self._group()).split(",")
+            )
             self._backends = {kind: name for kind, _, name in pairs}
         return self._backends
 
@@ -59,6 +77,30 @@ class IssueQueue:
         makes from what it sends. A hook's keep their place in its rotation.
         """
         return gate.get() is None and self.backends.get("cpu") == "gloo"
+
+    def in_order(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """`call`, for a collective that is being called now and may be issued later.
+
+        torch's own functions can't be made to wait for the queue. One that comes in between may be
+        paired with this collective on another rank, so this one then refuses to be issued.
+        """
+        hooked = gate.get() is not None  # A hook's are held back for DDP's, on every rank alike.
+        called_at, passed = [count() for count in self._counters], self.passed
+
+        def issue(*args: Any, **kwargs: Any) -> Any:
+            now = [count() for count in self._counters]
+            if now not in (called_at, self._issued_up_to) and passed == self.passed and not hooked:
+                raise RuntimeError(
+                    "one of torch.distributed's functions overtook this collective, so the ranks' "
+                    "data may be mixed up and the group is unusable: await aiotensor's collectives "
+                    "on a group before you call torch's on it, or give each its own group"
+                )
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._issued_up_to = [count() for count in self._counters]
+
+        return issue
 
     def take(self) -> bool:
         """Hold the queue, if that needs no wait. The holder must `release` it."""
@@ -125,8 +167,7 @@ def queue_of(group: Any) -> IssueQueue:
     queue = _queues.get(group)
     if queue is None:
         groups_in_use.add(group)
-        known = weakref.ref(group)
-        queue = _queues.setdefault(group, IssueQueue(lambda: dist.get_backend_config(known())))
+        queue = _queues.setdefault(group, IssueQueue(group))
     return queue
 
 

@@ -74,3 +74,21 @@ def test_a_fault_is_sticky_and_stays_on_its_device(sim_devices):
         sim_devices.query(events[1])
     with pytest.raises(DeviceError):
         sim_devices.tensor([1.0], device=1)
+
+
+def test_a_device_has_a_context_from_the_line_that_first_touches_it(sim_devices):
+    sim_devices.check()
+    assert sim_devices.contexts == {}
+    sim_devices.tensor([1.0], device=1)
+    assert list(sim_devices.contexts) == [1] and __file__ in sim_devices.contexts[1]
+    sim_devices.fault(1)
+    with pytest.raises(DeviceError):
+        sim_devices.check()
+
+
+def test_a_stream_of_the_wrong_device_is_refused(sim_devices):
+    x, other = sim_devices.tensor([1.0]), sim_devices.stream(1).key
+    with pytest.raises(ValueError, match="neither end"):
+        sim_devices.copy_bytes(x.clone(), 0, x, 0, 4, other)
+    with pytest.raises(ValueError, match="not its own"):
+        sim_devices.place((0, (other, other)))

@@ -229,6 +229,43 @@ async def objects_and_tensors_started_together_never_mix(me):
         assert gathered == ["x" * length * rank for rank in range(me.size)]
 
 
+@check(CONCURRENT)
+async def a_queued_collective_reads_its_input_as_it_was_at_the_call(me):
+    reused, freed, total = me.tensor([0.0]), me.tensor([me.rank]), me.tensor([me.rank + 1])
+    outputs = [me.each(lambda _: [-1]) for _ in range(4)]
+
+    def start():
+        futures = [at.dist.all_gather_object(None, group=me.group)]  # It holds the queue.
+        for turn in range(3):
+            reused.fill_(10 * turn + me.rank)
+            # Elsewhere the queue may be free by now, and a running collective borrows its input.
+            futures.append(at.dist.all_gather(outputs[turn], given(reused), me.group))
+        futures.append(at.dist.all_gather(outputs[3], given(freed), me.group))
+        freed.untyped_storage().resize_(0)
+        return asyncio.gather(*futures, at.dist.all_reduce(total, group=me.group))
+
+    given = torch.clone if me.rank else lambda tensor: tensor
+    await me.late("queued input", start)
+    for turn, output in enumerate(outputs):
+        assert lists(output) == [[10 * (turn % 3) + rank] for rank in range(me.size)]
+    assert total.item() == me.total
+
+
+@check(CONCURRENT)
+async def a_queued_collective_refuses_an_output_that_was_freed(me):
+    output = me.tensor([1.0])
+
+    def start():
+        first = at.dist.all_gather_object(None, group=me.group)
+        second = at.dist.all_reduce(output, group=me.group)
+        if not me.rank:
+            output.untyped_storage().resize_(0)
+        return asyncio.gather(first, second, return_exceptions=True)
+
+    _, result = await me.late("queued output", start)
+    assert result.item() == me.size if me.rank else "resized or freed" in str(result)
+
+
 @check(TENSORS)
 async def a_queued_call_keeps_its_callers_stream(me):
     x = me.tensor([1.0])

@@ -1,6 +1,7 @@
 """Process groups with the habits of NCCL and of XLA, whose bytes travel through Gloo."""
 
 import functools
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -123,6 +124,21 @@ class Kernel(dist.Work):
 
     def wait(self, timeout=None):
         self.block_current_stream()
+
+
+class Communicator:
+    """What NCCL's backend tells of its group."""
+
+    def __init__(self):
+        self.aborted, self.error = False, 0
+
+    def get_error(self):
+        return SimpleNamespace(value=self.error)
+
+    def _comm_ptr(self):
+        if self.aborted:
+            raise dist.DistBackendError("NCCL communicator was aborted")
+        return 1
 
 
 class Kernels(Relay):

@@ -271,3 +271,22 @@ async def lazily_changed_views(rank, size, signals):
 
 def test_conjugated_and_negated_views_are_read_and_written():
     assert ranks.in_group(lazily_changed_views, 2)[1] == [1 - 1j, 1 - 2j, 2 - 3j, -3, 5]
+
+
+async def torch_comes_in_between(rank, size, signals):
+    if rank:
+        await ranks.signalled(signals, "overtaken")
+        await at.dist.all_gather_object(None)
+        dist.all_reduce(torch.ones(1))
+        return
+    first, queued = at.dist.all_gather_object(None), at.dist.all_reduce(torch.ones(1))
+    work = dist.all_reduce(torch.full((1,), 100.0), async_op=True)
+    signals.set("overtaken", "")
+    await asyncio.gather(first, at.wrap(work))
+    with pytest.raises(RuntimeError, match="overtook"):
+        await asyncio.wait_for(queued, 5)
+    return
+
+
+def test_a_collective_that_torchs_has_overtaken_is_refused():
+    assert ranks.in_group(torch_comes_in_between, 2) == [None, None]

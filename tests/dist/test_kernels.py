@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import aiotensor as at
-from aiotensor._futures import work
+from aiotensor._futures import nccl_groups, work
 from aiotensor.dist._queue import queue_of
 from tests.dist import groups, ranks
 
@@ -107,6 +107,44 @@ async def test_a_wrapped_work_that_waited_long_waits_for_its_verdict(
     monkeypatch.setattr(work, "_SUSPECT", 0)
     monkeypatch.setattr(work, "_VERDICT_WAIT", 60)
     future = wrapped(sim_devices.tensor([1.0]))
+    sim_devices.advance()
+    await asyncio.sleep(0.02)
+    assert not future.done()
+    group.works[0].verdict.set_result(code)
+    await asyncio.wait([future])
+    assert isinstance(future.exception(), dist.DistBackendError) == bool(code)
+
+
+@pytest.fixture
+def communicator(group, monkeypatch):
+    """Makes `group` one that can be asked, as NCCL's are."""
+    made = groups.Communicator()
+    monkeypatch.setattr(group, "_get_backend", lambda device: made, raising=False)
+    nccl_groups._known.clear()
+    return made
+
+
+@pytest.mark.parametrize("start", [at.dist.all_reduce, wrapped])
+@pytest.mark.parametrize("verdict", [None, 0])
+async def test_a_kernel_that_the_program_aborted_is_no_success(
+    sim_devices, group, communicator, start, verdict
+):
+    x = sim_devices.tensor([1.0])
+    future = start(x)
+    communicator.aborted = True
+    sim_devices.advance()
+    if verdict is not None:
+        group.works[0].verdict.set_result(verdict)
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        await future
+
+
+@pytest.mark.parametrize("code", [0, COMM_ERROR])
+async def test_after_the_watchdog_has_failed_even_a_young_work_waits_for_its_verdict(
+    sim_devices, group, communicator, code
+):
+    future = wrapped(sim_devices.tensor([1.0]))
+    communicator.aborted, communicator.error = True, TIMEOUT
     sim_devices.advance()
     await asyncio.sleep(0.02)
     assert not future.done()

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import gc
+import signal
 import socket
+import threading
 import weakref
 
 import pytest
@@ -193,6 +195,39 @@ def test_plain_callbacks_see_the_loops_own_state(run):
         return found
 
     assert run(main()) == [expected] * 7
+
+
+def test_a_bare_setter_in_a_protocol_method_or_signal_handler_reaches_no_task(run):
+    async def main():
+        loop, called, before = asyncio.get_running_loop(), asyncio.Queue(), observe()
+
+        def meddle(*args):
+            torch.set_grad_enabled(False)
+            torch.set_autocast_enabled("cpu", True)
+            called.put_nowait(None)
+
+        class Protocol(asyncio.Protocol):
+            connection_made = data_received = connection_lost = meddle
+
+        async def unharmed():
+            await called.get()
+            assert observe() == before
+
+        ours, theirs = socket.socketpair()
+        with ours:
+            transport, _ = await loop.connect_accepted_socket(Protocol, theirs)
+            await unharmed()
+            ours.send(b"x")
+            await unharmed()
+            transport.close()
+            await unharmed()
+        if threading.current_thread() is threading.main_thread():
+            loop.add_signal_handler(signal.SIGUSR1, meddle)
+            signal.raise_signal(signal.SIGUSR1)
+            await unharmed()
+            loop.remove_signal_handler(signal.SIGUSR1)
+
+    run(main())
 
 
 async def seen_by_a_callback():
