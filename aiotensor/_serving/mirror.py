@@ -6,14 +6,14 @@ A message has a record of everything that its function can reach, so it depends 
 
 A worker makes one copy for each number, so whatever shares an object in the parent shares its copy,
 whenever each arrives. A newer record is written into that copy. No write is lost on the way: a
-variable that the worker has assigned is left alone, and an object changed by both is refused.
+variable that the worker has assigned is left alone, and so is a key or an attribute that only the
+worker has changed. Where both have changed the same thing, and now differ, the message is refused.
 
 A record for each row of a data set would cost twenty times its pickle. So a long container of plain
 data is *packed* in one record, and a row that something else holds is sent as its place in there.
 """
 
 import gc
-import importlib
 import io
 import pickle
 import secrets
@@ -24,27 +24,24 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from time import monotonic_ns
-from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet, WeakValueDictionary
 
 import cloudpickle
 from numpy import ndarray
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from aiotensor._codec.namespace import globals_used, is_scripts, namespace, submodules_used
+from aiotensor._codec.namespace import globals_used, is_scripts, submodules_used
 from aiotensor._serving import shallow
-from aiotensor._serving.assignments import was_assigned, watched, watched_setattr
 from aiotensor._serving.shallow import Shallow
 
 Key: TypeAlias = int | tuple[int | None, str]
 """An object's number, or a variable: its class's number, or None for a global, and its name."""
 
-_ABSENT: Any = object()
-_SPACE = 48
+SPACE = 48
 """A number's bits above these are random, and tell which process gave it."""
-_HERE = secrets.randbits(62) + 1
-_numbers = count(_HERE << _SPACE)
+HERE = secrets.randbits(62) + 1
+_numbers = count(HERE << SPACE)
 _lock = threading.RLock()
 _LONG = 1000
 """Items from which a container is packed. As many records take about 10 ms."""
@@ -53,7 +50,7 @@ _FRAMES = 4000
 
 
 @contextmanager
-def _walking() -> Iterator[None]:
+def walking() -> Iterator[None]:
     """One walk at a time."""
     with _lock:
         depth = sys.getrecursionlimit()
@@ -83,25 +80,22 @@ class Record(NamedTuple):
     digest: bytes
 
 
-class _Route(NamedTuple):
+class Route(NamedTuple):
     """How an object was reached, for an error message."""
 
     user: str
     variable: str | None = None
 
-    def to(self, key: Key, holder: str) -> "_Route":
+    def to(self, key: Key, holder: str) -> "Route":
         if type(key) is not tuple:
             return self
-        return _Route(holder, key[1]) if key[0] is None else _Route(self.user, f"{holder}.{key[1]}")
+        return Route(holder, key[1]) if key[0] is None else Route(self.user, f"{holder}.{key[1]}")
 
     def __str__(self) -> str:
         what = (
             "holds an object" if self.variable is None else f"uses the script's {self.variable!r}"
         )
         return f"{self.user} {what}"
-
-
-# The parent's side
 
 
 class Original:
@@ -194,11 +188,11 @@ class Sender:
 
     def records(self, keys: list[Key], user: str) -> list[Record]:
         """Those of `keys` and of all that they hold."""
-        with _walking():
+        with walking():
             if _on_collection not in gc.callbacks:
                 gc.callbacks.append(_on_collection)
             _forget_unbound()
-            routes = {key: _Route(user).to(key, user) for key in keys}
+            routes = {key: Route(user).to(key, user) for key in keys}
             pending, records = list(routes), []
             for key in pending:
                 try:
@@ -248,7 +242,7 @@ class Sender:
         if type(key) is tuple and key[0] is None:
             kept = _globals.setdefault(id(obj[0]), (obj[1], []))[1]
             kept[:] = {original, *original.holds, *kept}
-        head = key, original.time, _HERE, name, packed is not None, (*holds,), (*imports,)
+        head = key, original.time, HERE, name, packed is not None, (*holds,), (*imports,)
         record = self._records[key] = Record(*head, *parts)
         return record
 
@@ -257,7 +251,7 @@ class Sender:
             return None
         members: list[Any] = []
         places: dict[int, tuple[int, Any]] = {}
-        others = [pack.members or () for pack in _packs if pack is not original]
+        others = [(pack, pack.members) for pack in _packs if pack.members and pack is not original]
 
         def refer_or_keep(obj: object) -> int | None:
             if type(obj) not in shallow.CONTAINERS and not shallow.is_plain(type(obj)):
@@ -266,7 +260,12 @@ class Sender:
                 raise _NotPlain
             if id(obj) not in places:
                 sent = _original_of(obj)
-                if sent.pack is not original if sent else any(id(obj) in ids for ids in others):
+                pack = sent.pack if sent else None
+                for other, ids in () if sent else others:
+                    pack = other if id(obj) in ids else pack
+                if pack is not None and pack.key > original.key:  # type: ignore[operator]
+                    raise _NotPlain  # Two that hold each other's members could not be loaded.
+                if pack is not original and (sent or pack):
                     return refer(obj)
                 places[id(obj)] = len(members), obj
                 members.append(obj)
@@ -277,6 +276,8 @@ class Sender:
         except _NotPlain:
             original.members = None
             return None
+        if list(places) != list(original.members or ()):  # An equal row may have replaced one.
+            original.digest = b""
         original.members = places
         _packs.add(original)
         return parts
@@ -298,7 +299,7 @@ class Sender:
         if (pack := original.pack) is not None:
             self._record(self.key_of(pack.get()))
             if pack.members and id(obj) in pack.members:
-                return _member, (pack.get(), pack.time, pack.members[id(obj)][0])
+                return Member, (pack.get(), pack.time, pack.members[id(obj)][0])
             original.pack = None
         # Nothing leads from `torch.from_numpy(array)` to the array but its address.
         if not (own := shallow.span(obj)):
@@ -324,314 +325,14 @@ def was_sent(obj: object) -> bool:
     return _original_of(obj) is not None
 
 
-# The worker's side
-
-
-class Copy:
-    """An object or a variable that has arrived. It is remembered while something holds this."""
-
-    __slots__ = ("__weakref__", "copied", "digest", "holds", "members", "obj", "pack", "record")
-
-    def __init__(self, record: Record, obj: Any) -> None:
-        self.record, self.obj = record, obj
-        self.holds: list[Copy] = []
-        self.digest: bytes | None = None
-        """Of `obj` when it was last filled."""
-        self.members: tuple[int, list[Any]] = 0, []
-        """If it came packed, that record's time and the objects in it."""
-        self.pack: object = None
-        """The packed container of which `obj` is a member."""
-        self.copied: Iterable[Key] = ()
-        """What its record holds and `obj` doesn't, since `__setstate__` made copies."""
-
-    def take_apart(self, met: set[int]) -> Shallow | None:
-        def refer(other: object) -> int | None:
-            copy = _copies_by_id.get(id(other))
-            if copy is None or copy.obj is not other or copy.pack is self.obj:
-                return None
-            met.add(id(other))
-            return id(other)
-
-        with suppress(Exception):  # The worker may have put anything in it.
-            return shallow.take_apart(self.obj, refer)
-        return None
-
-    def has_changed(self) -> bool:
-        if self.digest is None:
-            return False
-        parts = self.take_apart(set())
-        return parts is None or parts.digest != self.digest
-
-
-_copies: WeakValueDictionary[Key, Copy] = WeakValueDictionary()
-_copies_by_id: WeakValueDictionary[int, Copy] = WeakValueDictionary()
-_kept: dict[Key, Copy] = {}
-"""The globals, and what came with the service."""
-_class_attributes: set[str] = set()
-_in_worker = False
-
-
-def _member(container: object, time: int, place: int) -> Any:
-    packed_at, members = _copies_by_id[id(container)].members
-    if packed_at != time:
-        raise RuntimeError(
-            "it uses a part of a long list or dict that the parent has since changed"
-        )
-    return members[place]
-
-
-def key_of_copy(obj: object) -> Key | None:
-    copy = _copies_by_id.get(id(obj))
-    return None if copy is None or copy.obj is not obj else copy.record.key
-
-
-def globals_holding(obj: object) -> list[Key]:
-    return [key for key, copy in _kept.copy().items() if copy.obj is obj and type(key) is tuple]
-
-
-def pass_on(keys: Iterable[Key]) -> list[Record]:
-    """The parent's records of `keys` and all that they hold, with none of this worker's writes."""
-    with _walking():
-        pending = [copy for key in keys if (copy := _copies.get(key)) is not None]
-        seen, records = set(pending), []
-        for copy in pending:
-            record = copy.record
-            if record.leaves != [] and copy.has_changed():
-                record = record._replace(leaves=None)
-            elif record.leaves is None and (parts := copy.take_apart(set())):
-                record = record._replace(leaves=parts.leaves)
-            records.append(record)
-            for key in record.holds:
-                if (held := _copies.get(key)) is not None and held not in seen:
-                    seen.add(held)
-                    pending.append(held)
-        return records
-
-
-def watch(function: FunctionType) -> None:
-    """Have a function of the script mark what it assigns, if this is a worker."""
-    if _in_worker:
-        function.__code__ = watched(function.__code__, _class_attributes)
-        if "setattr" in globals_used(function.__code__):
-            function.__globals__.setdefault("setattr", watched_setattr)
-
-
-def receive(records: Iterable[Record], keys: list[Key], user: str, keep: bool = False) -> list[Any]:
-    """Bring `keys` up to date, with all that they hold. Returns the objects among them.
-
-    `keep` is for what a worker starts with.
-    """
-    global _in_worker
-    with _walking():
-        _in_worker = _in_worker or keep
-        receiver = _Receiver({record.key: record for record in records})
-        receiver.plan(keys, user)
-        objects = receiver.apply(keys)
-        if keep:
-            _kept.update((key, _copies[key]) for key in keys)
-        return objects
-
-
-class _Receiver:
-    """One message. `plan` changes nothing, so a refusal leaves the worker as it was."""
-
-    def __init__(self, records: dict[Key, Record]) -> None:
-        self._records = records
-        self._routes: dict[Key, _Route] = {}
-        self._to_fill: dict[Key, None] = {}
-        self._to_make: set[Key] = set()
-        self._filled: dict[Key, Copy] = {}
-        self._copies: dict[Key, Copy] = {}
-
-    def plan(self, keys: list[Key], user: str) -> None:
-        routes = self._routes = {key: _Route(user).to(key, user) for key in keys}
-        pending = list(routes)
-        for key in pending:
-            record, copy = self._records.get(key), _copies.get(key)
-            if record is None or self._is_own(record, copy):
-                continue
-            if copy is not None:
-                self._copies[key] = copy
-            if copy is None or record.time > copy.record.time:
-                self._to_fill[key] = None
-                if copy is None or _shell(record) != _shell(copy.record):
-                    self._to_make.add(key)
-            elif record.time == copy.record.time:  # A function may use globals that are new.
-                if record.holds != copy.record.holds:
-                    copy.record = copy.record._replace(holds=record.holds)
-                    self._filled[key] = copy
-            else:
-                record = copy.record
-            for module in record.imports:
-                importlib.import_module(module)
-            for held in record.holds:
-                if held not in routes:
-                    routes[held] = routes[key].to(held, record.name)
-                    pending.append(held)
-        self._plan_holders()
-        for key in self._to_fill:
-            copy = self._copies.get(key)
-            if copy is not None and copy.has_changed():
-                raise RuntimeError(
-                    f"{routes[key]}, which the parent and this worker have both changed in place. "
-                    "Assign a new object to it: in the parent to replace the worker's, or in the "
-                    "worker to make it the worker's own"
-                )
-            if self._records[key].leaves is None:
-                raise RuntimeError(
-                    f"{routes[key]}, which the worker that sent it has changed in place, and this "
-                    "one lacks. Use it in init, so that every worker has the parent's"
-                )
-
-    def _plan_holders(self) -> None:
-        """What holds an object that can't be written in place must be given the new one."""
-        changed: list[Key] = [
-            key for key in self._to_fill if key in self._copies and type(key) is int
-        ]
-        if not changed:
-            return
-        holders: dict[Key, list[Copy]] = {}
-        everywhere = any(key in self._to_make for key in changed)
-        for copy in list((_copies if everywhere else self._copies).values()):
-            for key in copy.record.holds if everywhere else copy.copied:
-                holders.setdefault(key, []).append(copy)
-        for key in changed:
-            for holder in holders.get(key, ()):
-                own, record = holder.record.key, holder.record
-                if key not in self._to_make and key not in holder.copied:
-                    continue
-                if self._is_own(record, holder) or own in self._to_make or holder.pack is not None:
-                    continue
-                in_shell: set[Key] = set()
-                if record.shell:
-                    shallow.references(record.shell, in_shell)
-                if key in in_shell:
-                    self._to_make.add(own)
-                elif own in self._to_fill:
-                    continue
-                if own not in self._to_fill:
-                    self._records[own], self._copies[own], self._to_fill[own] = record, holder, None
-                    self._routes.setdefault(own, self._routes[key])
-                changed.append(own)
-
-    def _owner(self, key: tuple[int | None, str]) -> Any:
-        if key[0] is None:
-            return namespace()
-        copy = _copies.get(key[0])
-        return None if copy is None else copy.obj
-
-    def _is_own(self, record: Record, copy: Copy | None) -> bool:
-        key = record.key
-        if type(key) is not tuple:
-            return record.origin == _HERE and _original(key) is not None
-        if record.origin == _HERE:  # It has come home.
-            return key[0] is None or _original(key[0]) is not None
-        if (owner := self._owner(key)) is None:
-            return False
-        now = (owner if key[0] is None else vars(owner)).get(key[1], _ABSENT)
-        if now is not (_ABSENT if copy is None else copy.obj) and now is not watched_setattr:
-            return True
-        return was_assigned(owner, key[1])
-
-    def apply(self, keys: list[Key]) -> list[Any]:
-        objects = [self._find(key) for key in keys]
-        while self._to_fill:  # Those inside objects that have not changed.
-            self._find(next(iter(self._to_fill)))
-        filled = self._filled
-        for key, copy in filled.items():
-            if key in self._to_make or self._records[key].time > copy.record.time:
-                copy.record = self._records[key]
-            _copies[key] = copy
-        for key, copy in filled.items():
-            copy.holds = [held for each in copy.record.holds if (held := _copies.get(each))]
-            if copy.digest is None and type(key) is int:
-                self._settle(copy)
-        return [obj for key, obj in zip(keys, objects, strict=True) if type(key) is int]
-
-    def _settle(self, copy: Copy) -> None:
-        """Note how `copy` looks before the worker has used it."""
-        if is_scripts(copy.obj):
-            watch(copy.obj)
-        if type(copy.obj) is UntypedStorage and copy.record.leaves:
-            copy.digest = copy.record.digest  # Spares a copy from the device.
-        elif (parts := copy.take_apart(met := set[int]())) is not None:
-            copy.digest = parts.digest
-            objects = [held for held in copy.holds if type(held.record.key) is int]
-            copy.copied = [held.record.key for held in objects if id(held.obj) not in met]
-        if shallow.is_memory(copy.obj) and copy.record.leaves:
-            copy.record = copy.record._replace(leaves=None)  # `obj` has the only copy.
-
-    def _find(self, key: Key) -> Any:
-        if key in self._to_fill:
-            if type(key) is tuple:
-                self._assign(key)
-                return None
-            self._update(key)
-        if type(key) is tuple:
-            return None
-        copy = self._copies.get(key) or _copies.get(key)
-        if key >> _SPACE == _HERE and (obj := _original(key)) is not None:  # type: ignore[operator]
-            return obj
-        if copy is None:
-            raise LookupError("an object of the script is missing from the message")
-        return copy.obj
-
-    def _load(self, record: Record, data: bytes) -> Any:
-        return shallow.load(data, record.leaves or [], self._find)
-
-    def _update(self, key: Key) -> None:
-        record, made = self._records[key], key in self._to_make
-        if record.packed:  # A class's methods may use a member, which needs this to be loaded.
-            for held in record.holds:
-                if (other := self._records.get(held)) is not None and other.name:
-                    self._find(held)
-            if key not in self._to_fill:
-                return
-        if made:
-            make, args = self._load(record, record.shell)
-            if key not in self._to_fill:  # Something in its shell holds it, and has had it made.
-                return
-            obj = make(*args)
-            copy = _copies_by_id[id(obj)] = self._copies.setdefault(key, Copy(record, obj))
-            copy.obj, copy.pack = obj, args[0] if make is _member else None
-        del self._to_fill[key]
-        copy = self._filled[key] = self._copies[key]
-        copy.digest = None
-        contents = self._load(record, record.contents)
-        contents, members = contents if record.packed else (contents, [])
-        copy.members = record.time, members
-        shallow.fill(copy.obj, record.shell, contents, again=not made)
-        for held in record.holds:
-            if type(held) is tuple:
-                self._find(held)
-
-    def _assign(self, key: tuple[int | None, str]) -> None:
-        record, (number, name) = self._records[key], key
-        del self._to_fill[key]
-        value = self._load(record, record.contents)
-        # The time stays 0 unless the whole message is taken in.
-        copy = self._filled[key] = self._copies.setdefault(key, Copy(record._replace(time=0), None))
-        if number is None:
-            copy.obj = namespace()[name] = value[0]
-            _copies[key] = _kept[key] = copy
-            return
-        cls = self._find(number)
-        if not value:
-            with suppress(AttributeError):
-                delattr(cls, name)
-        elif name == "_abc_impl":
-            for subclass in value[0]:
-                cls.register(subclass)
-        else:
-            setattr(cls, name, value[0])
-            _class_attributes.add(name)
-        copy.obj = vars(cls).get(name, _ABSENT)
-
-
-def _shell(record: Record) -> tuple[bytes, bytes]:
-    return record.shell, record.shell_digest
-
-
-def _original(key: Key) -> Any:
+def original_by_key(key: Key) -> Any:
     original = _originals.get(key)
     return None if original is None else original.get()
+
+
+class Member(NamedTuple):
+    """Where in a packed container an object is, as that was at `time`."""
+
+    container: Any
+    time: int
+    place: int

@@ -23,7 +23,7 @@ from aiotensor._codec.namespace import (
     reduce_cached,
     with_receivers_globals,
 )
-from aiotensor._serving import mirror
+from aiotensor._serving import copies, mirror
 from aiotensor._serving.mirror import Key, Record
 
 _CODE = (FunctionType, type, functools.partial, MethodType, CACHED)
@@ -95,8 +95,8 @@ def _is_wrapper(value: object) -> bool:
 def _keys(value: Any, sender: mirror.Sender | None) -> list[Key]:
     """If `value` is a global, or is part of one, that global's key and its own."""
     if sender is None:
-        key = mirror.key_of_copy(value)
-        return [] if key is None else [*mirror.globals_holding(value), key]
+        key = copies.key_of_copy(value)
+        return [] if key is None else [*copies.globals_holding(value), key]
     space = value.__globals__ if is_scripts(value) else namespace()
     qualname = getattr(value, "__qualname__", "")
     if qualname and look_up(qualname) is value:
@@ -109,7 +109,7 @@ def _keys(value: Any, sender: mirror.Sender | None) -> list[Key]:
 
 
 def _records(keys: list[Key], user: str, sender: mirror.Sender | None) -> list[Record]:
-    return mirror.pass_on(keys) if sender is None else sender.records(keys, user)
+    return copies.pass_on(keys) if sender is None else sender.records(keys, user)
 
 
 def _receiving(records: list[Record], keys: list[Key], user: str, keep: bool = False) -> _Call:
@@ -117,13 +117,13 @@ def _receiving(records: list[Record], keys: list[Key], user: str, keep: bool = F
 
 
 def _receive(rows: Iterable[tuple[Any, ...]], keys: list[Key], user: str, keep: bool) -> Any:
-    return next(iter(mirror.receive(map(Record._make, rows), keys, user, keep)), None)
+    return next(iter(copies.receive(map(Record._make, rows), keys, user, keep)), None)
 
 
 def _fill_function(function: FunctionType, state: tuple[None, Any, Any]) -> None:
     _, fill, rest = state
     fill(function, rest)
-    mirror.watch(function)
+    copies.watch(function)
 
 
 def _fill_class(cls: type, state: tuple[Any, Any, bool]) -> None:

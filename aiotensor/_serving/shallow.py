@@ -31,8 +31,8 @@ from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._codec.namespace import CACHED, is_scripts, namespace, reduce_cached
 from aiotensor._codec.registry import HANDLES
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_PLAIN = _SCALARS | {tuple, frozenset, CodeType}
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = SCALARS | {tuple, frozenset, CodeType}
 _IMMUTABLE = (ModuleType, enum.Enum, np.generic, np.dtype, torch.dtype, torch.Size)
 CONTAINERS: frozenset[type] = frozenset({list, dict, set})
 _SHELLS = {cls: pickle.dumps((cls, ()), 5) for cls in CONTAINERS}
@@ -79,7 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def parts(self, reduced: tuple[Any, ...]) -> Shallow:
         make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
-        if type(state) is dict and setter is not _set_dict:
+        if type(state) is dict:
             self._inline.add(id(state))
         shell = self._dumps((make, args))
         shell_digest = self._hash.digest()
@@ -122,11 +122,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls is functools.cached_property:  # On Python 3.11 it holds a lock.
+            return cls, (obj.func,), {"attrname": obj.attrname}
         if is_plain(cls):
             make, args, state = obj.__reduce_ex__(5)[:3]
-            if type(state) is tuple or not hasattr(obj, "__dict__"):  # It has slots.
-                return make, args, state
-            return make, args, vars(obj), None, None, _set_dict  # `vars(obj)` may be shared.
+            slots = tuple(state[1].items()) if type(state) is tuple else ()
+            attributes = (
+                vars(obj) if cls.__dictoffset__ else None
+            )  # Itself, as `vars(obj)` may be shared.
+            return make, args, (attributes, slots), None, None, _fill_plain
         if cls is CellType:
             with suppress(ValueError):
                 return _cell, (), (obj.cell_contents,), None, None, _fill_cell
@@ -163,7 +167,7 @@ def is_plain(cls: Any) -> bool:
 def take_apart(obj: Any, refer: Refer) -> Shallow:
     if (cls := type(obj)) in CONTAINERS:
         items = _items(obj)
-        if _SCALARS.issuperset(map(type, items)):  # Most data is, and this is many times as fast.
+        if SCALARS.issuperset(map(type, items)):  # Most data is, and this is many times as fast.
             data = pickle.dumps(items, 5)
             return Shallow(_SHELLS[cls], data, [], b"", hashlib.sha256(data).digest())
         return Pickler(refer).value(items)._replace(shell=_SHELLS[cls])
@@ -189,10 +193,10 @@ def load(data: bytes, leaves: list[Any], find: Callable[[int], Any]) -> Any:
     return unpickler.load()
 
 
-def references(data: bytes, numbers: set[Any]) -> None:
-    """Add the numbers that a shell or contents refers to."""
-    steps = pickletools.genops(data)
-    numbers.update(a[1] for a, b in pairwise(steps) if b[0].name == "BINPERSID")
+def references(shell: bytes) -> set[Any]:
+    """The numbers that a shell refers to."""
+    steps = pickletools.genops(shell) if shell else ()
+    return {a[1] for a, b in pairwise(steps) if b[0].name == "BINPERSID"}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -210,8 +214,7 @@ def fill(obj: Any, shell: bytes, contents: Any, *, again: bool) -> None:
             obj[:] = contents
             return
         obj.clear()
-        half = len(contents) // 2
-        obj.update(contents if type(obj) is set else zip(contents, contents[half:], strict=False))
+        obj.update(contents if type(obj) is set else entries_in(shell, contents))
         return
     state, items, pairs, setter = contents
     if again and (items is not None or pairs is not None):
@@ -236,6 +239,25 @@ def fill(obj: Any, shell: bytes, contents: Any, *, again: bool) -> None:
             vars(obj).update(attributes)
         for name, value in slots.items():
             setattr(obj, name, value)
+
+
+def entries_in(shell: bytes, contents: Any) -> dict[Any, Any] | None:
+    """The items of a dict or the attributes of an instance, if that is all that `contents` has."""
+    if shell in _SHELLS.values():
+        pairs = zip(contents, contents[len(contents) // 2 :], strict=False)
+        return dict(pairs) if shell == _SHELLS[dict] else None
+    state, *rest = contents
+    return state if type(state) is dict and rest == [None] * 3 else None
+
+
+def entries_of(obj: Any) -> dict[Any, Any]:
+    """`entries_in`, for the object itself."""
+    return obj if type(obj) is dict else _attributes(Pickler(id).reduce(obj)[2])
+
+
+def with_entries(obj: Any, entries: dict[Any, Any]) -> Any:
+    """The contents that have these `entries_in` them."""
+    return _items(entries) if type(obj) is dict else (entries, None, None, None)
 
 
 def _attributes(state: object) -> dict[str, Any]:
@@ -391,8 +413,15 @@ def _same(obj: object) -> object:
     return obj
 
 
-def _set_dict(obj: object, attributes: dict[str, Any]) -> None:
-    object.__setattr__(obj, "__dict__", attributes)
+def _fill_plain(obj: object, state: tuple[dict[str, Any] | None, Any]) -> None:
+    attributes, slots = state
+    if attributes is not None:
+        object.__setattr__(obj, "__dict__", attributes)
+    if type(before := object.__getstate__(obj)) is tuple:
+        for name in before[1].keys() - dict(slots).keys():
+            object.__delattr__(obj, name)
+    for name, value in slots:
+        object.__setattr__(obj, name, value)
 
 
 def _cell() -> CellType:

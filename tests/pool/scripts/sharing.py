@@ -147,6 +147,50 @@ async def changed_in_place(first, second, pool):
     assert [await second(lambda: rng.random()) for _ in "ab"] == [rng.random() for _ in "ab"]
 
 
+memo, state = {}, {"shift": 0, "gone": 0}
+layer = torch.nn.BatchNorm1d(1)
+
+
+class Sizes:
+    @functools.cached_property
+    def width(self):
+        return 8
+
+
+shape = Sizes()
+
+
+def squared(n):
+    return memo.setdefault(n, n * n) + shape.width
+
+
+@case
+async def changed_by_both_without_a_clash(first, second, pool):
+    for n in 1, 2:
+        assert await first(squared, n) == squared(n)
+    squared(3)
+    await first(squared, 4)
+    assert await first(lambda: memo) == {1: 1, 2: 4, 3: 9, 4: 16}
+
+    await first(lambda: state.update(lock=threading.Lock()))
+    del state["gone"]
+    for shift in 1, [2]:
+        state["shift"] = shift
+        assert await first(lambda: (list(state), state["shift"])) == (["shift", "lock"], shift)
+    await first(lambda: state.update(shift=3))
+    state["shift"] = 4
+    await refused(first(lambda: state["shift"]), "'state'", "both")
+
+    def run():
+        return layer(torch.arange(2, dtype=torch.float32)[:, None]).tolist()
+
+    for _ in range(2):
+        assert await first(run) == run()
+    await first(lambda: layer.eval().training)
+    layer.momentum = 0.5
+    assert await first(lambda: (layer.training, layer.momentum)) == (False, 0.5)
+
+
 # Sharing
 
 model = torch.nn.Linear(2, 1)
@@ -277,7 +321,7 @@ async def shared_with_a_data_set(first, second, pool):
     assert await second(lambda: late is rows[-4]["tags"] is index[2]["tags"])
 
 
-@dataclass
+@dataclass(slots=True)
 class Sample:
     tags: list
 
@@ -294,6 +338,78 @@ async def shared_with_many_instances(first, second, pool):
     await first(lambda: samples[0].tags.append(1))
     assert await first(lambda: (first_sample.tags, samples[0].is_first())) == ([1], True)
     assert await second(lambda: first_sample.is_first() and first_sample is samples[0])
+    await second(lambda: samples[5].tags.append(1))
+    samples[5] = Sample([])
+    await refused(second(lambda: samples[5].tags), "'samples'", "both")
+
+
+class Box:
+    pass
+
+
+one, two, three = [], {}, Box()
+
+
+def inside(obj):
+    if isinstance(obj, Box | torch.nn.Module):
+        return [value for name, value in sorted(vars(obj).items()) if name[0] == "k"]
+    return list(
+        obj.values() if isinstance(obj, dict) else obj if type(obj) in (list, tuple) else ()
+    )
+
+
+def reachable(*roots):
+    found = {}
+    for obj in (pending := list(roots)):
+        if type(obj) is not int and (type(obj) is tuple or id(obj) not in found):
+            found |= {} if type(obj) is tuple else {id(obj): obj}
+            pending += inside(obj)
+    return list(found.values())
+
+
+def picture(*roots):
+    """The same for graphs with the same values and the same sharing."""
+    objects = reachable(*roots)
+    places = {id(obj): place for place, obj in enumerate(objects)}
+
+    def show(obj):
+        return [*map(show, obj)] if type(obj) is tuple else places.get(id(obj), (obj,))
+
+    return [
+        (type(obj).__name__, obj.tolist() if hasattr(obj, "tolist") else show(tuple(inside(obj))))
+        for obj in objects
+    ]
+
+
+@case
+async def follows_random_changes(first, second, pool):
+    global one
+    chance = random.Random(4)
+    kinds = [list, dict, Box, collections.Counter, collections.OrderedDict, torch.nn.Module]
+    kinds += [lambda: torch.zeros(2), lambda: np.zeros(2), lambda: chance.randrange(9)]
+    kinds += [lambda: [[] for _ in range(1000)]]
+    reads = [lambda: picture(one), lambda: picture(two, three), lambda: picture(three, one, two)]
+    for _ in range(100):
+        objects = [
+            obj for obj in reachable(one, two, three) if inside(obj) or chance.random() < 0.01
+        ]
+        target = chance.choice([obj for obj in objects if not hasattr(obj, "tolist")] + [one, two])
+        other = chance.choice([*objects, three, *inside(target)[:9]])
+        value = chance.choice([other, (other, 1), chance.choice(kinds)(), chance.choice(kinds)()])
+        if type(target) is collections.Counter:  # Not even pickle takes one that holds itself.
+            value = [value]
+        name = f"k{chance.randrange(3)}"
+        for obj in reachable(target)[:4]:
+            if hasattr(obj, "tolist"):
+                obj += 1
+        if chance.random() < 0.05:
+            one = [value]
+        elif type(target) is list:
+            target[chance.randrange(3) : 3] = [value]
+        else:
+            (target if isinstance(target, dict) else vars(target))[name] = value
+        read = chance.choice(reads)
+        assert await chance.choice([first, second])(read) == read()
 
 
 served = torch.nn.Linear(1, 1, bias=False)
