@@ -17,6 +17,7 @@ from aiotensor._codec.wire import (
     CALL,
     MAX_BODY,
     SPILLED,
+    TENSOR,
     Buffers,
     Part,
     Refusal,
@@ -111,7 +112,11 @@ class Codec:
         size = 0
         for part in parts:
             size += part.nbytes
-        body = dump_within(tree, self.max_bytes, size, writer.cells)
+        lone = tree[0] if packer is pack_call and len(tree) == 3 and tree[1] is None else tree
+        if type(lone) is list and lone[-1] == TENSOR and size + MAX_BODY <= self.max_bytes:
+            body: bytes | bytearray = dump(tree)  # It holds no text that could unfold.
+        else:
+            body = dump_within(tree, self.max_bytes, size, writer.cells)
         if writer.deferred:
             for part, make in writer.deferred:
                 part.tensor = make()

@@ -91,9 +91,20 @@ class Callee:
 
     # What the link tells
 
+    def _message_begun(self, kind: int, channel: int, meta: bytes) -> None:
+        if kind < m.PING:
+            self._order.begun(channel, decode_request(meta))
+
     def message_received(
-        self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
+        self,
+        kind: int,
+        channel: int,
+        meta: bytes,
+        body: Body,
+        buffers: Buffers,
+        in_turn: bool = False,
     ) -> None:
+        """Decode a request and start its handler, now or when its turn has come."""
         if kind > DESCRIBE:
             self._control(kind, channel, meta)
             return
@@ -101,43 +112,8 @@ class Callee:
         now = monotonic()
         lag = self._clock.lag(request.sent, now)
         deadline = now + request.timeout - lag
-        nbytes = len(body)
-        for buffer in buffers:
-            nbytes += buffer.nbytes
-        order = self._order
-        if not (order.waiting or lag > LATE) or kind >= m.PING:
-            self._begin(kind, channel, request, deadline, body, buffers, nbytes)
-        elif full := self._over_limits(
-            nbytes + order.nbytes, len(order.waiting) - (channel in order.waiting)
-        ):
-            self.message_refused(kind, channel, full)
-        else:
-            start = partial(self._begin, kind, channel, request, deadline, body, buffers, nbytes)
-            order.arrived(channel, request, nbytes, lag > LATE, start)
-
-    def _message_begun(self, kind: int, channel: int, meta: bytes) -> None:
-        if kind < m.PING:
-            self._order.begun(channel, decode_request(meta))
-
-    def _over_limits(self, nbytes: int, calls: int = 0) -> Overloaded | None:
-        if len(self.running) + calls >= self._limits.max_calls:
-            return self._full("calls in flight", "max_calls")
-        if self._nbytes + nbytes > self._limits.max_queued_bytes:
-            return self._full("bytes of arguments in flight", "max_queued_bytes")
-        return None
-
-    def _begin(
-        self,
-        kind: int,
-        channel: int,
-        request: m.Request,
-        deadline: float,
-        body: Body,
-        buffers: Buffers,
-        nbytes: int,
-    ) -> None:
-        """Decode a request whose turn has come, and start its handler."""
-        if not deadline > monotonic():
+        if not deadline > now:
+            self._order.drop(channel)
             self.tell(m.EXPIRED, channel)
             _record_refusal(
                 kind, request, DeadlineExceeded("it expired on its way, and was not run")
@@ -147,8 +123,20 @@ class Callee:
         try:
             if self._draining:
                 raise PeerLost(f"the server at {self.link.address} is closing")
-            if full := self._over_limits(nbytes):
-                raise full
+            order, calls, nbytes = self._order, len(self.running), len(body)
+            for buffer in buffers:
+                nbytes += buffer.nbytes
+            waits = (order.waiting or lag > LATE) and not in_turn and kind < m.PING
+            if waits:
+                calls += len(order.waiting) - (channel in order.waiting)
+            if calls >= self._limits.max_calls:
+                raise self._full("calls in flight", "max_calls")
+            if self._nbytes + order.nbytes + nbytes > self._limits.max_queued_bytes:
+                raise self._full("bytes of arguments in flight", "max_queued_bytes")
+            if waits:
+                start = partial(self.message_received, kind, channel, meta, body, buffers, True)
+                order.arrived(channel, request, nbytes, lag > LATE, start)
+                return
             directory = self.objects.get(request.object) if request.object else self._directory
             if directory is None:
                 raise PeerLost("the remote object is closed")
@@ -163,7 +151,7 @@ class Callee:
                 raise DeadlineExceeded("it expired while it was decoded, and was not run")
         except Exception as error:
             # Where in aiotensor it was refused is of no use to the caller.
-            self.send_error(channel, error.with_traceback(None), m.NOT_RUN)
+            self.message_refused(kind, channel, error.with_traceback(None))
             _record_refusal(kind, request, error)
             return
         if channel > self._last:
@@ -173,7 +161,8 @@ class Callee:
             name = name or getattr(handler.fn, "__name__", "a function")
             self._records[channel] = recording.serving(str(name), request.trace, context)
         scope = (Feed if kind == m.STREAM else Scope)(self, channel, deadline, nbytes, request)
-        scope.relays = handler.relays
+        if handler.relays:
+            scope.relays = True
         if type(scope) is Feed:
             self.feeds[channel] = scope
             self.start(scope, scope.run(handler, args, kwargs), context)

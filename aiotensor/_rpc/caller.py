@@ -1,6 +1,7 @@
 """The calling end of one connection: its requests in flight, each of which settles once."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
@@ -25,7 +26,10 @@ if TYPE_CHECKING:
 calling_thread: ContextVar[int] = ContextVar("aiotensor.calling_thread", default=0)
 """Set where a task makes one call on behalf of a thread, whose calls keep their order."""
 
-_current_task = asyncio.current_task
+# Before Python 3.12 the public function is not written in C.
+_current_task = getattr(asyncio.tasks, "_current_tasks", {}).get
+if sys.version_info >= (3, 12):
+    _current_task = asyncio.current_task
 
 
 class _Held(NamedTuple):

@@ -7,7 +7,7 @@ with `Callee.finish`.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
@@ -38,7 +38,11 @@ _log = logging.getLogger("aiotensor")
 def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
     current_scope.set(scope)
     try:
-        box = [_call(scope, handler, args, kwargs)]
+        box = [
+            _call_directly(scope, handler, args, kwargs)
+            if handler.direct
+            else handler.fn(*args, **kwargs)
+        ]
         if is_pending(box[0]):
             _reply_when_done(scope, handler, box)
             return
@@ -49,9 +53,7 @@ def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Non
     scope.callee.finish(scope)
 
 
-def _call(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
-    if not handler.direct:
-        return handler.fn(*args, **kwargs)
+def _call_directly(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
     return call_directly(handler.fn, args, kwargs, partial(_capture, scope.callee.codec))
 
 
@@ -97,12 +99,12 @@ def _reply_when_done(scope: Scope, handler: Handler, box: list[Any]) -> None:
         future.when_set(partial(_queue, copy_context(), scope, handler))
     else:
         scope.started = False
-        callee.start(scope, _reply_in_task(scope, handler, future), copy_context())
+        callee.start(scope, _reply_in_task(scope, future), copy_context())
 
 
-async def _reply_in_task(scope: Scope, handler: Handler, pending: Any) -> None:
+async def _reply_in_task(scope: Scope, pending: Any) -> None:
     try:
-        await _answer(scope, handler, lambda: pending)
+        await run_in_task(scope, _AWAITING, (pending,), {})
     finally:
         if type(pending) is CoroutineType:
             pending.close()  # The request may have ended before it could start.
@@ -157,18 +159,15 @@ def begin(scope: Scope) -> bool:
     return not scope.cancelled
 
 
-def run_in_task(
-    scope: Scope, handler: Handler, args: Args, kwargs: Kwargs
-) -> Coroutine[Any, Any, None]:
-    return _answer(scope, handler, partial(_call, scope, handler, args, kwargs))
-
-
-async def _answer(scope: Scope, handler: Handler, call: Callable[[], Any]) -> None:
+async def run_in_task(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
     try:
         if begin(scope):
-            box = [call()]
-            if type(box[0]) is CoroutineType:
-                box[0] = await box[0]
+            if handler.kind == "coroutine":
+                box = [await handler.fn(*args, **kwargs)]
+            elif handler.direct:
+                box = [_call_directly(scope, handler, args, kwargs)]
+            else:
+                box = [handler.fn(*args, **kwargs)]
             if is_pending(box[0]):
                 await flatten(box)
             scope.callee.reply(scope, box[0])
@@ -176,6 +175,13 @@ async def _answer(scope: Scope, handler: Handler, call: Callable[[], Any]) -> No
         report(scope, handler, error)
     finally:
         scope.callee.finish(scope)
+
+
+async def _await(pending: Awaitable[Any]) -> Any:
+    return await pending
+
+
+_AWAITING = Handler(_await)
 
 
 async def create(

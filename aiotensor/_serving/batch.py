@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -31,9 +32,10 @@ from aiotensor._futures.wrapper import call_directly
 from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._serving.isolation import Isolation
 from aiotensor._serving.loans import Loans
-from aiotensor._serving.rows import Rows, merge
+from aiotensor._serving.rows import Rows, listed, stacked
 from aiotensor._serving.snapshots import AT_A_RUN, Borrowed, Snapshot, digest, snapshot
 from aiotensor._state import State, neutral
+from aiotensor._tree import ATOMS
 
 if TYPE_CHECKING:
     from aiotensor._serving.batching import Batched
@@ -74,6 +76,8 @@ class Group:
     key: Hashable
     state: State
     lane_owner: object
+    shape: torch.Size | None
+    """Of each item, if they are tensors."""
     others: Snapshot
     """The other positional arguments and the keyword arguments, which are equal in all calls."""
     borrowed: Borrowed
@@ -134,7 +138,8 @@ class Batch:
         for call in calls:
             try:
                 if not call.done():
-                    _check_wanted(call)
+                    if call._before_start is not None:
+                        call._before_start()
                     if self._error is None and call.borrowed is not None:
                         call.borrowed.check(self._batched._name)
             except AiotensorError as error:
@@ -204,9 +209,12 @@ class Batch:
         def still_wanted() -> None:
             try:
                 for call in calls:
-                    _check_wanted(call)
+                    if (before_start := call._before_start) is not None:
+                        before_start()
             except AiotensorError:
                 raise _Stale from None
+            if any(map(BatchedCall.done, calls)):
+                raise _Stale
 
         def guard(future: object) -> None:
             if isinstance(future, JobFuture) and staged in future._arguments:
@@ -224,7 +232,8 @@ class Batch:
                 rows.finish()
             return not rows.shares_objects
 
-        still_wanted()
+        if any(map(BatchedCall.done, calls)):  # It went while the batch was staged.
+            raise _Stale
         batch_sizes[len(calls)] += 1
         if direct:
             offloaded: Future[Rows] = call_directly(self._fn, (batch, *args), kwargs, cut_in_turn)
@@ -246,18 +255,22 @@ class Batch:
 
     async def _stage(self, calls: Sequence[BatchedCall]) -> Any:
         items = [call.item.value for call in calls]
-        first = items[0]
-        records = [call.private for call in calls] if len(calls) > 1 else None
-        if isinstance(first, torch.Tensor):
+        first, shape = items[0], self._group.shape
+        merge: Callable[[], Any]
+        if shape is not None:
             on_host = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
             nbytes = first.nbytes * len(items) if on_host else 0
+            merge = partial(stacked, items, shape)
+        elif len(calls) > 1 and not ATOMS.issuperset(map(type, items)):
+            nbytes = sum(map(_host_bytes, calls))
+            merge = partial(listed, items, [call.private for call in calls])
         else:
-            nbytes = sum(map(_host_bytes, calls)) if records else 0
+            nbytes, merge = 0, items.copy
         if nbytes > _COPY_ON_LOOP:
-            batch = await background(merge, items, records)
+            batch = await background(merge)
         else:
             with neutral():
-                batch = merge(items, records)
+                batch = merge()
         device = self._batched.device
         if device is None:
             return batch
@@ -267,14 +280,6 @@ class Batch:
 def _host_bytes(call: BatchedCall) -> int:
     item = call.item.value
     return item.nbytes if type(item) is numpy.ndarray else call.item.nbytes
-
-
-def _check_wanted(call: BatchedCall) -> None:
-    """For any thread."""
-    if call.done():
-        raise AiotensorError("its caller has gone")
-    if (before_start := call._before_start) is not None:
-        before_start()
 
 
 def _fail(calls: Iterable[BatchedCall], error: Exception) -> None:

@@ -20,8 +20,9 @@ from aiotensor._observe.census import Census
 from aiotensor._serving.batch import Batch, BatchedCall, Group, batch_sizes, copy_others
 from aiotensor._serving.likeness import argument_key, item_key
 from aiotensor._serving.loans import Loans
-from aiotensor._serving.snapshots import Borrowed, Snapshot, copy_array, snapshot
+from aiotensor._serving.snapshots import Borrowed, Snapshot, copy_flat, snapshot
 from aiotensor._state import capture, neutral, start_task
+from aiotensor._tree import ATOMS
 
 if TYPE_CHECKING:
     from aiotensor._serving.batching import Batched
@@ -72,20 +73,26 @@ class Batcher:
         self._dispatch_soon()
         if self._queued >= batched.max_queue:
             raise Overloaded(f"{self._queued} calls are waiting for {batched._name}: retry later")
-        with neutral():
-            call.item, call.private = _capture(item, private), private
-            if call.item.shared and not private:
-                call.borrowed = Borrowed(call.item.shared)
-            others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
-            key = item_key(item), others, state.modes, state.placement and state.placement[0]
-            group = self._groups.get(key)
-            if group is None:
-                kept = copy_others(args, kwargs)
-                group = Group(key, state, lane_owner.get(), kept, Borrowed(kept.shared))
+        call.private = private
+        if private or type(item) in ATOMS:
+            call.item = Snapshot(item, [])
+        else:
+            with neutral():
+                call.item = _capture(item)
+                if call.item.shared:
+                    call.borrowed = Borrowed(call.item.shared)
+        others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
+        key = item_key(item), others, state.modes, state.placement and state.placement[0]
+        group = self._groups.get(key)
+        if group is None:
+            kept = copy_others(args, kwargs)
+            shape = item.shape if isinstance(item, torch.Tensor) else None
+            group = Group(key, state, lane_owner.get(), shape, kept, Borrowed(kept.shared))
         item = call.item.value
         work = capture_outcome((item, args, kwargs) if args or kwargs else item, False, None)
         call.work = work if work.arrays else None
-        self._groups[key] = group
+        if not group.waiting:
+            self._groups[key] = group
         group.waiting[call] = monotonic() + batched.max_wait
         call.on_cancel = lambda call: self._withdraw(group, call)
         self._queued += 1
@@ -170,7 +177,6 @@ class Batcher:
         task.add_done_callback(ended, context=variables)
 
 
-def _capture(item: Any, private: bool) -> Snapshot:
-    if isinstance(item, torch.Tensor):
-        return Snapshot(item if private else copy_array(item), [])
-    return Snapshot(item, []) if private else snapshot(item)
+def _capture(item: Any) -> Snapshot:
+    flat = copy_flat(item) if isinstance(item, torch.Tensor) else None
+    return snapshot(item) if flat is None else Snapshot(flat, [])

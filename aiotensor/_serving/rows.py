@@ -12,32 +12,35 @@ from aiotensor import _device
 from aiotensor._device.storages import held_elsewhere
 from aiotensor._serving.snapshots import capture_safe, copy_array, snapshot
 from aiotensor._state import neutral
-from aiotensor._tree import ATOMS, Tree
+from aiotensor._tree import ATOMS, Tree, is_dense
 
 
 class BadResult(ValueError):
     """A batched function's result has no row for each caller. No smaller batch would cure that."""
 
 
-def merge(items: list[Any], records: Sequence[bool] | None) -> Any:
-    """Tensors stacked, in pinned memory if they may be bound for a device; all else as a list.
+def listed(items: list[Any], records: Sequence[bool]) -> list[Any]:
+    """Copies of items. `records` tells `snapshot` how to copy each."""
+    return [snapshot(each, records=flag).value for each, flag in zip(items, records, strict=True)]
 
-    With `records`, which tells `snapshot` how to copy each item, the list holds copies.
-    """
+
+def stacked(items: list[torch.Tensor], shape: torch.Size) -> torch.Tensor:
+    """A batch of tensors of `shape`, which may be flat. It is pinned if a device is in use."""
     first, backend = items[0], _device.backend
-    if not isinstance(first, torch.Tensor):
-        if records is None:
-            return items
-        return [
-            snapshot(each, records=flag).value for each, flag in zip(items, records, strict=True)
-        ]
-    plain = type(first) is torch.Tensor and first.layout is torch.strided and first.numel() > 0
-    if not (plain and first.is_cpu and not first.requires_grad and backend.placement()):
+    plain = type(first) is torch.Tensor and is_dense(first) and first.numel() > 0
+    if not (plain and first.is_cpu and not first.requires_grad):
         with capture_safe(first):
             return torch.stack(items)
-    with backend.polling():
-        memory = backend.pinned(first.nbytes * len(items))
-    return torch.stack(items, out=memory.view(first.dtype).view(len(items), *first.shape))
+    if backend.placement() is None:
+        batch = first.new_empty(len(items), *shape)
+    else:
+        with backend.polling():
+            memory = backend.pinned(first.nbytes * len(items))
+        batch = memory.view(first.dtype).view(len(items), *shape)
+    if len({item.shape for item in items}) > 1:
+        items = [item.reshape(shape) for item in items]
+    torch.stack(items, out=batch.view(len(items), *items[0].shape))
+    return batch
 
 
 class Rows:
@@ -113,8 +116,9 @@ class Rows:
         copies = {id(array): copy_array(array) for array in tree.leaves}
         rows = list(tree.rebuild(copies))
         if not self._fresh:
-            rows, shared, _ = snapshot(rows, records=True, but=[*self._own, *copies.values()])
-            self.shares_objects |= bool(shared)
+            copied = snapshot(rows, records=True, but=[*self._own, *copies.values()])
+            rows = copied.value
+            self.shares_objects |= bool(copied.shared)
         return rows
 
 

@@ -12,8 +12,9 @@ import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -32,7 +33,8 @@ _FLAT = (list, dict, set, bytearray)
 _CONTAINERS = frozenset({*_FLAT, OrderedDict, defaultdict, Counter, deque, frozenset})
 
 
-class Snapshot(NamedTuple):
+@dataclass(slots=True)
+class Snapshot:
     value: Any
     shared: list[Any]
     """The mutable objects that it still shares with the original."""
@@ -63,7 +65,7 @@ def snapshot(
         is_array = isinstance(part, torch.Tensor | numpy.ndarray)
         if is_array and arrays:
             memo[id(part)] = copy_array(part)
-            nbytes += part.nbytes if kind is not torch.Tensor or is_dense(part) else 0
+            nbytes += part.nbytes if isinstance(part, numpy.ndarray) or is_dense(part) else 0
         elif is_immutable(part):
             memo[id(part)] = part
         elif (
@@ -98,17 +100,22 @@ def copy_array(array: Any) -> Any:
     """A private copy of a tensor or a NumPy array, with a tensor's graph."""
     if not isinstance(array, torch.Tensor):
         return copy.deepcopy(array) if array.dtype.hasobject else array.copy("K")
-    if not array.is_cpu:
-        with capture_safe(array):
-            return array.clone()
-    plain = type(array) is torch.Tensor and is_dense(array) and not array.requires_grad
-    if not (plain and array.is_contiguous()) or array.is_conj() or array.is_neg():
+    with capture_safe(array):
         return array.clone()
-    # `clone` would give up the GIL and wait for OpenMP's threads, on the loop and at every call.
-    target = torch.empty_like(array)
-    if array.nbytes:
-        bytes_of(target)[:] = bytes_of(array)
-    return target
+
+
+def copy_flat(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy of a plain host tensor's elements, in one dimension. None for any other tensor.
+
+    Unlike `clone`, this keeps the GIL. Getting it back from a thread that launches kernels would
+    cost the loop more, at every call, than the copy does.
+    """
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu and is_dense(tensor)
+    if not (plain and tensor.is_contiguous() and tensor.nbytes) or tensor.requires_grad:
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    return torch.frombuffer(bytearray(bytes_of(tensor)), dtype=tensor.dtype)
 
 
 def capture_safe(tensor: torch.Tensor) -> Any:
