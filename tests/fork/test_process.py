@@ -100,6 +100,18 @@ async def test_a_data_loader_leaves_a_received_tensor_alone(target, where):
     assert await at.rpc_call(target, where, "load", rows) == ([1 << 18] * 2, 1 << 17)
 
 
+def test_a_program_that_the_loop_starts_has_its_pipes_and_no_blocked_signal():
+    """uvloop forks to start one, so the hooks run there too."""
+
+    async def main():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print)
+        command = "grep", "SigBlk", "/proc/self/status"
+        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        return (await process.communicate())[0]
+
+    assert int(at.run(main()).split()[1], 16) == 0
+
+
 async def test_a_child_inherits_no_deadline():
     async with at.serve(served.service) as server, at.connect(server.address) as peer:
         with ExitStack() as children:
