@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from aiotensor._futures import fork  # noqa: F401  (it registers its hooks)
 from aiotensor._observe import lag, telemetry
 from aiotensor._state.hooks import _hooked, turn_off, turn_on
 from aiotensor._state.state import current, switch

@@ -288,7 +288,7 @@ class Callee:
         try:
             with neutral():
                 if type(value) is Captured:
-                    self.link.send(REPLY, scope.channel, b"", value.body, value.parts, False)
+                    self.link.send(REPLY, scope.channel, b"", value.body, value.parts, None)
                 else:
                     body, parts = self.codec.encode(value)
                     self.link.send(REPLY, scope.channel, b"", body, parts)

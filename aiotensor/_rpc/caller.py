@@ -123,14 +123,20 @@ class Caller:
         self.deadlines.watch(deadline, channel)
 
     def _hold(
-        self, channel: int, kind: int, meta: bytes, body: bytes, parts: list[Part], copy: bool
+        self,
+        channel: int,
+        kind: int,
+        meta: bytes,
+        body: bytes,
+        parts: list[Part],
+        copy: bool | None,
     ) -> None:
         nbytes = len(body) + sum(part.nbytes for part in parts)
         if self._held_bytes + nbytes > self.limits.max_queued_bytes:
             raise Overloaded(f"too much waits for a connection to {self.label} (max_queued_bytes)")
         if len(self._held) >= self.limits.max_calls:
             raise Overloaded(f"too many calls wait for a connection to {self.label} (max_calls)")
-        parts = copy_parts(parts) if copy else parts
+        parts = parts if copy is None else copy_parts(parts)
         self._held[channel] = _Held(capture(), kind, meta, body, parts, nbytes)
         self._held_bytes += nbytes
 
@@ -144,7 +150,7 @@ class Caller:
         for channel, (state, kind, meta, body, parts, _) in held.items():
             try:
                 # Device parts are read on the streams on which they were captured.
-                state.call(link.send, kind, channel, meta, body, parts, False)
+                state.call(link.send, kind, channel, meta, body, parts, None)
             except Exception as error:
                 self._settle(channel, error)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,7 +31,8 @@ class RelayDirectory(Directory):
         super().__init__(context)
         self._owned = target
         # The original caller's deadline is inherited, and what arrived is private to the request.
-        self._target = target.with_options(timeout=None, copy=False)
+        self._target = target.with_options(timeout=None)
+        self._target._options = replace(self._target._options, copy=None)
 
     def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
         relay = _call if kind == CALL else _stream if kind == STREAM else remote

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import signal
 import threading
 import weakref
@@ -30,6 +31,8 @@ class _Sigterm:
     def __init__(self) -> None:
         self._callbacks: list[Callable[[], None]] = []
         self._previous: Any = None
+        # A forked child has the default handler again, and none of its parent's servers.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_callbacks", []))
 
     @contextmanager
     def calling(self, callback: Callable[[], None]) -> Iterator[None]:
@@ -37,15 +40,15 @@ class _Sigterm:
             yield
             return
         loop = asyncio.get_running_loop()
-        if not self._callbacks:
+        if not (callbacks := self._callbacks):
             self._previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
             loop.add_signal_handler(signal.SIGTERM, self._received)
-        self._callbacks.append(callback)
+        callbacks.append(callback)
         try:
             yield
         finally:
-            self._callbacks.remove(callback)
-            if not self._callbacks:
+            callbacks.remove(callback)
+            if not callbacks:
                 loop.remove_signal_handler(signal.SIGTERM)
                 signal.signal(signal.SIGTERM, self._previous)
 

@@ -23,7 +23,8 @@ C = TypeVar("C", bound=Call)
 @dataclass(frozen=True, slots=True)
 class Options:
     timeout: float = 300.0
-    copy: bool = True
+    copy: bool | None = True
+    """None is for relays: nobody else can reach the arguments."""
     window: int = 64
 
     def __post_init__(self) -> None:
@@ -70,7 +71,7 @@ class Target:
         if timeout is not ...:
             options = replace(options, timeout=seconds(timeout))
         if copy is not None:
-            options = replace(options, copy=copy)
+            options = replace(options, copy=bool(copy))
         if window is not None:
             options = replace(options, window=window)
         return View(self, options)

@@ -112,6 +112,20 @@ def test_a_program_that_the_loop_starts_has_its_pipes_and_no_blocked_signal():
     assert int(at.run(main()).split()[1], 16) == 0
 
 
+async def test_a_childs_own_server_drains_on_sigterm():
+    async def childs():
+        server = await at.serve(served.service)
+        asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGTERM)
+        await server.serve_forever()
+        return "drained"
+
+    async with at.serve(served.service) as server:
+        serving = asyncio.create_task(server.serve_forever())
+        await asyncio.sleep(0)
+        assert in_child(lambda: at.run(childs())) == "drained"
+        serving.cancel()
+
+
 async def test_a_child_inherits_no_deadline():
     async with at.serve(served.service) as server, at.connect(server.address) as peer:
         with ExitStack() as children:
