@@ -7,6 +7,7 @@ other, such as a lambda, is copied for each call, as its arguments are; but its 
 
 import functools
 import pickle
+import zlib
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
 from typing import Any
@@ -68,7 +69,8 @@ class Reducer:
         if keys := _keys(value, sender):
             records = _records(keys, user, sender)
             if is_class and value in self._frequent and all(r.leaves == [] for r in records):
-                definition = self._frequent[value] = pickle.dumps(_receiving(records, keys, user))
+                pickled = pickle.dumps(_receiving(records, keys, user))
+                definition = self._frequent[value] = zlib.compress(pickled)  # It is in each call.
                 return _load_once, (definition,)
             return _receiving(records, keys, user).__reduce__()
         if is_scripts(value):
@@ -136,7 +138,7 @@ def _fill_class(cls: type, state: tuple[Any, Any, bool]) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _load_once(definition: bytes) -> Any:
-    return pickle.loads(definition)
+    return pickle.loads(zlib.decompress(definition))
 
 
 def for_workers(values: list[Any]) -> tuple[object, object]:
