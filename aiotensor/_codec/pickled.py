@@ -16,6 +16,7 @@ from aiotensor._codec.causes import machine_fault
 from aiotensor._codec.errors import reduce_error
 from aiotensor._codec.names import build_class, find_class, is_importable
 from aiotensor._codec.objects import reduce_container
+from aiotensor._codec.own_code import to_any_peer
 from aiotensor._codec.plans import BASES, plan_of, set_state
 from aiotensor._codec.registry import HANDLES
 from aiotensor._codec.size import TooLarge
@@ -82,7 +83,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__"):
             return self._beside(writer.pack(value, 0))
         else:
-            reduced = super().reducer_override(value)
+            reduced = to_any_peer(value, super().reducer_override(value))
         if reduced is NotImplemented:
             if issubclass(cls, _EXTENDED):
                 return reduce_container(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import sys
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -62,6 +63,7 @@ class Future(Promise[T]):
             except Exception as error:
                 self.fail(error)
             else:
+                self._producers_references = 1  # In the listener.
                 self.pass_cancel_to(inner)
                 inner.when_set(lambda _: self._take(inner, source, also))
 
@@ -102,7 +104,7 @@ class Future(Promise[T]):
         outcome = self.outcome
         if outcome is not None and outcome.arrays:
             outcome.hand_over(wait=False)
-        return value
+        return value if self._read is None else self._read(value)
 
     __iter__ = __await__
 
@@ -137,7 +139,7 @@ class Future(Promise[T]):
         # A task that is being woken asks too, from outside its own streams.
         if outcome is not None and outcome.arrays and (not self._awaited or _in_task(self._loop)):
             outcome.hand_over(wait=False)
-        return value
+        return value if self._read is None else self._read(value)
 
     async def ordered(self) -> T:
         """The value as soon as it is set, with the caller's streams waiting for its events.
@@ -181,12 +183,9 @@ class Future(Promise[T]):
         child: Future[Any] = Future(loop=self._loop)
         child._step = self, fn, capture(), contextvars.copy_context(), context
         self.pass_cancel_to(child)
+        child._producers_references = 2  # A dependent, and in a listener.
         self.when_set(child._continue)
         return child
-
-    @property
-    def _producers_references(self) -> int:
-        return 2 if self._step is not None else super()._producers_references
 
     def cancel(self, msg: Any | None = None) -> bool:
         """Cancel the future for every awaiter, and its children and source, but not its parent."""
@@ -199,7 +198,7 @@ class Future(Promise[T]):
         if self._step is None:
             return
         _, fn, state, variables, context = self._step
-        self._step = None
+        self._step, self._producers_references = None, 0
         if self.done() or self.inherit_failure(parent):
             return
         outcome = parent.outcome
@@ -278,5 +277,7 @@ def wrap(source: object, *, loop: asyncio.AbstractEventLoop | None = None) -> Fu
     if isinstance(source, Future) and source._loop is loop:
         return source
     future: Future[Any] = Future(loop=loop)
+    before = sys.getrefcount(future)
     bridges.feed(future, source)
+    future._producers_references = sys.getrefcount(future) - before
     return future

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 from aiotensor import _device
@@ -25,6 +26,12 @@ class Lane:
 
     def __init__(self, threads: int, name: str, offloads: bool = True) -> None:
         self.offloads = offloads
+        self.handovers = 0
+        """How often a call came from another task than the call before it."""
+        self.unread: weakref.WeakKeyDictionary[Any, Callable[[Any], None]]
+        self.unread = weakref.WeakKeyDictionary()
+        """The last task's results that nobody has asked for, each with a way to back it up."""
+        self._task = 0
         self._threads = threads
         self._name = name
         self._pid = 0
@@ -40,6 +47,20 @@ class Lane:
             self._pid, self._last_job = os.getpid(), None
             self._kept_turns.clear()
         self._last_job = self._executor.submit(job, *args)
+
+    def called_by(self, task: object) -> None:
+        """Before `submit`. A task's own later calls may overwrite its results, but no other's."""
+        if id(task) != self._task:
+            self._task = id(task)
+            self.handovers += 1
+            copies: dict[int, Any] = {}
+            while self.unread:
+                with suppress(KeyError):  # It was collected just now.
+                    self.unread.popitem()[1](copies)
+
+    def is_idle(self) -> bool:
+        """Whether it is sure that no job is queued or running."""
+        return self._threads == 1 and (self._last_job is None or self._last_job.done())
 
     def after(self, other: "Lane") -> None:
         """Hold later jobs until those that `other` has now are over."""

@@ -29,9 +29,13 @@ class Promise(asyncio.Future[T]):
 
     outcome: Outcome | None = None
     """The value and its events, from *set* on."""
-    _before_start: Callable[[], None] | None = None
-    """Set by the future's only consumer. Queued work calls it, on any thread, just before it would
-    start; if that raises, the work fails with the error in place of starting."""
+    _before_start: Callable[[Any], None] | None = None
+    """Queued work calls this with its future, on any thread, just before it would start. If that
+    raises, the work fails with the error in place of starting."""
+    _read: Callable[[Any], Any] | None = None
+    """Stands between a value that its function may overwrite and each reader."""
+    _producers_references = 0
+    """How many references to this pending future are held by whatever will set it."""
     _shielded = False
     _allowed: list[int] | None = None
     _claimed = False
@@ -178,11 +182,6 @@ class Promise(asyncio.Future[T]):
             self._listeners = {listener: None}
         else:
             self._listeners[listener] = None
-
-    @property
-    def _producers_references(self) -> int:
-        """How many references to this pending future are held by whatever will set it."""
-        return 2 if self._dependents else 0  # One that follows a source is in two callbacks.
 
     def _forget(self, dependent: object, listener: Callable[[Self], object]) -> None:
         (self._dependents or {}).pop(dependent, None)

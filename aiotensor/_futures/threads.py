@@ -29,6 +29,11 @@ lane_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner"
 serves_many: contextvars.ContextVar[bool] = contextvars.ContextVar("serves many", default=False)
 """True in handlers and batches, where one thread's `sys.exit` must not end everyone's loop."""
 
+queued_work: contextvars.ContextVar[Callable[[Future[Any]], object] | None] = (
+    contextvars.ContextVar("queued work", default=None)
+)
+"""In a handler: is told of the future of each call that waits for a thread or a batch."""
+
 running_job: contextvars.ContextVar["Job | None"] = contextvars.ContextVar("job", default=None)
 """The job of the worker thread on whose behalf the running code acts."""
 
@@ -49,7 +54,7 @@ class JobFuture(Future[T]):
 class Job:
     """One call on a worker thread. It lets go of its arguments before it looks at its result."""
 
-    __slots__ = ("_call", "_covers_stream", "_finish", "_lane", "future")
+    __slots__ = ("_call", "_covers_stream", "_finish", "_handovers", "_lane", "future")
 
     def __init__(
         self,
@@ -65,6 +70,9 @@ class Job:
 
     def submit(self, enter: Callable[..., None]) -> JobFuture[Any]:
         """Queue the job. `enter(fn)` calls `fn` in the job's state and context variables."""
+        if self._lane.offloads:
+            self._lane.called_by(asyncio.current_task())
+        self._handovers = self._lane.handovers
         try:
             self._lane.submit(self._start, enter)
         except BaseException:
@@ -90,7 +98,7 @@ class Job:
             if self.future.cancelled():
                 return
             if (before_start := self.future._before_start) is not None:
-                before_start()
+                before_start(self.future)
             box = [self._call.pop()()]
             fresh = not lane.offloads or is_fresh(box)
             if self._finish is not None:
@@ -110,7 +118,7 @@ class Job:
             self.future.set_result(box[0], covers_stream=self._covers_stream)
             return
         outcome, loop = capture_outcome(box[0], True, None), self.future.get_loop()
-        lane.keep_turn((turn := Turn(loop)).wait)
+        lane.keep_turn((turn := Turn(loop, lane, self._handovers)).wait)
         on_loop(loop, turn.deliver, self.future, outcome)
 
 
@@ -175,6 +183,8 @@ class _Offloaded(Wrapper):
         call = functools.partial(self._fn, *args, **kwargs)
         job = Job(self._callers_loop(), lane, call, finish=finish)
         job.future._arguments = [*map(id, args), *map(id, kwargs.values())]
+        if finish is None and (adopt := queued_work.get()):
+            adopt(job.future)
         return job.submit(_entering(capture()))
 
     def _choose_lane(self, args: tuple[Any, ...]) -> Lane:

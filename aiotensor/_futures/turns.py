@@ -1,12 +1,13 @@
-"""Keeping a worker thread's turn until a result that is not fresh has been read.
+"""Keeping a result that is not fresh unchanged until it has been read.
 
-Such a result may be a buffer that the function's next call overwrites. So that call waits until
-everyone who was waiting for the result has run up to their next suspension, however many tasks,
-`wait_for`s and `then`s lie between. Their kernels may still be reading it then, so the next call's
-streams also wait for theirs.
+Such a result may be a buffer that the function's next call overwrites. So its thread keeps its turn
+until everyone who was waiting for the result has run up to their next suspension, however many
+tasks, `wait_for`s and `then`s lie between. Their kernels may still be reading it then, so the next
+call's streams also wait for theirs.
 
 A turn waits only for the loop and for the result's own events, never for user code to do anything,
-so it can't deadlock.
+so it can't deadlock. That leaves the result that nobody has asked for when its turn ends, as in a
+`gather` that is still waiting for something else. It is copied before another task's call runs.
 """
 
 import asyncio
@@ -14,17 +15,26 @@ import threading
 from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 from aiotensor import _device
 from aiotensor._device import Stream
-from aiotensor._futures.outcome import Outcome
+from aiotensor._errors import AiotensorError
+from aiotensor._futures.lanes import Lane
+from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.promise import Promise
+from aiotensor._futures.snapshots import ARRAYS, AT_A_RUN, bytes_in, digest, is_data, snapshot
 from aiotensor._futures.waiters import AnyFuture, callbacks_of, downstream
+from aiotensor._state import capture, neutral
+from aiotensor._tree import Tree
 
 _LOOK = 0.05
 """Seconds between a waiting thread's looks at whether the loop still runs."""
 
-_kept: dict[AnyFuture, list["Turn"]] = {}
+_LARGEST_COPY = 64 << 20
+"""Bytes. A larger result is most likely a model's weights, of which many copies would not fit."""
+
+_kept: WeakKeyDictionary[AnyFuture, list["Turn"]] = WeakKeyDictionary()
 """The turns whose results are on their way to each task."""
 
 
@@ -51,16 +61,21 @@ class _Lent(Outcome):
 class Turn:
     """Made on the worker thread, which later waits for it. The rest runs on the loop."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: asyncio.AbstractEventLoop, lane: Lane, handovers: int) -> None:
+        """`handovers` is the lane's count when the call was made."""
+        self._loop, self._lane, self._handovers = loop, lane, handovers
         self._readers: set[Stream] = set()
         self._over = threading.Event()
         self._holders = 0
-        self._tasks: list[AnyFuture] = []
+        self._tasks: list[ref[AnyFuture]] = []
+        self._was_read = False
+        self._backup: Outcome | None = None
+        self._at_risk = False
+        self._digest: int | None = None
 
     def wait(self) -> set[Stream]:
         """Block until the result has been read, and give the streams that read it."""
-        while not self._over.wait(_LOOK) and self._loop.is_running():
+        while self._loop.is_running() and not self._over.wait(_LOOK):
             pass
         return set(self._readers)
 
@@ -70,42 +85,105 @@ class Turn:
         lent.readers = self._readers
         if outcome.arrays:
             self._readers.update(future._consumers or ())
+        self._future, future._read = ref(future), self._read
+        self._was_read = bool(future._listeners)
         waiters = downstream([future])
         try:
             future.publish(lent)
         finally:
             self._follow(future, *waiters)
 
+    # While the turn lasts
+
     def _follow(self, future: AnyFuture, waiters: set[AnyFuture], links: int) -> None:
         self._holders += 1
         for task in waiters:
             if isinstance(task, asyncio.Task):
                 _kept.setdefault(task, []).append(self)
-                self._tasks.append(task)
-
-        def count_down(turns: int) -> None:
-            if turns:
-                self._loop.call_soon(count_down, turns - 1, context=Context())
-                return
-            for each in waiters:  # A `then` or a `wrap` passed it on, and has events to wait for.
-                if isinstance(each, Promise) and _is_awaited_after_set(each):
-                    self._follow(each, *downstream([each]))
-            self._release()
-
+                self._tasks.append(ref(task))
+        others = [ref(each) for each in waiters if isinstance(each, Promise)]
         if _is_awaited_after_set(future):
-            asyncio.Future.add_done_callback(future, lambda _: count_down(links), context=Context())
+            asyncio.Future.add_done_callback(
+                future, lambda _: self._count_down(links, others), context=Context()
+            )
         else:
-            count_down(links + 1)
+            self._count_down(links + 1, others)
+
+    def _count_down(self, turns: int, others: list[ref[Promise[Any]]]) -> None:
+        if turns:
+            self._loop.call_soon(self._count_down, turns - 1, others, context=Context())
+            return
+        for other in others:  # A `then` or a `wrap` may have passed it on, and wait for events.
+            if (future := other()) is not None and _is_awaited_after_set(future):
+                self._follow(future, *downstream([future]))
+        self._release()
 
     def _release(self) -> None:
         self._holders -= 1
-        if not self._holders:
-            for task in self._tasks:
+        if self._holders:
+            return
+        while self._tasks:
+            if (task := self._tasks.pop()()) is not None:
                 _kept[task].remove(self)
-                if not _kept[task]:
-                    del _kept[task]
-            self._tasks.clear()
+        try:
+            if not self._was_read and (future := self._future()) is not None:
+                if self._lane.handovers == self._handovers:
+                    self._lane.unread[future] = self._back_up
+                else:
+                    self._back_up({})
+        finally:
             self._over.set()
+
+    # Afterwards
+
+    def _back_up(self, copies: dict[int, Outcome | None]) -> None:
+        """Another task's call is about to run. `copies` has those just made, by original."""
+        future = self._future()
+        on_its_loop = asyncio._get_running_loop() is self._loop
+        if self._was_read or future is None or future.outcome is None or not on_its_loop:
+            return
+        outcome = future.outcome
+        if not is_data(outcome.value):
+            return  # Such an object is meant to be shared, and to change.
+        self._at_risk = True
+        # On the streams that made it, which the lane's next call waits for.
+        with capture().placed(outcome.placement).entered(), neutral():
+            self._digest = digest(outcome.value, AT_A_RUN)
+            if id(outcome.value) not in copies:
+                copies[id(outcome.value)] = _copy_of(outcome)
+        self._backup = copies[id(outcome.value)]
+
+    def _read(self, value: Any) -> Any:
+        """What a reader of the future gets: the result itself, unless that is no longer safe."""
+        self._was_read = True
+        if not self._at_risk:
+            return value
+        backup, future = self._backup, self._future()
+        assert future is not None and future.outcome is not None
+        with neutral():
+            unchanged = digest(value, AT_A_RUN) == self._digest
+        if backup is None and not unchanged:
+            raise AiotensorError(
+                "a later call changed this result before anyone had asked for it, and it could not "
+                "be copied first: await the call at once, or have the function return a copy"
+            )
+        # A graph's replay, or a call that is running, writes without any trace of it so far.
+        known = self._digest is not None and not future.outcome.arrays and self._lane.is_idle()
+        if backup is None or (unchanged and known):
+            return value
+        backup.hand_over(wait=True)
+        return backup.value
+
+
+def _copy_of(outcome: Outcome) -> Outcome | None:
+    arrays = Tree(outcome.value, ARRAYS).leaves
+    if sum(map(bytes_in, arrays)) > _LARGEST_COPY:
+        return None
+    try:
+        copied = snapshot(outcome.value, records=True)
+        return None if copied.value is outcome.value else capture_outcome(copied.value, False, None)
+    except (MemoryError, RuntimeError, AiotensorError):  # The device is full, or has faulted.
+        return None
 
 
 def _is_awaited_after_set(future: Any) -> bool:
@@ -117,7 +195,9 @@ def keep_turns() -> Callable[[], None]:
 
     Until then it must wait for nothing that needs one of those turns.
     """
-    turns = [*_kept.get(asyncio.current_task(), ())]  # type: ignore[arg-type]
+    task = asyncio.current_task()
+    assert task is not None
+    turns = [*_kept.get(task, ())]
     for turn in turns:
         turn._holders += 1
 

@@ -9,6 +9,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
+from weakref import KeyedRef, getweakrefs
 
 AnyFuture: TypeAlias = asyncio.Future[Any]
 
@@ -18,10 +19,22 @@ def callbacks_of(future: AnyFuture) -> list[Any]:
     return [callback for callback, _ in future._callbacks or ()]
 
 
+def _waits_on(future: AnyFuture) -> list[Any]:
+    """Its callbacks, and those of ours that are called as soon as it is set."""
+    return [*callbacks_of(future), *(getattr(future, "_listeners", None) or ())]
+
+
 def _futures_in(callback: Any) -> Iterator[AnyFuture]:
     cells = getattr(callback, "__closure__", None) or ()
     held = getattr(callback, "__self__", None), *getattr(callback, "args", ())
-    return (each for each in (*held, *gc.get_referents(*cells)) if isinstance(each, asyncio.Future))
+    for each in (*held, *gc.get_referents(*cells)):
+        if isinstance(each, asyncio.Future):
+            yield each
+        elif type(each).__module__.startswith(("asyncio.", "anyio.")):
+            # A task group wakes its parent with a future, and `as_completed` through a queue.
+            waiter = getattr(each, "_on_completed_fut", None)
+            getters = getattr(getattr(each, "_done", each), "_getters", ())
+            yield from filter(None, (waiter, *getters))
 
 
 def downstream(futures: Iterable[AnyFuture]) -> tuple[set[AnyFuture], int]:
@@ -31,11 +44,7 @@ def downstream(futures: Iterable[AnyFuture]) -> tuple[set[AnyFuture], int]:
     """
     found, links = set(futures), 0
     level = [*found]
-    while callbacks := [
-        callback
-        for future in level
-        for callback in (*callbacks_of(future), *(getattr(future, "_listeners", None) or ()))
-    ]:
+    while callbacks := [callback for future in level for callback in _waits_on(future)]:
         links += 1
         level = [*{each for callback in callbacks for each in _futures_in(callback)} - found]
         found.update(level)
@@ -49,6 +58,8 @@ def is_shields(callback: object) -> bool:
 
 def is_private(box: list[Any]) -> bool:
     """Whether only its producer holds the future in `box`. The caller must hold it nowhere else."""
+    if KeyedRef in map(type, getweakrefs(box[0])):  # It is in a WeakValueDictionary.
+        return False
     return sys.getrefcount(box[0]) - 2 <= _producers_references(box[0])
 
 
@@ -60,15 +71,25 @@ def _producers_references(future: object) -> int:
     return isinstance(future, asyncio.Future)  # A task's first step does, or `gather`'s callback.
 
 
-def cancel_alone(task: AnyFuture) -> None:
-    """Cancel a task, but not the future that it awaits if others are waiting for that too."""
-    awaited: AnyFuture | None = getattr(task, "_fut_waiter", None)
-    if awaited is None or not any(
+def awaited_by(task: object) -> AnyFuture | None:
+    """The future at which a task is suspended."""
+    return getattr(task, "_fut_waiter", None)
+
+
+def has_other_waiters(awaited: AnyFuture, task: AnyFuture) -> bool:
+    """Whether anything but `task` is waiting for the future that it awaits."""
+    return any(
         other not in (task, awaited) and not other.done()
-        for callback in callbacks_of(awaited)
+        for callback in _waits_on(awaited)
         if getattr(callback, "__name__", "") != "_outer_done_callback"  # It holds what it shields.
         for other in _futures_in(callback)
-    ):
+    )
+
+
+def cancel_alone(task: AnyFuture) -> None:
+    """Cancel a task, but not the future that it awaits if others are waiting for that too."""
+    awaited = awaited_by(task)
+    if awaited is None or not has_other_waiters(awaited, task):
         task.cancel()
         return
     # The task is woken by a cancelled stand-in, as it would have been by the future itself.

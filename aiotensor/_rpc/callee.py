@@ -1,6 +1,7 @@
 """The serving end of one connection: which requests start, and how each is answered."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context
@@ -54,6 +55,7 @@ class Callee:
     ) -> None:
         self.link = link
         self.loop = asyncio.get_running_loop()
+        self.thread = threading.get_ident()
         self.codec = codec
         self.state = state
         self.running: dict[int, Scope] = {}
@@ -259,8 +261,8 @@ class Callee:
     def finish(self, scope: Scope) -> None:
         """The handler has ended."""
         scope.deadline = inf
-        if scope.cancelled and scope.children:
-            self.loop.call_soon(scope.cancel_leftovers)  # Its traceback holds them until then.
+        if scope.cancelled and scope.children:  # Until the next turn, its traceback holds them.
+            self.loop.call_soon(scope.cancel_leftovers, scope.work)
         self.served += 1
         if self._records and (record := self._records.pop(scope.channel, None)):
             record.end(asyncio.CancelledError() if scope.cancelled else None)

@@ -95,10 +95,8 @@ class Caller:
         maker = calling_thread.get() or id(task)
         if scope is not None:
             trace = trace or scope.request.trace  # Passed on even if nothing is traced here.
-            by_handler = task is None or task is scope.work
-            if by_handler or loop is not scope.callee.loop:
-                timeout = min(timeout, scope.adopt(call) - now)
-            if by_handler:
+            timeout = min(timeout, scope.adopt(call, task, maker) - now)
+            if task is None or task is scope.work:
                 maker = scope.task
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")

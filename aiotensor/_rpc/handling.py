@@ -18,6 +18,7 @@ from aiotensor._codec import Codec, format_error
 from aiotensor._errors import DeadlineExceeded, PeerLost
 from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import Future, wrap
+from aiotensor._futures.snapshots import pinned_bytes
 from aiotensor._futures.waiters import is_private
 from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
@@ -59,6 +60,8 @@ def _call_directly(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -
 
 def _capture(codec: Codec, box: list[Any], fresh: bool) -> bool:
     """Encode a result on the thread that made it. A fresh one needs no copy of its tensors."""
+    if pinned_bytes(box[0]):
+        return fresh  # A copy from a device may be filling it, until the future is done.
     if not is_pending(box[0]):
         box[0] = capture_value(codec, box[0], copy=not fresh)
     return True

@@ -22,7 +22,7 @@ class Call(Future[Any]):
     _name = ""
     _timeout = inf
     _trace: dict[str, str] | None = None
-    _producers_references = 1  # Its connection's, and then that of the request which made it.
+    _producers_references = 1  # Its connection's.
     deadline = inf
     stopped = False
     """It is a stream that its reader has given up."""

@@ -10,18 +10,28 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import ref
 
 from aiotensor._errors import DeadlineExceeded
 from aiotensor._futures.entry import on_loop
+from aiotensor._futures.future import Future
 from aiotensor._futures.threads import Job, running_job
-from aiotensor._futures.waiters import cancel_alone, is_private
+from aiotensor._futures.waiters import (
+    awaited_by,
+    callbacks_of,
+    cancel_alone,
+    has_other_waiters,
+    is_private,
+    is_shields,
+)
 from aiotensor._rpc.messages import Request
 
 if TYPE_CHECKING:
     from aiotensor._rpc.callee import Callee
     from aiotensor._rpc.pending import Call
+
+_Maker: TypeAlias = "asyncio.Task[Any] | Job | None"
 
 
 class Scope:
@@ -35,9 +45,11 @@ class Scope:
     """Nobody waits for the reply any more."""
     relays = False
     """The handler only passes the request on."""
-    children: "dict[Call, Job | None] | None" = None
-    """The unsettled calls of the handler and of its threads, each with its job, if known."""
-    _leftovers: "Sequence[ref[Call]]" = ()
+    children: "dict[Future[Any], _Maker] | None" = None
+    """The unsettled calls that were made on its behalf, each with what made it, if known."""
+    _leftovers: "Sequence[ref[Future[Any]]]" = ()
+    _shielding = False
+    """When it was cancelled, the handler was waiting under `asyncio.shield`."""
 
     def __init__(
         self, callee: "Callee", channel: int, deadline: float, nbytes: int, request: Request
@@ -54,30 +66,43 @@ class Scope:
         """The caller's task, among those of all connections. The handler's calls count as its."""
         return hash((id(self.callee), self.request.task)) >> 2
 
-    def check_in_time(self) -> None:
+    def check_in_time(self, _: object = None) -> None:
         """For any thread, before it starts work that only this request waits for."""
         if self.cancelled or monotonic() >= self.deadline:
             raise DeadlineExceeded(
                 "the call's time ran out before its turn came, and it was not run"
             )
 
-    def adopt(self, call: "Call") -> float:
-        """Follow a call of the handler or one of its threads, and give the time when it must end.
+    def _check_if_awaited(self, future: Future[Any]) -> None:
+        work = self.work
+        if work is None or self.cancelled or awaited_by(work) is not future:
+            return
+        if not has_other_waiters(future, work):
+            self.check_in_time()
+
+    def _follow(self, future: Future[Any], maker: "_Maker") -> None:
+        children = vars(self).setdefault("children", {})
+        children[future] = maker
+        future._producers_references += 1
+        asyncio.Future.add_done_callback(future, children.pop)
+
+    def adopt(self, call: "Call", task: "asyncio.Task[Any] | None", thread: int) -> float:
+        """Follow a call that `task`, or else `thread`, makes. Give the time when it must end.
 
         A task is told of a cancellation once, and may then make calls to clean up. A thread can't
         be told, so its later calls are cancelled.
         """
+        if call.get_loop() is self.callee.loop:
+            self._follow(call, task)
+            own = task is None or task is self.work
+            # The call may yet be shielded or shared, so it can't be sent with this deadline.
+            return self.deadline if self.relays or (own and monotonic() >= self.deadline) else inf
         job = running_job.get()
-        on_thread = call.get_loop() is not self.callee.loop
-        children = vars(self).setdefault("children", {})
-        children[call] = job
-        call._producers_references = 2
-        asyncio.Future.add_done_callback(call, children.pop)
-        if on_thread and self.cancelled and _is_abandoned(job):
+        self._follow(call, job)
+        if self.cancelled and self._is_abandoned(job):
             raise asyncio.CancelledError("the request that this call serves was cancelled")
-        # Any other call may yet be shielded or shared, so it can't be sent with this deadline.
-        bound = self.relays or (on_thread and (job is None or job.future is self.work))
-        return self.deadline if bound or monotonic() >= self.deadline else inf
+        own = thread == self.callee.thread if job is None else job.future is self.work
+        return self.deadline if own or (job is None and monotonic() >= self.deadline) else inf
 
     def cancel(self) -> None:
         if self.cancelled:
@@ -85,28 +110,43 @@ class Scope:
         self.cancelled = True
         self.deadline = inf
         self._leftovers = [*map(ref, [*(self.children or ())])]
+        if awaited := awaited_by(self.work):
+            self._shielding = any(map(is_shields, callbacks_of(awaited)))
         # A task that is cancelled before its first step would never get to report its end.
         if self.started and self.work is not None:
             cancel_alone(self.work)
         self._interrupt_threads()
 
-    def cancel_leftovers(self) -> None:
-        """The cancelled handler has ended: so do its calls that nobody holds or has shielded."""
-        self._interrupt_threads()
+    def cancel_leftovers(self, task: object) -> None:
+        """The handler's `task` has ended: so do its calls that nobody holds or has shielded."""
+        children = self.children or {}
         for reference in self._leftovers:
             box: list[Any] = [reference()]
-            own = box[0] is not None and box[0].get_loop() is self.callee.loop
-            if own and not (box[0].done() or box[0]._shielded) and is_private(box):
-                box[0].interrupt()
+            if box[0] is None or box[0].done() or box[0].get_loop() is not self.callee.loop:
+                continue
+            maker: Any = children.get(box[0])
+            gone = maker is None or maker is task or maker.cancelled()
+            if gone and not box[0]._shielded and is_private(box):
+                getattr(box[0], "interrupt", box[0].cancel)()
+        self._interrupt_threads()
 
     def _interrupt_threads(self) -> None:
-        for call, job in list((self.children or {}).items()):
-            if call.get_loop() is not self.callee.loop and _is_abandoned(job):
+        calls: list[tuple[Any, Any]] = list((self.children or {}).items())
+        for call, job in calls:
+            if call.get_loop() is not self.callee.loop and self._is_abandoned(job):
                 on_loop(call.get_loop(), call.interrupt)
 
+    def _is_abandoned(self, job: Job | None) -> bool:
+        return not self._shielding if job is None else job.future.cancelled()
 
-def _is_abandoned(job: Job | None) -> bool:
-    return job is None or job.future.cancelled()
+
+def adopt_work(future: Future[Any]) -> None:
+    """Follow an offloaded or batched call that the running handler makes."""
+    scope = current_scope.get()
+    if scope is not None and future.get_loop() is scope.callee.loop:
+        scope._follow(future, asyncio.current_task())
+        # The loop cancels a request that expires, but it may be held by something else.
+        future._before_start = scope._check_if_awaited
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("aiotensor.scope", default=None)

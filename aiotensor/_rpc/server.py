@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from ssl import SSLContext
 from typing import Any, Self
 
-from aiotensor._futures.threads import running_job, serves_many
+from aiotensor._futures.threads import queued_work, running_job, serves_many
 from aiotensor._observe import telemetry
 from aiotensor._rpc.callee import Callee
 from aiotensor._rpc.directory import Directory, ServiceDirectory
 from aiotensor._rpc.opening import Opening, close_all
 from aiotensor._rpc.peer import AddressLike, Device, make_codec
 from aiotensor._rpc.relay import RelayDirectory
-from aiotensor._rpc.scope import current_scope
+from aiotensor._rpc.scope import adopt_work, current_scope
 from aiotensor._rpc.service import Service
 from aiotensor._rpc.target import Target
 from aiotensor._state import capture
@@ -90,6 +90,7 @@ class Server:
         context.run(current_scope.set, None)
         context.run(running_job.set, None)
         context.run(serves_many.set, True)
+        context.run(queued_work.set, adopt_work)
         self._directory: Directory
         if isinstance(served, Service):
             self._directory = ServiceDirectory(context, served, self._codec)

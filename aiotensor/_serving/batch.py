@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import itertools
+import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -24,6 +27,7 @@ from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.freshness import is_fresh
 from aiotensor._futures.future import Future, ready, wrap
 from aiotensor._futures.outcome import Outcome, capture_outcome
+from aiotensor._futures.snapshots import AT_A_RUN, Borrowed, Snapshot, digest, snapshot
 from aiotensor._futures.threads import JobFuture, background, is_offloaded
 from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._futures.transfer import move
@@ -33,7 +37,6 @@ from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._serving.isolation import Isolation
 from aiotensor._serving.loans import Loans
 from aiotensor._serving.rows import Rows, listed, stacked
-from aiotensor._serving.snapshots import AT_A_RUN, Borrowed, Snapshot, digest, snapshot
 from aiotensor._state import State, neutral
 from aiotensor._tree import ATOMS
 
@@ -42,6 +45,9 @@ if TYPE_CHECKING:
 
 _COPY_ON_LOOP = 1 << 20
 """Bytes that are copied in less time than waking a thread takes."""
+
+_MOST_MISSES = 8
+"""A digest that gives up may have taken milliseconds. After so many, no more are tried."""
 
 batch_sizes: Counter[int] = Counter()
 """How many batches of each size this process has run."""
@@ -53,6 +59,8 @@ class BatchedCall(Future[Any]):
     _producers_references = 2  # An OrderedDict holds each key twice.
     item: Snapshot
     """As it was at the call. The function sees only copies, until a run that can't be repeated."""
+    client = 0
+    """Stands for the connection, or the task, that made the call."""
     private = False
     """Nobody else has ever held the item."""
     borrowed: Borrowed | None = None
@@ -97,21 +105,52 @@ class _Stale(BaseException):
     """A caller went while the batch waited for its thread. No wrapper takes this for a failure."""
 
 
+class Line:
+    """Keeps one function's batches in order, although one is slow to stage or starts over."""
+
+    def __init__(self) -> None:
+        self.behind: set[int] = set()
+        """The numbers of the batches whose function is yet to be called. Any thread may add one."""
+        self._numbers = itertools.count()
+        self._moved = asyncio.Event()
+
+    def join(self) -> int:
+        self.behind.add(number := next(self._numbers))
+        return number
+
+    def is_first(self, number: int) -> bool:
+        return min([number, *self.behind]) == number
+
+    async def wait(self, number: int) -> None:
+        while not self.is_first(number):
+            self._moved.clear()
+            await self._moved.wait()
+
+    def leave(self, number: int) -> None:
+        self.behind.discard(number)
+        self._moved.set()
+
+
 class Batch:
     """The runs of some calls that started together."""
 
     def __init__(
-        self, batched: Batched, fn: Callable[..., Any], loans: Loans, group: Group
+        self, batched: Batched, fn: Callable[..., Any], loans: Loans, line: Line, group: Group
     ) -> None:
         self._batched, self._fn, self._loans, self._group = batched, fn, loans, group
+        self._line = line
         self._error: Exception | None = None
         """Of the last run."""
         self._digests: dict[object, int | None] = {}
         """Of the objects that the first run shared with each call, and with the whole group."""
 
     async def run(self, calls: list[BatchedCall]) -> None:
-        isolation = Isolation(self._attempt, _fail)
-        await isolation.run(calls)
+        isolation = Isolation(self._attempt, _fail, attrgetter("client"))
+        self._number = self._line.join()
+        try:
+            await isolation.run(calls)
+        finally:
+            self._line.leave(self._number)
         if isolation.ran_out_of_memory and isolation.largest_success:
             self._batched.lower_size(isolation.largest_success)
 
@@ -139,15 +178,17 @@ class Batch:
             try:
                 if not call.done():
                     if call._before_start is not None:
-                        call._before_start()
+                        call._before_start(call)
                     if self._error is None and call.borrowed is not None:
                         call.borrowed.check(self._batched._name)
             except AiotensorError as error:
                 call.fail(error)
         if self._error is not None:
-            intact = self._is_intact(group, group.others.shared)
-            changed = (c for c in calls if not (intact and self._is_intact(c, c.item.shared)))
-            _fail(changed, self._error)
+            intact = self._is_intact(group, group.borrowed.values)
+            _fail(
+                (c for c in calls if not (intact and self._is_intact(c, c.item.shared))),
+                self._error,
+            )
         elif group.others.shared:
             try:
                 group.borrowed.check(self._batched._name)
@@ -157,15 +198,24 @@ class Batch:
 
     def _is_intact(self, owner: object, shared: list[Any]) -> bool:
         then = self._digests.get(owner)
+        if shared and then is None and not self._batched.warned_of_no_retry:
+            self._batched.warned_of_no_retry = True
+            logging.getLogger("aiotensor").warning(
+                "%s failed, and a call was not tried again: it has a %s that is too large or too "
+                "opaque to tell whether the function changed it",
+                self._batched._name,
+                type(shared[0]).__name__,
+            )
         return not shared or (then is not None and then == digest(shared, AT_A_RUN))
 
     def _note_inputs(self, calls: Sequence[BatchedCall]) -> None:
-        shared = [(self._group, self._group.others.shared), *((c, c.item.shared) for c in calls)]
+        # Any other object beside the item is common to the calls, as it would be to calls in a row.
+        shared = [(self._group, self._group.borrowed.values), *((c, c.item.shared) for c in calls)]
+        misses = 0
         for owner, objects in shared:
-            if objects:
+            if objects and misses < _MOST_MISSES:
                 self._digests[owner] = digest(objects, AT_A_RUN)
-                if self._digests[owner] is None:
-                    break  # The rest would most likely take as long, and tell as little.
+                misses += self._digests[owner] is None
 
     async def _answer(self, calls: Sequence[BatchedCall]) -> None:
         with self._recorded(calls):
@@ -197,27 +247,33 @@ class Batch:
             if call.work is not None:
                 call.work.hand_over(wait=True)
         batch = await self._stage(calls)
-        direct = is_offloaded(self._fn)
+        direct, line, number = is_offloaded(self._fn), self._line, self._number
+        await line.wait(number)
         if not direct:
             await self._loans.repaid()
         args, kwargs = copy_others(*self._group.others.value).value
         if len(calls) > 1 and self._error is None:
             self._note_inputs(calls)
         own = [each for call in calls for each in call.item.shared]
-        staged = id(batch)
+        staged, first = id(batch), calls[0].item.value
 
-        def still_wanted() -> None:
+        def still_wanted(_: object) -> None:
             try:
                 for call in calls:
                     if (before_start := call._before_start) is not None:
-                        before_start()
+                        before_start(call)
+                if line.is_first(number) and not any(map(BatchedCall.done, calls)):
+                    return
             except AiotensorError:
-                raise _Stale from None
-            if any(map(BatchedCall.done, calls)):
-                raise _Stale
+                pass
+            line.behind.add(number)
+            raise _Stale
 
         def guard(future: object) -> None:
-            if isinstance(future, JobFuture) and staged in future._arguments:
+            # A wrapper has run by now. It can run again only on inputs that are all copies.
+            copies = len(calls) > 1 or self._group.shape is not None or type(first) in ATOMS
+            repeatable = direct or (copies and not (own or self._group.borrowed.values))
+            if repeatable and isinstance(future, JobFuture) and staged in future._arguments:
                 future._before_start = still_wanted
 
         def cut(box: list[Any], fresh: bool) -> Rows:
@@ -234,6 +290,7 @@ class Batch:
 
         if any(map(BatchedCall.done, calls)):  # It went while the batch was staged.
             raise _Stale
+        line.leave(number)
         batch_sizes[len(calls)] += 1
         if direct:
             offloaded: Future[Rows] = call_directly(self._fn, (batch, *args), kwargs, cut_in_turn)
@@ -263,7 +320,7 @@ class Batch:
             merge = partial(stacked, items, shape)
         elif len(calls) > 1 and not ATOMS.issuperset(map(type, items)):
             nbytes = sum(map(_host_bytes, calls))
-            merge = partial(listed, items, [call.private for call in calls])
+            merge = partial(listed, [call.item for call in calls], [call.private for call in calls])
         else:
             nbytes, merge = 0, items.copy
         if nbytes > _COPY_ON_LOOP:

@@ -14,13 +14,15 @@ import torch
 
 from aiotensor._errors import Overloaded
 from aiotensor._futures.outcome import capture_outcome
+from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
 from aiotensor._futures.threads import lane_owner, serves_many
 from aiotensor._observe import figures
 from aiotensor._observe.census import Census
-from aiotensor._serving.batch import Batch, BatchedCall, Group, batch_sizes, copy_others
+from aiotensor._rpc.scope import current_scope
+from aiotensor._serving.batch import Batch, BatchedCall, Group, Line, batch_sizes, copy_others
 from aiotensor._serving.likeness import argument_key, item_key
 from aiotensor._serving.loans import Loans
-from aiotensor._serving.snapshots import Borrowed, Snapshot, copy_flat, snapshot
+from aiotensor._serving.rows import copy_flat
 from aiotensor._state import capture, neutral, start_task
 from aiotensor._tree import ATOMS
 
@@ -59,6 +61,7 @@ class Batcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._dispatching = False
         self._loans = Loans()
+        self._line = Line()
         _batchers.add(self)
 
     def add(
@@ -73,6 +76,8 @@ class Batcher:
         self._dispatch_soon()
         if self._queued >= batched.max_queue:
             raise Overloaded(f"{self._queued} calls are waiting for {batched._name}: retry later")
+        scope = current_scope.get()
+        call.client = id(asyncio.current_task() if scope is None else scope.callee)
         call.private = private
         if private or type(item) in ATOMS:
             call.item = Snapshot(item, [])
@@ -149,7 +154,7 @@ class Batcher:
         variables = contextvars.Context()
         variables.run(lane_owner.set, group.lane_owner)
         variables.run(serves_many.set, True)
-        batch = Batch(self._batched, self._fn, self._loans, group)
+        batch = Batch(self._batched, self._fn, self._loans, self._line, group)
         task = start_task(batch.run(calls), group.state, loop=self._loop, context=variables)
         wanted = len(calls)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from aiotensor._errors import DeviceError, Overloaded
 from aiotensor._futures.future import Future
+from aiotensor._futures.threads import queued_work
 from aiotensor._futures.wrapper import Finish, Wrapper
 from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._serving.batch import BatchedCall
@@ -44,6 +45,7 @@ class Batched(Wrapper):
         self.max_size, self.max_wait, self.max_queue, self.device = self._settings
         self.batchers: dict[tuple[Any, int], Batcher] = {}
         self._lowered = 0, 0.0
+        self.warned_of_no_retry = False
 
     @property
     def size(self) -> int:
@@ -77,6 +79,8 @@ class Batched(Wrapper):
             batcher = self.batchers[key] = Batcher(self, fn, key)
         if API in modules and (recording := recorder()):
             call.span = recording.current()
+        if finish is None and (adopt := queued_work.get()):
+            adopt(call)
         try:
             batcher.add(call, args[skipped], args[skipped + 1 :], kwargs, finish is not None)
         except (Overloaded, DeviceError, *OUT_OF_MEMORY) as error:

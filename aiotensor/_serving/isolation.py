@@ -5,7 +5,8 @@ as a database that is down, would take 2n. So when both halves fail, a few items
 batch are tried alone, and if they all fail alike the rest share their error.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
 import torch
@@ -35,9 +36,10 @@ class Isolation(Generic[T]):
         self,
         attempt: Callable[[Sequence[T]], Awaitable[Exception | None]],
         fail: Callable[[Sequence[T], Exception], None],
+        client_of: Callable[[T], Hashable],
     ) -> None:
         """`attempt` runs some calls together, and either answers them or gives their error."""
-        self._attempt, self._fail = attempt, fail
+        self._attempt, self._fail, self._client_of = attempt, fail, client_of
         self.ran_out_of_memory = False
         self.largest_success = 0
 
@@ -67,8 +69,13 @@ class Isolation(Generic[T]):
 
     async def _probe(self, calls: list[T]) -> None:
         kinds = set()
+        counts = Counter(map(self._client_of, calls))
         for turn in range(_PROBES):
-            alone = [calls.pop(int(turn * _SPREAD % 1 * len(calls)))]
+            # Whoever floods the batch with bad items has the most in it, and is asked last.
+            fewest = min(counts[self._client_of(call)] for call in calls)
+            among = [call for call in calls if counts[self._client_of(call)] == fewest]
+            alone = [among[int(turn * _SPREAD % 1 * len(among))]]
+            calls.remove(alone[0])
             if (error := await self._try(alone)) is not None:
                 self._fail(alone, error)
                 # An allocator's message has figures that differ each time.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 import torch
 
-from aiotensor._serving.snapshots import AT_A_CALL, digest
+from aiotensor._futures.snapshots import AT_A_CALL, digest
 
 _DEPTH = 32
 """What lies deeper than this in an argument is like only itself."""

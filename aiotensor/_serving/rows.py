@@ -9,8 +9,16 @@ import numpy
 import torch
 
 from aiotensor import _device
+from aiotensor._codec import bytes_of
 from aiotensor._device.storages import held_elsewhere
-from aiotensor._serving.snapshots import capture_safe, copy_array, snapshot
+from aiotensor._futures.snapshots import (
+    ARRAYS,
+    Snapshot,
+    capture_safe,
+    copy_array,
+    pinned_bytes,
+    snapshot,
+)
 from aiotensor._state import neutral
 from aiotensor._tree import ATOMS, Tree, is_dense
 
@@ -19,9 +27,29 @@ class BadResult(ValueError):
     """A batched function's result has no row for each caller. No smaller batch would cure that."""
 
 
-def listed(items: list[Any], records: Sequence[bool]) -> list[Any]:
-    """Copies of items. `records` tells `snapshot` how to copy each."""
-    return [snapshot(each, records=flag).value for each, flag in zip(items, records, strict=True)]
+def copy_flat(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy of a plain host tensor's elements, in one dimension. None for any other tensor.
+
+    Unlike `clone`, this keeps the GIL. Getting it back from a thread that launches kernels would
+    cost the loop more, at every call, than the copy does.
+    """
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu and is_dense(tensor)
+    if not (plain and tensor.is_contiguous() and tensor.nbytes) or tensor.requires_grad:
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    return torch.frombuffer(bytearray(bytes_of(tensor)), dtype=tensor.dtype)
+
+
+def listed(items: list[Snapshot], private: Sequence[bool]) -> list[Any]:
+    """Copies of items. One that is `private` was not looked into at its call, and is now."""
+    copies = []
+    for item, is_private in zip(items, private, strict=True):
+        copied = snapshot(item.value, records=is_private)
+        if is_private:
+            item.shared = copied.shared
+        copies.append(copied.value)
+    return copies
 
 
 def stacked(items: list[torch.Tensor], shape: torch.Size) -> torch.Tensor:
@@ -84,7 +112,7 @@ class Rows:
                     f"{self._name} was given a batch of {self._count}, but {where} has {size} rows"
                 )
             copy_rows: Any = _unbind if isinstance(value, torch.Tensor) else self._copy_each
-            if pinned := _pinned_bytes(value):
+            if pinned := pinned_bytes(value):
                 self.pinned_bytes += pinned
                 if isinstance(value, torch.Tensor) and not value.requires_grad:
                     self._aliases.append(value := value.detach())
@@ -112,27 +140,20 @@ class Rows:
     def _copy_each(self, value: Any) -> list[Any]:
         if ATOMS.issuperset(map(type, value)):
             return list(value)
-        tree = Tree(list(value), _ARRAYS)
+        rows = list(value)
+        reused = not self._fresh or len(set(map(id, rows))) < len(rows)
+        return [self._copy(row, reused) for row in rows]
+
+    def _copy(self, row: Any, reused: bool) -> Any:
+        """Row by row, since two callers may have been given the same tensor or list."""
+        tree = Tree(row, ARRAYS)
         copies = {id(array): copy_array(array) for array in tree.leaves}
-        rows = list(tree.rebuild(copies))
-        if not self._fresh:
-            copied = snapshot(rows, records=True, but=[*self._own, *copies.values()])
-            rows = copied.value
-            self.shares_objects |= bool(copied.shared)
-        return rows
-
-
-_ARRAYS = (torch.Tensor, numpy.ndarray)
-
-
-def _pinned_bytes(value: Any) -> int:
-    total = 0
-    for array in Tree(value, _ARRAYS).leaves:
-        while isinstance(array, numpy.ndarray):
-            array = array.base
-        if isinstance(array, torch.Tensor) and _device.backend.is_pinned(array):
-            total += array.nbytes
-    return total
+        row = tree.rebuild(copies) if copies else row
+        if not reused:
+            return row
+        copied = snapshot(row, records=True, but=[*self._own, *copies.values()])
+        self.shares_objects |= bool(copied.shared)
+        return copied.value
 
 
 def _unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:

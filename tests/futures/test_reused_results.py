@@ -5,7 +5,9 @@ import collections
 import dataclasses
 import datetime
 import functools
+import gc
 import threading
+import weakref
 
 import anyio
 import numpy
@@ -14,6 +16,7 @@ import torch
 
 import aiotensor as at
 from aiotensor._futures.freshness import is_fresh
+from tests.rpc.waiting import until
 from tests.wrappers import WRAPPERS, each_wrapper
 
 
@@ -140,7 +143,7 @@ async def test_task_groups_pass_a_result_on_in_time():
 
         async with asyncio.TaskGroup() as group:
             task = group.create_task(child())
-        return task.result()[0].item()
+        return task.result()
 
     async def in_anyio(value):
         async def child():
@@ -149,10 +152,16 @@ async def test_task_groups_pass_a_result_on_in_time():
         results = []
         async with anyio.create_task_group() as group:
             group.start_soon(child)
-        return results[0][0].item()
+        return results[0]
 
-    for caller in in_asyncio, in_anyio:
-        assert await asyncio.gather(*map(caller, range(50))) == list(range(50))
+    async def as_completed(value):
+        return await next(iter(asyncio.as_completed([fill(value)])))
+
+    async def read(call, value):
+        return (await WRAPPERS["deep"](call)(value))[0].item()
+
+    for call in in_asyncio, in_anyio, as_completed:
+        assert await asyncio.gather(*(read(call, n) for n in range(50))) == list(range(50))
 
 
 async def test_results_that_nobody_awaits_or_awaits_late_hold_up_nothing():
@@ -267,3 +276,74 @@ def test_only_what_nothing_else_leads_to_is_fresh(make, fresh, around, mode):
     with mode():
         box = [around(make())]
     assert is_fresh(box) is fresh
+
+
+@pytest.mark.parametrize("way", ["gather", "later"])
+async def test_a_result_that_is_asked_for_late_is_still_its_own(way):
+    _, fill = reusing()
+
+    async def caller(value):
+        future = fill(value)
+        if way == "gather":
+            return (await asyncio.gather(future, asyncio.sleep(0.02)))[0][0].item()
+        await asyncio.sleep(0.02)
+        return (await future)[0].item()
+
+    assert await asyncio.gather(*map(caller, range(6))) == list(range(6))
+
+
+async def test_a_late_result_keeps_its_identity_if_unchanged_and_is_refused_if_too_large():
+    weights = torch.zeros(20 << 20)
+    step = at.offload(lambda by: weights.add_(by) if by else weights)
+
+    async def other(by):
+        await step(by)
+
+    unchanged = step(0)
+    await asyncio.create_task(other(0))
+    assert await unchanged is weights
+    changed = step(0)
+    await asyncio.create_task(other(1))
+    with pytest.raises(at.AiotensorError, match="changed this result"):
+        await changed
+
+
+async def test_a_reused_result_is_let_go_without_a_collection():
+    labels, alive = ["a"], []
+    predict = at.offload(lambda: (torch.ones(4), labels))
+    gc.disable()
+    try:
+        for _ in range(5):
+            alive.append(weakref.ref((await predict())[0]))
+        await until(lambda: not any(reference() is not None for reference in alive))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+async def test_a_reply_waits_for_its_copy_from_the_device(rig, local, fresh):
+    labels = ["a"]
+
+    @at.offload
+    def predict(value):
+        return rig.tensor([value]).to("cpu", non_blocking=True), list(labels) if fresh else labels
+
+    peer = await local(predict)
+    rig.hold()
+    calls = [at.rpc_call(peer, predict, value) for value in (5.0, 6.0)]
+    await asyncio.sleep(0.05)
+    rig.release()
+    assert [y.item() for y, _ in await asyncio.gather(*calls)] == [5, 6]
+
+
+async def test_callers_that_get_one_object_each_get_a_row_of_their_own():
+    @at.batched(4)
+    def once_for_all(items):
+        return [{"y": torch.ones(1), "log": []}] * len(items)
+
+    async def caller():
+        row = await once_for_all(0)
+        row["log"].append(row["y"].mul_(2).item())
+        return row["log"]
+
+    assert await asyncio.gather(caller(), caller(), caller()) == [[2]] * 3

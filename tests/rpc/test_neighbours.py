@@ -49,6 +49,7 @@ async def slow(local):
         "ours": lambda: bare(at.Future),
         "thread": lambda: at.to_thread(blocking),
         "then": lambda: at.to_thread(blocking).then(int),
+        "then async": lambda: at.ready().then(lambda _: coroutine()),
         "wrap": lambda: at.wrap(coroutine()),
         "call": lambda: at.rpc_call(peer, coroutine),
         "batched": lambda: at.batched(2)(at.offload(lambda items: [blocking()]))(0),
@@ -57,7 +58,7 @@ async def slow(local):
     go.set()
 
 
-KINDS = ["task", "asyncio", "ours", "thread", "then", "wrap", "call", "batched"]
+KINDS = ["task", "asyncio", "ours", "thread", "then", "then async", "wrap", "call", "batched"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -302,3 +303,27 @@ async def test_a_callers_text_reaches_the_log_escaped(local, caplog):
     await until(lambda: caplog.records)
     assert "\\x1b[2Jcleared" in caplog.records[0].getMessage()
     assert not caplog.records[0].exc_info
+
+
+@pytest.mark.parametrize("how", ["then", "two", "batched"])
+async def test_work_that_an_expired_handler_queued_never_starts(local, how):
+    log, go = [], threading.Event()
+    work = at.offload(lambda name: log.append(name) if name else go.wait(30))
+
+    async def two():
+        first, second = work("first"), work("second")
+        return await first, await second
+
+    service = at.Service()
+    service.expose(work, name="work")
+    handlers = {"then": lambda: work("then").then(str), "two": two}
+    batched = at.batched(2)(at.offload(log.extend))
+    service.expose(handlers.get(how, lambda: batched("item").then(str)), name="late")
+    peer = await local(service)
+    busy = at.rpc_call(peer, "work", None)
+    with pytest.raises(at.DeadlineExceeded):
+        await at.rpc_call(peer.with_options(timeout=0.1), "late")
+    await asyncio.sleep(0.05)
+    go.set()
+    await asyncio.gather(busy, at.rpc_call(peer, "work", "after"))
+    assert log == ["after"]

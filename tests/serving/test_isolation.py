@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import io
+import threading
 
 import numpy
 import pytest
@@ -207,3 +208,57 @@ async def test_a_fault_that_torch_reports_is_a_device_error_and_is_not_retried(s
 
     errors = await outcomes(map(at.batched(8)(faults), range(8)))
     assert ({type(error) for error in errors}, len(runs)) == ({at.DeviceError}, 1)
+
+
+async def test_by_rpc_an_object_that_a_failed_run_changed_is_not_run_again(local):
+    service = at.Service()
+    service.expose(doubling(at.offload, lambda item: item.values), name="double")
+    peer = await local(service, allow=[Session])
+    rows = await outcomes(at.rpc_call(peer, "double", Session([n])) for n in range(1, 5))
+    assert {type(row) for row in rows} == {ValueError}
+
+
+async def test_neither_an_opaque_item_nor_a_large_argument_keeps_others_from_a_retry():
+    tokenizer = Session({str(n): n for n in range(100_000)})
+    first = at.batched(8)(lambda items, _: [item.values[0] for item in items])
+    items = Session(n for n in ()), Session([1]), Session([2])
+    bad, *good = await outcomes(first(item, tokenizer) for item in items)
+    assert (type(bad), good) == (TypeError, [1, 2])
+
+
+async def test_a_flood_of_bad_items_harms_no_other_client():
+    @at.batched(64, max_wait=60)
+    def sample(weights):
+        return torch.multinomial(weights, 1)
+
+    async def client(count, weight):
+        return await outcomes(sample(torch.tensor([weight])) for _ in range(count))
+
+    *_, good, _ = await asyncio.gather(client(31, -1.0), client(2, 1.0), client(31, -1.0))
+    assert [row.item() for row in good] == [0, 0]
+
+
+async def test_a_cancellation_neither_reorders_batches_nor_repeats_a_wrappers_writes():
+    seen, go = [], threading.Event()
+
+    @at.offload
+    def run(items):
+        assert go.wait(30)
+        seen.extend(items)
+        return items
+
+    async def doubled(items):
+        for item in items:
+            item.values *= 2
+        return [item.values for item in await run(items)]
+
+    for batched, make in (at.batched(2)(run), int), (at.batched(2)(doubled), Session):
+        busy = run([])
+        calls = [batched(make(number)) for number in range(1, 7)]
+        await asyncio.sleep(0.02)
+        calls.pop(1).cancel()
+        go.set()
+        rows, _ = await asyncio.gather(asyncio.gather(*calls), busy)
+        go.clear()
+        assert rows == [n * (1 if make is int else 2) for n in (1, 3, 4, 5, 6)]
+    assert seen[:5] == [1, 3, 4, 5, 6]

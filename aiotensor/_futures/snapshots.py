@@ -1,8 +1,7 @@
-"""Keeping a batch's inputs and rows as they were.
+"""Keeping a value as it was, while its owner or a function may write to it.
 
-A batch runs some time after its calls were made, may run again, and its function may reuse what it
-returns. So *data* (containers, tensors and arrays) is copied. Any other object may be there to be
-written to, and is passed as it is: a digest then tells whether it has changed.
+*Data* (containers, tensors and arrays) is copied. Any other object may be there to be written to,
+and is passed as it is: a digest then tells whether it has changed.
 """
 
 import copy
@@ -20,15 +19,15 @@ import numpy
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import bytes_of
 from aiotensor._device.storages import version_of
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.freshness import is_immutable
-from aiotensor._tree import ATOMS, OPAQUE, is_dense
+from aiotensor._tree import ATOMS, OPAQUE, Tree, is_dense
 
 AT_A_CALL, AT_A_RUN = 1 << 20, 16 << 20
 """The most bytes that a digest reads at each call, and at each run: about 0.3 ms, and 5 ms."""
 
+ARRAYS = (torch.Tensor, numpy.ndarray)
 _FLAT = (list, dict, set, bytearray)
 _CONTAINERS = frozenset({*_FLAT, OrderedDict, defaultdict, Counter, deque, frozenset})
 
@@ -65,7 +64,7 @@ def snapshot(
         is_array = isinstance(part, torch.Tensor | numpy.ndarray)
         if is_array and arrays:
             memo[id(part)] = copy_array(part)
-            nbytes += part.nbytes if isinstance(part, numpy.ndarray) or is_dense(part) else 0
+            nbytes += bytes_in(part)
         elif is_immutable(part):
             memo[id(part)] = part
         elif (
@@ -89,6 +88,11 @@ def snapshot(
         return Snapshot(value, [value])
 
 
+def is_data(value: object) -> bool:
+    """Whether `value` is a tensor, an array, a container or a record."""
+    return isinstance(value, torch.Tensor) or is_record(value)
+
+
 def is_record(value: object) -> bool:
     """Whether `value` is known by its contents, and not by its identity."""
     return type(value).__hash__ is None or (
@@ -104,18 +108,21 @@ def copy_array(array: Any) -> Any:
         return array.clone()
 
 
-def copy_flat(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A copy of a plain host tensor's elements, in one dimension. None for any other tensor.
+def bytes_in(array: Any) -> int:
+    """The size of a tensor or an array. That of a sparse or nested tensor counts as none."""
+    return int(array.nbytes) if isinstance(array, numpy.ndarray) or is_dense(array) else 0
 
-    Unlike `clone`, this keeps the GIL. Getting it back from a thread that launches kernels would
-    cost the loop more, at every call, than the copy does.
-    """
-    plain = type(tensor) is torch.Tensor and tensor.is_cpu and is_dense(tensor)
-    if not (plain and tensor.is_contiguous() and tensor.nbytes) or tensor.requires_grad:
-        return None
-    if tensor.is_conj() or tensor.is_neg():
-        return None
-    return torch.frombuffer(bytearray(bytes_of(tensor)), dtype=tensor.dtype)
+
+def pinned_bytes(value: Any) -> int:
+    """The size of the host memory in `value` that a copy from a device may still be filling."""
+    total = 0
+    if _device.backend.placement() is not None:
+        for array in Tree(value, ARRAYS).leaves:
+            while isinstance(array, numpy.ndarray):
+                array = array.base
+            if isinstance(array, torch.Tensor) and _device.backend.is_pinned(array):
+                total += array.nbytes
+    return total
 
 
 def capture_safe(tensor: torch.Tensor) -> Any:
@@ -178,17 +185,15 @@ class Borrowed:
     """The arrays and records among some objects, whose contents at a call are what it means."""
 
     def __init__(self, shared: list[Any]) -> None:
-        self._values = [
-            each for each in shared if isinstance(each, torch.Tensor) or is_record(each)
-        ]
+        self.values = [each for each in shared if is_data(each)]
         self._digests = self._read()
 
     def _read(self) -> list[int | None]:
-        return [digest(each, AT_A_CALL) for each in self._values]
+        return [digest(each, AT_A_CALL) for each in self.values]
 
     def check(self, name: str) -> None:
         """Raise if one of them has changed since."""
-        for value, then, now in zip(self._values, self._digests, self._read(), strict=True):
+        for value, then, now in zip(self.values, self._digests, self._read(), strict=True):
             if then != now:
                 raise AiotensorError(
                     f"a {type(value).__name__} that was passed to {name} changed before its batch "
