@@ -56,6 +56,7 @@ class Recipe:
         sys.argv[:] = self.argv
         sys.modules["__main__"].__package__ = self.package
         settings.write(self.settings)
+        script.send_to_children_by_value()
         buffers = [
             torch.from_numpy(data).to(_device.backend.device(device))
             if on_device and device is not None

@@ -6,12 +6,17 @@ other, such as a lambda, is copied for each call, as its arguments are; but its 
 """
 
 import functools
+import io
 import pickle
 import zlib
 from collections.abc import Callable, Iterable
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
+
+import cloudpickle
 
 from aiotensor._codec import Codec
 from aiotensor._codec.namespace import (
@@ -157,3 +162,50 @@ def release(pool: object) -> None:
     _pools.pop(pool, None)
     if not _pools:
         mirror.forget()
+
+
+class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Dumps a value, and then the script's classes that it has met in it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ in MAIN:
+            self.classes.append(value)
+        return super().reducer_override(value)
+
+    def dump(self, value: object) -> None:
+        self.classes: list[type] = []
+        super().dump(value)
+        super().dump(list(self.classes))
+
+
+def send_to_children_by_value() -> None:
+    """In a worker: a child that `multiprocessing` spawns has no script to import either."""
+
+    has_spawned = False  # Until then all its children are forked, and need only names.
+
+    def reduce(_: object, value: Any) -> Any:
+        nonlocal has_spawned
+        has_spawned = has_spawned or get_spawning_popen() is not None
+        if not (
+            has_spawned and isinstance(value, FunctionType | type) and value.__module__ in MAIN
+        ):
+            return NotImplemented
+        name = value.__qualname__ if look_up(value.__qualname__) is value else ""
+        _ChildPickler(file := io.BytesIO()).dump(value)
+        return _define, (name, file.getvalue())
+
+    pickler: Any = ForkingPickler
+    pickler.reducer_override = reduce
+
+
+def _define(name: str, pickled: bytes) -> Any:
+    """A forked child has the script's code already. A spawned one keeps it, as an import would."""
+    if name and (own := look_up(name)) is not None:
+        return own
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    value = unpickler.load()
+    for cls in unpickler.load():  # Instances are sent back by their class's name.
+        namespace().setdefault(cls.__qualname__, cls)
+    if name:
+        namespace().setdefault(name, value)
+    return value

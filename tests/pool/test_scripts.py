@@ -99,3 +99,8 @@ def test_pools_that_are_never_closed_end_quietly(start):
     assert (program.returncode, errors) == (0, "")
     assert len(out.split()) == 2
     assert not any(running(int(pid)) for pid in out.split())
+
+
+def test_a_scripts_code_runs_in_a_workers_children(start):
+    out, errors = start("children.py").communicate(timeout=110)
+    assert out == "True [[0, 3, 6, 9]]\n" * 2, errors
