@@ -115,13 +115,11 @@ class Future(Promise[T]):
         awaiting, self._yielding = self._yielding, False
         if not awaiting and is_shields(fn):
             self._shielded = True
-        if not awaiting and _device.backend.placement() is not None:
-            backend = _device.backend
-            streams = {s for d in range(backend.device_count()) for s in backend.working_streams(d)}
+        if not awaiting and (streams := _device.backend.all_working_streams()):
             if self.outcome is not None:
                 self.outcome.keep_for(streams)
             else:
-                self._consumers = streams.union(self._consumers or ())
+                self._consumers = {*streams, *(self._consumers or ())}
         if context is None:  # An empty context is false.
             context = contextvars.copy_context()
         _Base.add_done_callback(self, fn, context=context)

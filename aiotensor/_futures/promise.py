@@ -102,7 +102,10 @@ class Promise(asyncio.Future[T]):
             return
         self.outcome = outcome
         if self._consumers and outcome.arrays:
-            outcome.keep_for(self._consumers)
+            try:
+                outcome.keep_for(self._consumers)
+            except Exception as error:  # The events are still watched, which holds the memory.
+                self.fail(error)
         if events := outcome.events:
             self._unfired = len(events)
             poller = poller_of(self._loop)
