@@ -3,6 +3,9 @@
 Setting a device makes its context. To go back to a device that has none, torch only notes it as
 the thread's target, and leaves the driver where it was. So torch's current device need not be the
 driver's, and each call here that reaches the driver first sets its own device: see `_on`.
+
+The first time that torch is asked for any stream, it makes a context on the driver's device. So it
+is not asked until there is one: until then every stream is a default one. See `_start`.
 """
 
 import ctypes
@@ -11,8 +14,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +25,8 @@ from aiotensor._errors import DeviceError
 T = TypeVar("T")
 
 _C: Any = torch._C
+_CUDA = 1  # c10::DeviceType::CUDA
+_NO_CHANGE = nullcontext()
 _RELAYS = 32
 """As many streams as CUDA can give hardware queues of their own."""
 _RELAYS_TRIED = 4
@@ -42,6 +46,11 @@ class CaptureError(RuntimeError):
 def stream_key(stream: torch.Stream) -> Stream:
     """The backend's name for one of torch's stream objects."""
     return (stream.stream_id, stream.device_index, stream.device_type)
+
+
+def default_stream(device: int) -> Stream:
+    """The name of a CUDA device's default stream."""
+    return 0, device, _CUDA
 
 
 def _never_free_tensors() -> None:
@@ -73,6 +82,8 @@ class AcceleratorBackend(Backend):
         self._relays: dict[int, deque[tuple[Stream, Event]]] = {}
         """By device: the streams that wait for users' events, and their ends."""
         self._probes: dict[int, Any] = {}
+        self._devices: tuple[int, ...] = ()
+        """Every device's index, once torch may be asked for streams."""
         self._active: tuple[int, ...] = ()
         self._inactive: Sequence[int] | None = None
         self._enter_device: Callable[[int], int] = _C._accelerator_exchangeDevice
@@ -83,7 +94,8 @@ class AcceleratorBackend(Backend):
 
     def _forget(self) -> None:
         """A forked child can't use its parent's devices."""
-        self._active, self._inactive = (), None
+        self._orphaned |= self._inactive is not None
+        self._devices, self._active, self._inactive = (), (), None
         self._lock = threading.RLock()
 
     def _on(self, device: int, call: Callable[..., T], *args: Any) -> T:
@@ -113,7 +125,16 @@ class AcceleratorBackend(Backend):
         return self._active
 
     def _in_use(self) -> bool:
-        return self.placement() is not None
+        return bool(self._module.is_initialized())
+
+    def _start(self) -> bool:
+        """Put the backend in use. Whether torch may be asked for streams."""
+        self.current_device()  # This starts torch's side, with no context.
+        if active := self.active_devices():
+            with self.on_device(active[0]):
+                torch.accelerator.current_stream(active[0])
+            self._devices = tuple(range(self.device_count()))
+        return bool(active)
 
     def _has_context(self, device: int) -> bool:
         """Only CUDA and ROCm have a context for each device."""
@@ -122,48 +143,56 @@ class AcceleratorBackend(Backend):
     def on_device(self, device: int) -> AbstractContextManager[object]:
         return torch.accelerator.device_index(device)
 
+    def _active_device(self) -> int:
+        """The current device, unless that has no context and another has."""
+        device, active = self.current_device(), self.active_devices()
+        return device if device in active or not active else active[0]
+
+    def on_active_device(self) -> AbstractContextManager[object]:
+        if not self._active and not self.active_devices():
+            return _NO_CHANGE
+        if (device := self.current_device()) in self._active:
+            self._enter_device(device)  # It may have been torch's target only.
+            return _NO_CHANGE
+        return self.on_device(self._active_device())
+
     def device_count(self) -> int:
-        return int(self._module.device_count())
+        return len(self._devices) or int(self._module.device_count())
 
     def placement(self) -> Placement:
         if not self._module.is_initialized():
             return None
-        return self.current_device(), tuple(map(self.current_stream, range(self.device_count())))
+        read = self.current_stream if self._devices or self._start() else default_stream
+        return self.current_device(), tuple(map(read, range(self.device_count())))
 
     def place(self, placement: Placement) -> None:
-        now = self.placement()
-        if now is None or now == placement:
-            return
-        # Each device's default stream has id 0.
-        device, streams = placement or (0, tuple((0, index, kind) for _, index, kind in now[1]))
-        self._change(device, streams, now[1])
+        if (now := self.placement()) != placement and now is not None:
+            # Each device's default stream has id 0.
+            self.move(now, placement or (0, tuple((0, index, kind) for _, index, kind in now[1])))
 
-    def prepare_place(self, now: Placement, placement: Placement) -> Callable[[], None]:
-        if now is None or placement is None:
-            return super().prepare_place(now, placement)
-        changed = [stream for stream in placement[1] if stream not in now[1]]
-        return partial(self._change, placement[0], changed, ())
-
-    def _change(self, device: int, streams: Sequence[Stream], current: Sequence[Stream]) -> None:
-        if self._orphaned:
+    def move(self, now: Placement, placement: Placement) -> None:
+        if now is None or placement is None or self._orphaned:
+            self.place(placement)
             return
-        for stream in streams:
-            if stream not in current:
-                self._set_stream(*stream)  # This sets its device too, which has a context.
+        device, current = now
+        for stream in placement[1]:
+            if stream != current[stream[1]]:
+                self._set_stream(*stream)
+                device = stream[1]  # That has set its device too, which has a context.
                 if stream in self._trunks:
                     self._became_current(stream)
-        if device != self._get_device():
-            self._restore_device(device)
+        if device != placement[0]:
+            self._restore_device(placement[0])
 
     def _set_stream(self, *stream: Any) -> None:
         torch.accelerator.set_stream(self.public_stream(stream))
-
-    _get_device = staticmethod(torch.accelerator.current_device_index)
 
     def current_device(self) -> int:
         return torch.accelerator.current_device_index()
 
     def current_stream(self, device: int) -> Stream:
+        if not self._devices and not self._start():
+            return default_stream(device)
         return stream_key(torch.accelerator.current_stream(device))
 
     def new_stream(self, device: int) -> Stream:

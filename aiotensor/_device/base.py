@@ -9,7 +9,6 @@ import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from itertools import cycle
 from typing import Any, NoReturn, TypeAlias
 
@@ -93,11 +92,7 @@ class Backend(ABC):
 
         The current device stays so if it is active, or if none is.
         """
-        return self.on_device(self._active_device()) if self.active_devices() else nullcontext()
-
-    def _active_device(self) -> int:
-        device, active = self.current_device(), self.active_devices()
-        return device if device in active or not active else active[0]
+        return nullcontext()
 
     def check(self) -> None:  # noqa: B027
         """Raise `DeviceError` if an active device has faulted.
@@ -113,9 +108,9 @@ class Backend(ABC):
     def place(self, placement: Placement) -> None:
         """Make `placement` current on this thread. None means device 0 and default streams."""
 
-    def prepare_place(self, now: Placement, placement: Placement) -> Callable[[], None]:
-        """`place`, for many uses on a thread that is known to be at `now`."""
-        return partial(self.place, placement)
+    def move(self, now: Placement, placement: Placement) -> None:
+        """`place`, on a thread that is known to be at `now`."""
+        self.place(placement)
 
     def prepare_test(self, placement: Placement) -> Callable[[], bool]:
         """Whether the thread is at `placement`, for use at every step of a task."""
@@ -304,7 +299,7 @@ class _Placed:
     def __enter__(self) -> None:
         backend = self.backend
         self.outer = backend.placement()
-        backend.place(backend.with_streams(self.outer, self.stream[1], (self.stream,)))
+        backend.move(self.outer, backend.with_streams(self.outer, self.stream[1], (self.stream,)))
 
     def __exit__(self, *exc_info: object) -> None:
         self.backend.place(self.outer)

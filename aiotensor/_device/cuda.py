@@ -59,47 +59,35 @@ class CudaBackend(AcceleratorBackend):
                 f"aiotensor does not support torch {torch.__version__}, which lacks "
                 f"torch._C.{missing[0]}: install a torch from 2.9 to 2.14"
             )
-        self._devices: tuple[int, ...] = ()
-        """Every device's index, once CUDA is in use."""
         self._handles: dict[Stream, int] = {}
         self._enter_device = _C._cuda_exchangeDevice
-        self._get_device = _C._cuda_getDevice
+        self.current_device = _C._cuda_getDevice  # type: ignore[method-assign]
         self._set_stream = _C._cuda_setStream  # type: ignore[method-assign]
         self._has_context = _C._cuda_hasPrimaryContext  # type: ignore[method-assign]
 
-    def _start(self) -> None:
-        torch.cuda.init()
-        self._devices = tuple(range(torch.cuda.device_count()))
-
-    def _forget(self) -> None:
-        super()._forget()
-        self._orphaned |= bool(self._devices)
-        self._devices = ()
-
-    def device_count(self) -> int:
-        return len(self._devices) or torch.cuda.device_count()
-
     def placement(self) -> Placement:
-        if self._devices:
-            return _C._cuda_getDevice(), tuple(map(_C._cuda_getCurrentStream, self._devices))
-        if torch.cuda._initialized and torch.cuda.is_initialized():
-            self._start()
-            return self.placement()
-        return None
+        if not self._devices:
+            return super().placement() if torch.cuda._initialized else None
+        streams: tuple[Stream, ...] = ()
+        for device in self._devices:  # For a few devices this is twice as quick as `map`.
+            streams += (_C._cuda_getCurrentStream(device),)
+        return _C._cuda_getDevice(), streams
 
     def prepare_test(self, placement: Placement) -> Callable[[], bool]:
-        if placement is None or self._orphaned:
-            return lambda: not torch.cuda._initialized or self.placement() == placement
+        if placement is None:
+            return lambda: not torch.cuda._initialized or self.placement() is None
         # A handle is read in half the time that a stream's name is.
         get_handle, get_device = _C._cuda_getCurrentRawStream, _C._cuda_getDevice
         device, streams = placement
-        handles = [(stream[1], self._handle(stream)) for stream in streams]
+        handles = [(stream[1], stream[0] and self._handle(stream)) for stream in streams]
 
         def is_placed() -> bool:
+            if not self._devices:
+                return self.placement() == placement
             for index, handle in handles:
                 if get_handle(index) != handle:
                     return False
-            return not self._orphaned and device == get_device()
+            return device == get_device()  # type: ignore[no-any-return]
 
         return is_placed
 
@@ -109,15 +97,9 @@ class CudaBackend(AcceleratorBackend):
             handle = self._handles[stream] = int(self.public_stream(stream).cuda_stream)
         return handle
 
-    def current_device(self) -> int:
-        if not self._devices:
-            self._start()
-        device: int = _C._cuda_getDevice()
-        return device
-
     def current_stream(self, device: int) -> Stream:
         if not self._devices:
-            self._start()
+            return super().current_stream(device)
         stream: Stream = _C._cuda_getCurrentStream(device)
         return stream
 
@@ -152,7 +134,7 @@ class CudaBackend(AcceleratorBackend):
 
     def keep(self, array: Any, stream: Stream) -> None:
         try:
-            array.record_stream(self.public_stream(stream))
+            array.record_stream(self._objects.get(stream) or self.public_stream(stream))
         except RuntimeError as error:
             # cudaMallocAsync's allocator refuses memory that isn't its own. The default one
             # passes over it.

@@ -77,8 +77,8 @@ class CupyBackend(CudaBackend):
         self._blocking_streams: dict[int, int] = {}
 
     def _in_use(self) -> bool:
-        if not self._devices and _has_driver() and _any_context() and not _C._cuda_isInBadFork():
-            self._start()  # CuPy has work there, which torch knows nothing of.
+        if not torch.cuda._initialized and _has_driver() and _any_context():
+            torch.cuda.init()  # CuPy has work there, which torch knows nothing of.
         return super()._in_use()
 
     def _handle(self, stream: Stream) -> int:
@@ -87,24 +87,17 @@ class CupyBackend(CudaBackend):
             return handle
         return self._cupy_streams.handle(stream) if stream[2] < 0 else super()._handle(stream)
 
-    def _usable_handle(self, stream: Stream, recording: bool) -> int:
-        """The handle on which to record or wait for `stream`. Its device must be current.
+    def _stand_in(self, device: int, error: Any) -> int:
+        """The handle to use for the default stream, which `streamIsCapturing` has refused.
 
         While a blocking stream is captured, any use of the default stream ruins the capture.
         Another blocking stream then stands in: CUDA orders it both ways with the default one.
         """
-        handle = self._handle(stream)
-        try:
-            if (recording or not handle) and runtime.streamIsCapturing(handle):
-                raise CaptureError
-        except runtime.CUDARuntimeError as error:
-            if error.status != _BLOCKING_CAPTURE:
-                raise
-            device = stream[1]
-            if device not in self._blocking_streams:
-                self._blocking_streams[device] = self._handle(self._make_stream(device, flags=0))
-            return self._blocking_streams[device]
-        return handle
+        if error.status != _BLOCKING_CAPTURE:
+            raise error
+        if device not in self._blocking_streams:
+            self._blocking_streams[device] = self._handle(self._make_stream(device, flags=0))
+        return self._blocking_streams[device]
 
     def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
         stream = _C._cuda_getCurrentStream(device) if self._devices else self.current_stream(device)
@@ -122,19 +115,62 @@ class CupyBackend(CudaBackend):
             return streams
         return [*streams, *map(self._cupy_streams.name, state.streams, self._devices)]
 
-    def _record(self, stream: Stream) -> Event:
-        handle, device = self._usable_handle(stream, True), stream[1]
-        pool = self._free_events.get(device) or self._free_events.setdefault(device, [])
+    # The next three run at every await, so they spell out `_on`.
+
+    def record(self, stream: Stream) -> Event:
+        device = outer = stream[1]
         try:
-            raw = pool.pop()
-        except IndexError:
-            raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
-        event = _Event(raw, device, pool)
-        runtime.eventRecord(raw, handle)
-        return event
+            handle, pool = self._handles[stream], self._free_events[device]
+        except KeyError:
+            handle, pool = self._handle(stream), self._free_events.setdefault(device, [])
+        try:
+            outer = _C._cuda_exchangeDevice(device)
+            try:
+                capturing = runtime.streamIsCapturing(handle)
+            except runtime.CUDARuntimeError as error:
+                capturing, handle = False, self._stand_in(device, error)
+            if not capturing:
+                try:
+                    raw = pool.pop()
+                except IndexError:
+                    raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+                event = _Event(raw, device, pool)
+                runtime.eventRecord(raw, handle)
+                return event
+        except RuntimeError as error:
+            raise self.fault(device, error) from error
+        finally:
+            if outer != device:
+                self._restore_device(outer)
+        raise CaptureError
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        device = outer = stream[1]
+        handle = self._handles.get(stream) or self._handle(stream)
+        try:
+            outer = _C._cuda_exchangeDevice(device)
+            try:
+                if not handle:
+                    runtime.streamIsCapturing(handle)
+            except runtime.CUDARuntimeError as error:
+                handle = self._stand_in(device, error)
+            runtime.streamWaitEvent(handle, event.handle)
+        except RuntimeError as error:
+            raise self.fault(device, error) from error
+        finally:
+            if outer != device:
+                self._restore_device(outer)
 
     def query(self, event: Event) -> bool:
-        status = self._on(event.device, runtime.eventQuery, event.handle)
+        device = outer = event.device
+        try:
+            outer = _C._cuda_exchangeDevice(device)
+            status = runtime.eventQuery(event.handle)
+        except RuntimeError as error:
+            raise self.fault(device, error) from error
+        finally:
+            if outer != device:
+                self._restore_device(outer)
         if status == _NOT_READY:
             return False
         if status:
@@ -147,16 +183,13 @@ class CupyBackend(CudaBackend):
         with self.polling():
             self._on(event.device, runtime.eventSynchronize, event.handle)
 
-    def wait(self, stream: Stream, event: Event) -> None:
-        self._on(stream[1], self._wait, stream, event.handle)
-
-    def _wait(self, stream: Stream, event: int) -> None:
-        runtime.streamWaitEvent(self._usable_handle(stream, False), event)
-
     def adopt(self, signal: Any) -> tuple[int, Event]:
         # CuPy notes no device for an event, but a stream of any device can wait for it.
         if isinstance(signal, cupy.cuda.Event):
-            return self._relay(self._active_device(), lambda on: self._wait(on, signal.ptr))
+            return self._relay(
+                self._active_device(),
+                lambda on: runtime.streamWaitEvent(self._handle(on), signal.ptr),
+            )
         if isinstance(signal, cupy.cuda.Stream | cupy.cuda.ExternalStream):
             current = self.current_device()
             device = current if signal.device_id < 0 else signal.device_id
@@ -170,7 +203,7 @@ class CupyBackend(CudaBackend):
 
     def keep(self, array: Any, stream: Stream) -> None:
         if stream[2] >= 0 and isinstance(array, torch.Tensor):
-            super().keep(array, stream)
+            CudaBackend.keep(self, array, stream)
         else:
             self._cupy_streams.keep(array, stream)
 

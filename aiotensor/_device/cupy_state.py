@@ -41,8 +41,12 @@ class _Lists(threading.local):
     stream_stack_devices: list[int]
     defaults: list[Any]
     device_stack: list[int] | None = None
-    witness: tuple[object, object, bool] = (True, False, False)
-    """Live containers, copies of them in the default state, and whether a device may be set."""
+    witness: tuple[list[Any], list[Any]] = [True], [False]
+    movable = False
+    """Whether CuPy may have set a device."""
+
+    def __init__(self) -> None:
+        self.witness = [True], [False]
 
 
 _lists = _Lists()
@@ -67,7 +71,8 @@ class _Access:
             return CupyState(device_stack=tuple(devices or ()), device=device)
         live: list[Any] = [device_holders if devices is None else devices]
         live += [stream_holders] if streams is None else [streams, _lists.stream_stack_devices]
-        _lists.witness = live, [each.copy() for each in live], movable
+        witness, _lists.movable = _lists.witness, movable
+        witness[0][:], witness[1][:] = live, [each.copy() for each in live]
         return None
 
     def device(self) -> int:
@@ -167,11 +172,19 @@ _access: _Access | None = None
 _finding = threading.RLock()
 
 
+def witness() -> tuple[list[Any], list[Any]]:
+    """This thread's live containers, and copies in the default state. `read` keeps both current.
+
+    While the two are equal, `read(False)` is None.
+    """
+    return _lists.witness
+
+
 def read(with_device: bool) -> CupyState | None:
     """This thread's state; None for the defaults. Call it only if `cupy` is in `sys.modules`."""
     global _access
-    live, default, movable = _lists.witness
-    if live == default and not (with_device and movable):
+    live, default = _lists.witness
+    if live == default and not (with_device and _lists.movable):
         return None
     if _access is None:
         cuda = getattr(sys.modules["cupy"], "cuda", None)

@@ -20,14 +20,9 @@ from typing import Any
 import torch
 from cupy.cuda import runtime
 
-from aiotensor._device.accelerator import CaptureError, stream_key
+from aiotensor._device.accelerator import CaptureError, default_stream
 from aiotensor._device.base import Backend, Event, Stream
 from aiotensor._errors import DeviceError
-
-
-def _default(device: int) -> Stream:
-    """The legacy default stream, whose work waits for that of every thread's own default stream."""
-    return stream_key(torch.cuda.default_stream(device))
 
 
 class CupyStreams:
@@ -50,7 +45,7 @@ class CupyStreams:
         if theirs.ptr == runtime.streamPerThread:  # That handle is another stream on each thread.
             return theirs.ptr, device, -threading.get_native_id()
         if theirs.ptr in (0, runtime.streamLegacy):
-            return _default(device)
+            return default_stream(device)
         stream = self._names.get(id(theirs))
         if stream is None:
             self._drop_unused()
@@ -84,8 +79,9 @@ class CupyStreams:
 
     def keep(self, array: Any, stream: Stream) -> None:
         """`Backend.keep`, where CuPy owns the array or the stream."""
-        if stream[0] == runtime.streamPerThread:  # Any thread may free it.
-            self._backend.keep(array, _default(stream[1]))
+        if stream[0] == runtime.streamPerThread:
+            # Any thread may free it. The legacy default stream waits for every thread's.
+            self._backend.keep(array, default_stream(stream[1]))
             return
         if isinstance(array, torch.Tensor):
             self._backend.keep(array, self._collector(stream[1]))

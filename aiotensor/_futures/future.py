@@ -20,6 +20,7 @@ from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.waiters import is_shields
 from aiotensor._state import State, capture
+from aiotensor._state.hooks import _hooked
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -85,7 +86,7 @@ class Future(Promise[T]):
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             backend = _device.backend
-            placement = backend.placement()
+            placement, in_runtime = backend.placement(), self._loop in _hooked
             self._asyncio_future_blocking = self._awaited = self._yielding = True
             try:
                 yield self
@@ -95,7 +96,8 @@ class Future(Promise[T]):
                 backend.place(placement)
                 del self  # See `result`.
                 raise
-            backend.place(placement)
+            if not (in_runtime and self._loop in _hooked):  # A runtime has done this already.
+                backend.place(placement)
         try:
             value: T = _Base.result(self)
         except BaseException:

@@ -30,7 +30,17 @@ _modules = sys.modules
 class _Stay:
     """A state in which callbacks run, with the way there from home and the way back."""
 
-    __slots__ = ("backend", "enter", "is_placed", "leave", "objects", "sighting", "state", "task")
+    __slots__ = (
+        "backend",
+        "enter",
+        "is_placed",
+        "leave",
+        "no_cupy",
+        "objects",
+        "sighting",
+        "state",
+        "task",
+    )
 
     task: weakref.ref[Task]
 
@@ -39,6 +49,7 @@ class _Stay:
         self.backend = backend = state.backend
         self.objects = None if state.modes.plain else state.modes.values
         """The modes, if they hold objects, which the fingerprint doesn't tell apart."""
+        self.no_cupy = state.cupy is None and state.placement is not None
         host_only = type(backend) is HostBackend
         self.is_placed = None if host_only else backend.prepare_test(state.placement)
         self.sighting = sighting_of(state.modes)
@@ -57,6 +68,7 @@ class Scheduler:
         self.when_all_home: Callable[[], None] | None = None
         """Called after a step that leaves no task away."""
         self._first, self._second = fingerprint.views()
+        self._cupy_now, self._cupy_default = cupy_state.witness()
         self._home = _Stay(current())
         # By id, so that an abandoned task can be collected and a callback's owner be unhashable.
         self._away: dict[int, _Stay] = {}
@@ -88,7 +100,8 @@ class Scheduler:
                 and _device.backend is stay.backend
                 and (stay.is_placed is None or stay.is_placed())
                 and (
-                    "cupy" not in _modules
+                    (stay.no_cupy and self._cupy_now == self._cupy_default)
+                    or "cupy" not in _modules
                     or cupy_state.read(not stay.state.placement) == stay.state.cupy
                 )
             ):
@@ -141,6 +154,7 @@ class Scheduler:
     def resume(self) -> None:
         """The loop runs again, perhaps on another thread, in whatever state that is in now."""
         self._first, self._second = fingerprint.views()
+        self._cupy_now, self._cupy_default = cupy_state.witness()
         self._move_home()
 
     def _move_home(self) -> None:

@@ -118,7 +118,7 @@ def switch_devices(source: State, target: State) -> None:
     new = target.placement if target.backend is backend else None
     if old != new:
         if new is not None:
-            backend.place(new)
+            backend.move(old, new)
         elif _default_placement != (backend, old):
             backend.place(None)
             _default_placement = (backend, backend.placement())
@@ -129,7 +129,7 @@ def switch_devices(source: State, target: State) -> None:
 def device_move(source: State, target: State) -> Callable[[], None]:
     """`switch_devices`, prepared for many uses."""
     if source.backend is target.backend and target.placement and not (source.cupy or target.cupy):
-        return target.backend.prepare_place(source.placement, target.placement)
+        return partial(target.backend.move, source.placement, target.placement)
     return partial(switch_devices, source, target)
 
 

@@ -185,6 +185,9 @@ async def with_cupy_alone():
     await at.ready()
     assert not torch.cuda.is_initialized()
     cupy.empty(4)
+    if not (pid := os.fork()):
+        os._exit(len(_device.backend.active_devices()))
+    assert os.waitpid(pid, 0)[1] == 0
     ended = hold(cupy.cuda.get_current_stream())
     await at.ready()
     assert ended

@@ -20,8 +20,8 @@ from tests.devices import in_fresh_process
 from tests.dist.ranks import LOOPBACK
 from tests.two_devices.support import REAL, contexts, needs_two, two_devices
 
-STARTS = ["set_device", "with device", "named"]
-"""How the program comes to device 1. With the last, device 0 stays current throughout."""
+STARTS = ["set_device", "with device", "named", "asks first"]
+"""How the program comes to device 1. With the last two, device 0 stays current throughout."""
 
 
 async def uploads(two):
@@ -140,10 +140,12 @@ async def program(backend, start):
             two.set_device(1)
         elif start == "with device":
             stack.enter_context(two.on(1))
+        elif start == "asks first":  # This starts torch's CUDA, with no context.
+            await asyncio.sleep(0, two.current_device())
         for part in PARTS:
             await part(two)
             assert two.contexts() == {1}, part.__name__
-            assert two.current_device() == (start != "named"), part.__name__
+            assert two.current_device() == (start in STARTS[:2]), part.__name__
 
 
 @pytest.mark.parametrize("start", STARTS)
@@ -185,6 +187,15 @@ async def a_torch_future_made_before_its_values_device_is_used():
         assert contexts() == {1, device}
 
 
+async def a_device_is_placed_before_any_is_used():
+    """As a job gives each rank its own."""
+    backend = _device.backend
+    backend.place(backend.with_streams(None, 1, ()))
+    await asyncio.sleep(0)
+    assert (await at.to_thread(torch.ones, 1, device="cuda")).device.index == 1
+    assert contexts() == {1}
+
+
 async def a_host_program_makes_no_context():
     @at.batched(max_size=4)
     @at.offload
@@ -205,6 +216,7 @@ async def a_host_program_makes_no_context():
         for main in (
             first_use_in_a_task,
             a_torch_future_made_before_its_values_device_is_used,
+            a_device_is_placed_before_any_is_used,
             a_host_program_makes_no_context,
         )
     ],

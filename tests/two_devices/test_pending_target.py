@@ -1,6 +1,7 @@
 """The CUDA backend itself, without a GPU, over a model of how torch sets the current device."""
 
 import asyncio
+import functools
 import threading
 
 import pytest
@@ -20,6 +21,7 @@ class Model:
 
     def __init__(self):
         self.thread, self.contexts = self.Thread(), set()
+        self.start_streams = functools.cache(self.touch)  # It asks CUDA for their priorities.
 
     def touch(self):
         """Any call to CUDA that needs a context."""
@@ -33,6 +35,8 @@ class Model:
         before, self.thread.target, self.thread.driver = self._cuda_getDevice(), None, device
         self.touch()
         return before
+
+    _accelerator_exchangeDevice = _cuda_exchangeDevice
 
     def _accelerator_maybeExchangeDevice(self, device):
         if device in self.contexts:
@@ -48,9 +52,11 @@ class Model:
         return device in self.contexts
 
     def _cuda_getCurrentStream(self, device):
+        self.start_streams()
         return 0, device, CUDA
 
     def _cuda_getCurrentRawStream(self, device):
+        self.start_streams()
         return 0
 
     def _cuda_setStream(self, *stream):
@@ -88,6 +94,7 @@ def model(monkeypatch):
         "Event": Event,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch.accelerator, "current_stream", model._cuda_getCurrentStream)
     monkeypatch.setattr(_device.CudaBackend, "polling", _device.Backend.polling)
     with _device.use_backend(_device.CudaBackend()):
         yield model
@@ -103,6 +110,8 @@ def test_tasks_keep_their_devices_and_make_no_other_context(model):
         model._cuda_maybeExchangeDevice(outer)
 
     async def main():
+        await at.ready()
+        assert not model.contexts
         await asyncio.gather(task(1), task(5))
         assert model._cuda_getDevice() == 0
         backend = _device.backend
