@@ -182,7 +182,9 @@ class AcceleratorBackend(Backend):
                 if stream in self._trunks:
                     self._became_current(stream)
         if device != placement[0]:
-            self._restore_device(placement[0])
+            # Any device but the one that threads start on was chosen by the program. As a mere
+            # target, it would let torch and CuPy make a context on the driver's device.
+            (self._enter_device if placement[0] else self._restore_device)(placement[0])
 
     def _set_stream(self, *stream: Any) -> None:
         torch.accelerator.set_stream(self.public_stream(stream))

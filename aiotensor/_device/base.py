@@ -106,7 +106,10 @@ class Backend(ABC):
 
     @abstractmethod
     def place(self, placement: Placement) -> None:
-        """Make `placement` current on this thread. None means device 0 and default streams."""
+        """Make `placement` current on this thread. None means device 0 and default streams.
+
+        Going to device 0 makes no context there.
+        """
 
     def move(self, now: Placement, placement: Placement) -> None:
         """`place`, on a thread that is known to be at `now`."""
@@ -118,9 +121,7 @@ class Backend(ABC):
 
     def with_streams(self, around: Placement, device: int, streams: Iterable[Stream]) -> Placement:
         """`around`, with `device` and each of `streams` current."""
-        current = list(
-            around[1] if around else map(self.current_stream, range(self.device_count()))
-        )
+        current = [*(around[1] if around else map(self.current_stream, range(self.device_count())))]
         for stream in streams:
             current[stream[1]] = stream
         return device, tuple(current)

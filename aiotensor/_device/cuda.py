@@ -133,6 +133,9 @@ class CudaBackend(AcceleratorBackend):
         return None
 
     def keep(self, array: Any, stream: Stream) -> None:
+        if stream[2] < 0 or not isinstance(array, torch.Tensor):
+            self._keep_foreign(array, stream)
+            return
         try:
             array.record_stream(self._objects.get(stream) or self.public_stream(stream))
         except RuntimeError as error:
@@ -140,3 +143,7 @@ class CudaBackend(AcceleratorBackend):
             # passes over it.
             if "ptr not found" not in str(error):
                 raise
+
+    def _keep_foreign(self, array: Any, stream: Stream) -> None:
+        """`keep`, for an array or a stream of a subclass's own library."""
+        raise NotImplementedError

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,10 @@ class _Event:
         self.pool.append(self.handle)
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
 class CupyBackend(CudaBackend):
     """The tuned CUDA path."""
 
@@ -74,6 +79,7 @@ class CupyBackend(CudaBackend):
         super().__init__()
         self._free_events: dict[int, list[int]] = {}
         self._cupy_streams = CupyStreams(self)
+        self._thread = _Thread()
         self._blocking_streams: dict[int, int] = {}
 
     def _in_use(self) -> bool:
@@ -115,7 +121,7 @@ class CupyBackend(CudaBackend):
             return streams
         return [*streams, *map(self._cupy_streams.name, state.streams, self._devices)]
 
-    # The next three run at every await, so they spell out `_on`.
+    # These two run at every await, so they spell out `_on`.
 
     def record(self, stream: Stream) -> Event:
         device = outer = stream[1]
@@ -162,15 +168,10 @@ class CupyBackend(CudaBackend):
                 self._restore_device(outer)
 
     def query(self, event: Event) -> bool:
-        device = outer = event.device
-        try:
-            outer = _C._cuda_exchangeDevice(device)
-            status = runtime.eventQuery(event.handle)
-        except RuntimeError as error:
-            raise self.fault(device, error) from error
-        finally:
-            if outer != device:
-                self._restore_device(outer)
+        if not self._thread.has_context:  # Any context will do, and a thread never loses its own.
+            self._on(event.device, runtime.eventQuery, event.handle)
+            self._thread.has_context = True
+        status = runtime.eventQuery(event.handle)
         if status == _NOT_READY:
             return False
         if status:
@@ -201,11 +202,8 @@ class CupyBackend(CudaBackend):
             return array.get_device() if array.is_cuda else None
         return int(array.device.id) if isinstance(array, cupy.ndarray) and array.size else None
 
-    def keep(self, array: Any, stream: Stream) -> None:
-        if stream[2] >= 0 and isinstance(array, torch.Tensor):
-            CudaBackend.keep(self, array, stream)
-        else:
-            self._cupy_streams.keep(array, stream)
+    def _keep_foreign(self, array: Any, stream: Stream) -> None:
+        self._cupy_streams.keep(array, stream)
 
     def copy_bytes(
         self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream

@@ -49,13 +49,14 @@ class Outcome:
                 for array in arrays:
                     backend.keep(array, stream)
 
-    def _devices(self, current: int) -> set[int]:
+    def _devices(self, current: int) -> Collection[int]:
         """Those with the value's memory or work, and `current` if it has a context."""
-        devices = {*self.arrays}
+        devices: Collection[int] = self.arrays
         for stream in self.events:
-            devices.add(stream[1])
+            if stream[1] not in devices:
+                devices = (*devices, stream[1])
         if current not in devices and current in _device.backend.active_devices():
-            devices.add(current)
+            devices = (*devices, current)
         return devices
 
     def side_placement(self, around: Placement) -> Placement:
