@@ -4,10 +4,12 @@ It comes from `cudaMalloc`: memory from torch's allocator has no IPC handle when
 segments are on.
 """
 
+import atexit
 import os
 import secrets
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +22,9 @@ from aiotensor._device.cuda import RelaxedCapture
 
 _C: Any = torch._C
 _HANDLE = struct.Struct("<16sQ32s64s")  # our name for the memory, size, PCI bus id, CUDA's handle
+_FREEING = "aiotensor-free"
+_EXIT_WAIT = 5.0
+"""Seconds. Freeing waits for kernels, and a stuck one must not keep the process from exiting."""
 
 _own: weakref.WeakValueDictionary[bytes, torch.UntypedStorage] = weakref.WeakValueDictionary()
 """CUDA refuses to open a handle in the process that made it."""
@@ -52,9 +57,18 @@ def _free_later(pid: int, free: Callable[[int], None], pointer: int, device: int
         with suppress(OSError), _calling(device):
             free(pointer)
 
-    if pid == os.getpid():
-        with suppress(RuntimeError):  # The interpreter is ending.
-            threading.Thread(target=run, name="aiotensor-free", daemon=True).start()
+    if pid == os.getpid() and threading.main_thread().is_alive():
+        with suppress(RuntimeError):  # No thread can start.
+            threading.Thread(target=run, name=_FREEING, daemon=True).start()
+
+
+@atexit.register
+def _finish_freeing() -> None:
+    """A thread that comes back from CUDA while the interpreter shuts down aborts the process."""
+    deadline = time.monotonic() + _EXIT_WAIT
+    for thread in threading.enumerate():
+        if thread.name == _FREEING and thread.is_alive():
+            thread.join(deadline - time.monotonic())
 
 
 def share(nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
