@@ -1,5 +1,6 @@
 """Whether memory has users other than the tensors at hand. torch tells only in private calls."""
 
+import ctypes
 import sys
 import threading
 from collections import Counter, defaultdict
@@ -51,11 +52,19 @@ def may_be_graph_output(tensor: torch.Tensor) -> bool:
 
 
 def prepare_thread_for_graphs() -> None:
-    """In torch 2.11 and before, those graphs work only on the thread that imported them."""
+    """In torch 2.11 and before, those graphs work only on the thread that imported them.
+
+    Call it before and after each job, since the job may be what imports them.
+    """
     trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
     local = getattr(trees, "local", None)
-    if local is not None and not vars(local):
+    if local is None or "prepared" in vars(local):
+        return
+    if not vars(local):
         local.tree_manager_containers = {}
         local.tree_manager_locks = defaultdict(threading.Lock)
         for name, value in vars(local).items():  # A backward pass finds them there.
             _C._stash_obj_in_tls(name, value)
+    for value in vars(local).values():  # The stash steals a reference.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    local.prepared = True

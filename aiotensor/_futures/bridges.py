@@ -19,6 +19,7 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.context import Context
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.outcome import Outcome, capture_signal
+from aiotensor._futures.waiters import Unshared
 from aiotensor._futures.work import follow_work
 from aiotensor._state import State, capture, start_task
 
@@ -66,17 +67,12 @@ def feed(future: Future[Any], source: Any) -> None:
         source.add_done_callback(partial(_copy_result, future, capture()))
     elif asyncio.isfuture(source):
         loop = source.get_loop()
-        future.pass_cancel_to(_Canceller(partial(on_loop, loop, source.cancel)))
+        future.pass_cancel_to(Unshared(source, future))
         on_loop(loop, source.add_done_callback, partial(_copy_result, future, capture()))
     else:
         task = start_task(_await(future, source), capture(), loop=future.get_loop())
         task.add_done_callback(partial(_abandon, future, source))
         future.pass_cancel_to(task)
-
-
-class _Canceller:
-    def __init__(self, cancel: Callable[[], None]) -> None:
-        self.cancel = cancel
 
 
 def settle(future: Future[Any], get: Callable[[], Any]) -> None:

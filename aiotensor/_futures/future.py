@@ -18,7 +18,7 @@ from aiotensor._futures.context import Context
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.promise import Promise
-from aiotensor._futures.waiters import is_shields
+from aiotensor._futures.waiters import Unshared, is_shields
 from aiotensor._state import State, capture
 from aiotensor._state.hooks import _hooked
 
@@ -65,7 +65,7 @@ class Future(Promise[T]):
                 self.fail(error)
             else:
                 self._producers_references = 1  # In the listener.
-                self.pass_cancel_to(inner)
+                self.pass_cancel_to(Unshared(inner, self))
                 inner.when_set(lambda _: self._take(inner, source, also))
 
     def _take(self, inner: Future[Any], source: object, also: Iterable[Stream]) -> None:
@@ -145,12 +145,12 @@ class Future(Promise[T]):
         """The value as soon as it is set, with the caller's streams waiting for its events.
 
         Tensors that a kernel or copy writes on the host are not ready until *done*. Cancelling
-        this wait cancels the future.
+        this wait cancels the future, unless others are waiting for it too.
         """
         if self.outcome is None and not self.done():
             arrival: Future[None] = Future(loop=self._loop)
             self.when_set(lambda _: arrival.set_host_result(None))
-            arrival.pass_cancel_to(self)
+            arrival.pass_cancel_to(Unshared(self, arrival))
             await arrival
         outcome = self.outcome
         if outcome is None or self.done():

@@ -93,6 +93,7 @@ class Lane:
     def end_turn(self) -> None:
         """Note where this job left its kernels."""
         at_work.discard(threading.get_ident())
+        prepare_thread_for_graphs()
         backend = self._backend = _device.backend
         placement = backend.placement()
         if self._threads == 1 and placement is not None:

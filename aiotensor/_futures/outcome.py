@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from aiotensor import _device
 from aiotensor._device import Event, HostBackend, Placement, Stream
-from aiotensor._tree import find_arrays
+from aiotensor._tree import find_arrays, is_dense
 
 
 class Outcome:
@@ -83,8 +85,11 @@ NOTHING: dict[Any, Any] = {}
 
 def _by_device(value: object) -> tuple[dict[int, list[Any]], bool]:
     """The arrays of `value` that are on devices, and whether it has any others."""
-    arrays: dict[int, list[Any]] = {}
     on_host, device_of = False, _device.backend.device_of
+    if type(value) is Tensor and is_dense(value):
+        device = device_of(value)
+        return (NOTHING, True) if device is None else ({device: [value]}, False)
+    arrays: dict[int, list[Any]] = {}
     for array in find_arrays(value):
         device = device_of(array)
         if device is None:

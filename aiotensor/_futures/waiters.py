@@ -9,7 +9,9 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
-from weakref import KeyedRef, getweakrefs
+from weakref import KeyedRef, getweakrefs, ref
+
+from aiotensor._futures.entry import on_loop
 
 AnyFuture: TypeAlias = asyncio.Future[Any]
 
@@ -76,14 +78,28 @@ def awaited_by(task: object) -> AnyFuture | None:
     return getattr(task, "_fut_waiter", None)
 
 
-def has_other_waiters(awaited: AnyFuture, task: AnyFuture) -> bool:
-    """Whether anything but `task` is waiting for the future that it awaits."""
+def has_other_waiters(awaited: AnyFuture, task: AnyFuture | None) -> bool:
+    """Whether anything but `task` is waiting for `awaited`."""
     return any(
         other not in (task, awaited) and not other.done()
         for callback in _waits_on(awaited)
         if getattr(callback, "__name__", "") != "_outer_done_callback"  # It holds what it shields.
         for other in _futures_in(callback)
     )
+
+
+class Unshared:
+    """Cancels a future that `waiter` waits for, unless others are waiting for it too."""
+
+    def __init__(self, source: AnyFuture, waiter: AnyFuture) -> None:
+        self._source, self._waiter = source, ref(waiter)
+
+    def cancel(self) -> None:
+        on_loop(self._source.get_loop(), self._cancel)
+
+    def _cancel(self) -> None:
+        if not has_other_waiters(self._source, self._waiter()):
+            self._source.cancel()
 
 
 def cancel_alone(task: AnyFuture) -> None:

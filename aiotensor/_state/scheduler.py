@@ -92,6 +92,7 @@ class Scheduler:
         try:
             callback(*args)
         finally:
+            del args  # A traceback may keep this frame, and must not keep its own future.
             # This is `current() == stay.state`, spelled out because it runs at every step.
             if not (
                 sighting.first == first

@@ -77,7 +77,7 @@ async def test_a_kept_error_keeps_none_of_the_functions_tensors(way):
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-async def test_a_handled_error_keeps_none_of_the_awaiters_tensors(way):
+async def test_a_handled_error_keeps_none_of_the_awaiters_tensors(way, runtime):
     alive = []
 
     async def handles():

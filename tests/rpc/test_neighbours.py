@@ -110,6 +110,27 @@ async def test_a_future_that_two_handlers_await_survives_one(local, slow, kind, 
     assert await staying == 1
 
 
+@pytest.mark.parametrize("link", ["wrap", "ordered", "then"])
+async def test_a_shared_future_survives_a_handler_that_reached_it_through_ours(local, slow, link):
+    (go, makers), log = slow, []
+    shared = makers["task" if link == "wrap" else "ours"]()
+
+    async def staying():
+        return await shared
+
+    def leaving():
+        log.append("started")
+        if link == "then":
+            return at.ready().then(lambda _: shared)
+        return at.wrap(shared) if link == "wrap" else shared.ordered()
+
+    peer = await local(staying, leaving)
+    call = at.rpc_call(peer, staying)
+    await give_up(peer, "cancel", "leaving", lambda: log)
+    go.set()
+    assert await call == 1
+
+
 @pytest.mark.parametrize("kind", ["task", "thread", "then", "wrap", "call", "batched"])
 async def test_a_future_that_only_its_call_holds_is_cancelled_with_it(local, slow, kind):
     outcomes = []
