@@ -51,7 +51,10 @@ _VERDICT_WAIT = 0.5
 """A watchdog looks every 0.1 s. With blocking waits there is none, and so no verdict."""
 
 _idle: list[SimpleQueue[Callable[[], object]]] = []
+_busy: set[object] = set()
 _awaited: set[object] = set()
+_has_waited = False
+os.register_at_fork(after_in_child=_busy.clear)
 os.register_at_fork(after_in_child=_idle.clear)
 os.register_at_fork(after_in_child=_awaited.clear)
 
@@ -71,7 +74,11 @@ def on_own_thread(job: Callable[[], object]) -> None:
 
 def _serve(inbox: SimpleQueue[Callable[[], object]]) -> None:
     while True:
-        inbox.get()()
+        job = inbox.get()
+        _busy.add(inbox)
+        job()
+        del job  # Freeing its tensors gives up the GIL too.
+        _busy.discard(inbox)
         if len(_idle) >= _SPARE_THREADS:
             return
         _idle.append(inbox)
@@ -89,6 +96,8 @@ def when_over(work: Any, callback: Callback) -> None:
     def wait() -> None:
         work.wait()
 
+    global _has_waited
+    _has_waited = True
     _awaited.add(token := object())
     try:
         signal = work.get_future()
@@ -104,7 +113,7 @@ def _end_waits() -> None:
 
     Gloo can't cancel, but a receive that times out fails all that waits on its group.
     """
-    if not (_awaited or groups_in_use):
+    if not (_has_waited or _busy or groups_in_use):
         return
     groups: set[Any] = {*groups_in_use, torch.distributed.group.WORLD} - {None}
     for group in groups:
@@ -113,7 +122,7 @@ def _end_waits() -> None:
                 unsent = group.recv([torch.empty(1)], (group.rank() + 1) % group.size(), _NO_TAG)
                 unsent.wait(timedelta(milliseconds=1))
     for _ in range(50):
-        ended = not _awaited
+        ended = not (_awaited or _busy)
         time.sleep(0.02)  # The threads that called back have yet to let go of the interpreter.
         if ended:
             return

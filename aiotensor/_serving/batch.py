@@ -59,6 +59,8 @@ class BatchedCall(Future[Any]):
     _producers_references = 2  # An OrderedDict holds each key twice.
     item: Snapshot
     """As it was at the call. The function sees only copies, until a run that can't be repeated."""
+    flat = False
+    """The item is in one of its batcher's buffers."""
     client = 0
     """Stands for the connection, or the task, that made the call."""
     private = False

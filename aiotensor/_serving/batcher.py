@@ -22,7 +22,7 @@ from aiotensor._rpc.scope import current_scope
 from aiotensor._serving.batch import Batch, BatchedCall, Group, Line, batch_sizes, copy_others
 from aiotensor._serving.likeness import argument_key, item_key
 from aiotensor._serving.loans import Loans
-from aiotensor._serving.rows import copy_flat
+from aiotensor._serving.rows import ItemBuffers
 from aiotensor._state import capture, neutral, start_task
 from aiotensor._tree import ATOMS
 
@@ -62,6 +62,7 @@ class Batcher:
         self._dispatching = False
         self._loans = Loans()
         self._line = Line()
+        self._buffers = ItemBuffers()
         _batchers.add(self)
 
     def add(
@@ -83,7 +84,9 @@ class Batcher:
             call.item = Snapshot(item, [])
         else:
             with neutral():
-                call.item = _capture(item)
+                flat = self._buffers.capture(item) if isinstance(item, torch.Tensor) else None
+                call.item = snapshot(item) if flat is None else Snapshot(flat, [])
+                call.flat = flat is not None
                 if call.item.shared:
                     call.borrowed = Borrowed(call.item.shared)
         others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
@@ -165,6 +168,8 @@ class Batcher:
 
         def ended(_: object) -> None:
             for call in calls:
+                if call.flat:
+                    self._buffers.give_back(call.item.value)
                 del call.item
                 call.on_cancel = call.borrowed = call.work = call._before_start = None
                 call.cancel()
@@ -180,8 +185,3 @@ class Batcher:
         group.running += 1
         self._tasks.add(task)
         task.add_done_callback(ended, context=variables)
-
-
-def _capture(item: Any) -> Snapshot:
-    flat = copy_flat(item) if isinstance(item, torch.Tensor) else None
-    return snapshot(item) if flat is None else Snapshot(flat, [])

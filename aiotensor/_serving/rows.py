@@ -1,6 +1,7 @@
 """From callers' items to a batch, and from a batch's result to each caller's row."""
 
 import copy
+import ctypes
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -27,18 +28,42 @@ class BadResult(ValueError):
     """A batched function's result has no row for each caller. No smaller batch would cure that."""
 
 
-def copy_flat(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A copy of a plain host tensor's elements, in one dimension. None for any other tensor.
+class ItemBuffers:
+    """Where host tensors are captured. Large buffers are reused while their batcher is busy."""
 
-    Unlike `clone`, this keeps the GIL. Getting it back from a thread that launches kernels would
-    cost the loop more, at every call, than the copy does.
-    """
-    plain = type(tensor) is torch.Tensor and tensor.is_cpu and is_dense(tensor)
-    if not (plain and tensor.is_contiguous() and tensor.nbytes) or tensor.requires_grad:
-        return None
-    if tensor.is_conj() or tensor.is_neg():
-        return None
-    return torch.frombuffer(bytearray(bytes_of(tensor)), dtype=tensor.dtype)
+    _REUSED_FROM = 32 << 10
+    """glibc hands a batch of such blocks back, and faulting them in costs more than the copy."""
+    _MOST_SPARE = 256 << 20
+
+    def __init__(self) -> None:
+        self._spare: dict[tuple[torch.dtype, int], list[torch.Tensor]] = {}
+        self._spare_bytes = 0
+
+    def capture(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A copy of a plain host tensor's elements, in one dimension. None for any other tensor."""
+        plain = type(tensor) is torch.Tensor and tensor.is_cpu and is_dense(tensor)
+        if not (plain and tensor.is_contiguous() and (nbytes := tensor.nbytes)):
+            return None
+        if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+            return None
+        if nbytes < self._REUSED_FROM:
+            # This keeps the GIL: getting it back from a launching thread costs more than the copy.
+            return torch.frombuffer(bytearray(bytes_of(tensor)), dtype=tensor.dtype)
+        if spare := self._spare.get((tensor.dtype, nbytes)):
+            flat = spare.pop()
+            self._spare_bytes -= nbytes
+        else:
+            flat = tensor.new_empty(tensor.numel())
+        ctypes.memmove(flat.data_ptr(), tensor.data_ptr(), nbytes)  # No GIL, and no OpenMP.
+        return flat
+
+    def give_back(self, flat: torch.Tensor) -> None:
+        """No run will use this result of `capture` again."""
+        if (nbytes := flat.nbytes) >= self._REUSED_FROM:
+            if self._spare_bytes + nbytes > self._MOST_SPARE:
+                self._spare, self._spare_bytes = {}, 0
+            self._spare.setdefault((flat.dtype, nbytes), []).append(flat)
+            self._spare_bytes += nbytes
 
 
 def listed(items: list[Snapshot], private: Sequence[bool]) -> list[Any]:
