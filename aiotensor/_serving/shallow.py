@@ -277,7 +277,8 @@ def held_by(obj: object) -> Callable[[object], bool]:
         start += [obj._base, obj.untyped_storage()]
     seen = {id(each): each for each in start}
     if isinstance(obj, FunctionType):
-        seen |= {id(each): each for each in (obj.__globals__, obj.__builtins__)}  # type: ignore[attr-defined]
+        function: Any = obj
+        seen |= {id(each): each for each in (function.__globals__, function.__builtins__)}
 
     def levels() -> Iterator[bool]:
         level = [obj, *(each for each in start[1:] if not issubclass(type(each), _CODE))]
