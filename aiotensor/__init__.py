@@ -16,18 +16,21 @@ from aiotensor._errors import (
 
 if TYPE_CHECKING:
     from aiotensor import dist as dist
-    from aiotensor._futures.context import Context as Context
-    from aiotensor._futures.context import current_context as current_context
-    from aiotensor._futures.context import stream as stream
+    from aiotensor._batching.batched import batched as batched
+    from aiotensor._buffers.transfer import to as to
     from aiotensor._futures.future import Future as Future
     from aiotensor._futures.future import ready as ready
     from aiotensor._futures.future import wrap as wrap
     from aiotensor._futures.runtime import run as run
     from aiotensor._futures.runtime import runtime as runtime
+    from aiotensor._futures.streams import Context as Context
+    from aiotensor._futures.streams import current_context as current_context
+    from aiotensor._futures.streams import stream as stream
     from aiotensor._futures.threads import offload as offload
     from aiotensor._futures.threads import to_thread as to_thread
-    from aiotensor._futures.transfer import to as to
-    from aiotensor._observe.figures import stats as stats
+    from aiotensor._pool.handle import Worker as Worker
+    from aiotensor._pool.pool import Pool as Pool
+    from aiotensor._pool.spawning import spawn as spawn
     from aiotensor._rpc.blocking import BlockingPeer as BlockingPeer
     from aiotensor._rpc.blocking import BlockingStream as BlockingStream
     from aiotensor._rpc.blocking import connect_sync as connect_sync
@@ -42,10 +45,7 @@ if TYPE_CHECKING:
     from aiotensor._rpc.streams import RemoteStream as RemoteStream
     from aiotensor._rpc.streams import rpc_stream as rpc_stream
     from aiotensor._rpc.target import Target as Target
-    from aiotensor._serving.batching import batched as batched
-    from aiotensor._serving.handle import Worker as Worker
-    from aiotensor._serving.pool import Pool as Pool
-    from aiotensor._serving.spawning import spawn as spawn
+    from aiotensor._telemetry.metrics import stats as stats
     from aiotensor._transport.limits import Limits as Limits
     from aiotensor.dist._job import Job as Job
     from aiotensor.dist._job import join as join
@@ -53,22 +53,22 @@ if TYPE_CHECKING:
 _HOMES = {
     "BlockingPeer": "_rpc.blocking",
     "BlockingStream": "_rpc.blocking",
-    "Context": "_futures.context",
+    "Context": "_futures.streams",
     "Future": "_futures.future",
     "Job": "dist._job",
     "Limits": "_transport.limits",
     "Peer": "_rpc.peer",
-    "Pool": "_serving.pool",
+    "Pool": "_pool.pool",
     "RemoteObject": "_rpc.objects",
     "RemoteStream": "_rpc.streams",
     "Server": "_rpc.server",
     "Service": "_rpc.service",
     "Target": "_rpc.target",
-    "Worker": "_serving.handle",
+    "Worker": "_pool.handle",
     "connect": "_rpc.peer",
     "connect_sync": "_rpc.blocking",
-    "batched": "_serving.batching",
-    "current_context": "_futures.context",
+    "batched": "_batching.batched",
+    "current_context": "_futures.streams",
     "join": "dist._job",
     "offload": "_futures.threads",
     "ready": "_futures.future",
@@ -78,10 +78,10 @@ _HOMES = {
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",
-    "spawn": "_serving.spawning",
-    "stats": "_observe.figures",
-    "stream": "_futures.context",
-    "to": "_futures.transfer",
+    "spawn": "_pool.spawning",
+    "stats": "_telemetry.metrics",
+    "stream": "_futures.streams",
+    "to": "_buffers.transfer",
     "to_thread": "_futures.threads",
     "wrap": "_futures.future",
 }

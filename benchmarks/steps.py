@@ -17,7 +17,7 @@ import torch
 import uvloop
 
 import aiotensor as at
-from aiotensor._state import capture, neutral
+from aiotensor._state import capture, default_modes
 
 Context = Callable[[], AbstractContextManager[Any]]
 Workload = Callable[[], Awaitable[int]]
@@ -102,7 +102,7 @@ def table(title: str, contexts: dict[str, Context]) -> None:
     compare("create and finish a task", creations, creations)
 
     def in_neutral() -> None:
-        with neutral():
+        with default_modes():
             pass
 
     calls = {"capture": capture, "State.call": partial(capture().call, int), "neutral": in_neutral}

@@ -85,7 +85,7 @@ BACKENDS = [
 def real_backend(name):
     if name == "cupy":
         pytest.importorskip("cupy")
-        from aiotensor._device.cupy_backend import CupyBackend
+        from aiotensor._device.cupy import CupyBackend
 
         return CupyBackend()
     return _device.CudaBackend() if name == "torch.cuda" else _device.AcceleratorBackend("cuda")

@@ -14,7 +14,7 @@ from aiotensor._codec import wire
 from aiotensor._codec.dense import element_count
 from aiotensor._codec.plain import build_items, pack_items
 from aiotensor._codec.plans import set_state
-from aiotensor._codec.walk import OR_TRUST, Reader, Writer, a, builds, packs
+from aiotensor._codec.walk import OR_TRUST, Reader, Writer, builds, describe_type, packs
 from aiotensor._codec.wire import Node, Refusal, part_of
 
 _SCALAR, _ROW_MAJOR, _COLUMN_MAJOR, _CUPY = range(4)
@@ -102,7 +102,9 @@ def _pack_elements(writer: Writer, array: Any, form: int) -> Node:
 @packs(np.generic, subclasses=True)
 def _pack_scalar(writer: Writer, scalar: Any, depth: int) -> Node:
     if type(scalar).__module__ != "numpy":
-        raise Refusal(a(type(scalar)), f"convert it to one of NumPy's own types, {OR_TRUST}")
+        raise Refusal(
+            describe_type(type(scalar)), f"convert it to one of NumPy's own types, {OR_TRUST}"
+        )
     if scalar.nbytes > writer.room:
         writer.spend(scalar.nbytes)
     return _pack_elements(writer, np.asarray(scalar), _SCALAR)
@@ -121,7 +123,7 @@ def _new_array(writer: Writer, array: Any, depth: int) -> Node:
 @packs(np.ndarray, subclasses=True)
 def _pack_array(writer: Writer, array: Any, depth: int) -> Node:
     if type(array) not in (np.ndarray, np.memmap):
-        raise Refusal(a(type(array)), f"send numpy.asarray() of it, {OR_TRUST}")
+        raise Refusal(describe_type(type(array)), f"send numpy.asarray() of it, {OR_TRUST}")
     view = None
     # Dtypes that differ only in their metadata are equal.
     if array.size and (is_plain_dtype(array.dtype) or _holds_objects(array.dtype)):

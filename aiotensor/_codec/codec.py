@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from aiotensor._codec import known, objects  # noqa: F401  (they fill the tables)
+from aiotensor._codec import (
+    known,  # noqa: F401  (they fill the tables)
+    objects,  # noqa: F401  (they fill the tables)
+)
 from aiotensor._codec.allow import classes_in, signature_hints
 from aiotensor._codec.causes import machine_fault, users_function
 from aiotensor._codec.errors import has_controls, pack_raised, raisable, summarize

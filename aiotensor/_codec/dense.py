@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from aiotensor import _device
-from aiotensor._codec.raw import ADDRESS_SPACE, INTEGERS
 from aiotensor._codec.walk import Reader, Writer, builds
 from aiotensor._codec.wire import DRESSED, REF, TENSOR, Node, Part, Refusal
+from aiotensor._internals.address_space import ADDRESS_SPACE, INTEGERS
 
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype

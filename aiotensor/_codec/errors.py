@@ -20,7 +20,16 @@ from aiotensor._codec.names import build_class, find_class, pack_class
 from aiotensor._codec.plain import build_attributes, pack_attributes
 from aiotensor._codec.plans import is_native
 from aiotensor._codec.registry import describe
-from aiotensor._codec.walk import OR_TRUST, SCALARS, Reader, Writer, a, builds, name_of, packs
+from aiotensor._codec.walk import (
+    OR_TRUST,
+    SCALARS,
+    Reader,
+    Writer,
+    builds,
+    describe_type,
+    name_of,
+    packs,
+)
 from aiotensor._codec.wire import ERROR, MAX_BODY, RAISED, SUMMARY, Node, Refusal, printable
 from aiotensor._errors import AiotensorError, PeerLost, RemoteError
 
@@ -251,9 +260,9 @@ def _remote_error(name: str, message: str) -> RemoteError:
 def _pack(writer: Writer, error: BaseException, depth: int) -> Node:
     cls = type(error)
     if writer.codec.trusted and _has_recipe(cls):
-        raise Refusal(a(cls), "it is for pickle")
+        raise Refusal(describe_type(cls), "it is for pickle")
     if _native_base(cls).__new__ is not _built_in_base(cls).__new__:
-        raise Refusal(a(cls), f"it is not data; send its message, {OR_TRUST}")
+        raise Refusal(describe_type(cls), f"it is not data; send its message, {OR_TRUST}")
     return writer.shared(error, _pack_new, depth)
 
 

@@ -32,8 +32,8 @@ from aiotensor._codec.walk import (
     Reader,
     TooDeep,
     Writer,
-    a,
     builds,
+    describe_type,
     name_of,
     packs,
 )
@@ -55,7 +55,7 @@ def _pack(writer: Writer, value: Any, depth: int) -> Node:
         unknown = plan.prefers_pickle and name_of(cls) not in writer.codec.allowed
         # Only pickle keeps one object for a key and for its other mentions.
         if unknown or (writer.in_key and plan.mutable and not plan.shared):
-            raise Refusal(a(cls), "it is for pickle")
+            raise Refusal(describe_type(cls), "it is for pickle")
     try:
         if plan.shared:
             return writer.shared(value, _new, depth)
@@ -63,7 +63,7 @@ def _pack(writer: Writer, value: Any, depth: int) -> Node:
         return writer.immutable(value, _new, depth, LIGHT + 1 if plan.mutable else 1)
     except TooDeep:
         if writer.codec.trusted and plan.prefers_pickle:  # As it would be, had it no annotation.
-            raise Refusal(a(cls), "it is for pickle") from None
+            raise Refusal(describe_type(cls), "it is for pickle") from None
         raise
 
 
@@ -80,7 +80,7 @@ def _new(writer: Writer, value: Any, depth: int) -> Node:
             factory, setting = setting, getattr(setting, "__name__", None)
             if _FACTORIES.get(setting) is not factory:
                 why = f"its factory is not a built-in type; send a dict, {OR_TRUST}"
-                raise Refusal(a(cls), why)
+                raise Refusal(describe_type(cls), why)
         writer.copied(contents)
         contents = writer.pack(contents, depth + 1)
     return [name, plan.shared, setting, contents, pack_state(writer, value, plan, depth), OBJECT]
@@ -89,7 +89,7 @@ def _new(writer: Writer, value: Any, depth: int) -> Node:
 def honor_recipe(writer: Writer, value: Any, plan: Plan) -> None:
     """Refuse, unless the attributes of `value` will do in place of its class's recipe."""
     if writer.codec.trusted:
-        raise Refusal(a(type(value)), "it is for pickle")
+        raise Refusal(describe_type(type(value)), "it is for pickle")
     check_recipe(value, plan)
 
 
@@ -98,7 +98,7 @@ def pack_state(writer: Writer, value: Any, plan: Plan, depth: int) -> Node:
     try:
         state: Any = plan.getstate(value)
     except Exception as error:
-        raise Refusal(a(type(value)), f"its __getstate__ raised {error!r}") from error
+        raise Refusal(describe_type(type(value)), f"its __getstate__ raised {error!r}") from error
     if plan.setstate is not None and state is not None:
         return [writer.pack(state, depth)]
     node = pack_attributes(writer, attributes_in(state), depth)
@@ -165,7 +165,9 @@ def _build(reader: Reader, node: Node, depth: int) -> Any:
 def _pack_member(writer: Writer, member: enum.Enum, depth: int) -> Node:
     key: Any = member._value_ if isinstance(member, enum.Flag) else member._name_
     if not isinstance(member, enum.Flag) and type(member).__members__.get(key) is not member:
-        raise Refusal(a(type(member)), f"it is not a listed member; send its value, {OR_TRUST}")
+        raise Refusal(
+            describe_type(type(member)), f"it is not a listed member; send its value, {OR_TRUST}"
+        )
     return [pack_class(writer, type(member)), writer.pack(key, 0), MEMBER]
 
 

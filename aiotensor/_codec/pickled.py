@@ -21,7 +21,7 @@ from aiotensor._codec.plans import BASES, plan_of, set_state
 from aiotensor._codec.registry import HANDLES
 from aiotensor._codec.size import TooLarge
 from aiotensor._codec.tensors import is_torchs_own, is_wrapper, pack_tensor
-from aiotensor._codec.walk import OR_TRUST, Reader, Writer, a, builds, name_of, packs
+from aiotensor._codec.walk import OR_TRUST, Reader, Writer, builds, describe_type, name_of, packs
 from aiotensor._codec.whole import check_whole, is_pending
 from aiotensor._codec.wire import CLASS, PICKLE, Node, Refusal, printable
 from aiotensor._errors import CodecError
@@ -116,7 +116,7 @@ def pack_pickled(writer: Writer, value: Any, depth: int) -> Node:
         refusal = error
         if not isinstance(refusal, Refusal):
             why = f"it can't be pickled ({error}); send what describes it"
-            refusal = Refusal(a(type(pickler.latest)), why)
+            refusal = Refusal(describe_type(type(pickler.latest)), why)
         refusal.steps += _steps_to(pickler.latest, value)
         raise refusal from refusal.__cause__ if refusal is error else error
     return [pickler.leaves, writer.blob(file.getvalue()), PICKLE]

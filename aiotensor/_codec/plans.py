@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from aiotensor._codec.names import ALWAYS_ALLOWED
-from aiotensor._codec.walk import OR_TRUST, a, name_of
+from aiotensor._codec.walk import OR_TRUST, describe_type, name_of
 from aiotensor._codec.wire import Refusal
 
 # For each base that can be extended: the type of its contents, and how they are copied out.
@@ -83,7 +83,7 @@ class Plan:
         natives = [base for base in cls.__mro__ if is_native(base)]
         tensor = issubclass(cls, torch.Tensor)
         if cls is object or not (tensor or all(base in BASES for base in natives)):
-            raise Refusal(a(cls), f"it is not data; {_remedy(cls)}")
+            raise Refusal(describe_type(cls), f"it is not data; {_remedy(cls)}")
         self._cls = cls
         self.base: Any = natives[0]
         self.shared = cls.__hash__ in (None, object.__hash__)
@@ -208,4 +208,6 @@ def fill(value: Any, plan: Plan, attributes: dict[str, Any]) -> None:
 
 
 def differs(cls: type, how: str) -> Refusal:
-    return Refusal(a(cls), f"the sender's class differs ({how}); use one version on both ends")
+    return Refusal(
+        describe_type(cls), f"the sender's class differs ({how}); use one version on both ends"
+    )

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from aiotensor._codec.plans import Plan, attributes_in, contents_of, fill, new_instance
-from aiotensor._codec.walk import OR_TRUST, SCALARS, a
+from aiotensor._codec.walk import OR_TRUST, SCALARS, describe_type
 from aiotensor._codec.wire import Refusal
 
 _CONSTRUCTORS = [vars(copyreg)[name] for name in ("__newobj__", "__newobj_ex__", "_reconstructor")]
@@ -39,9 +39,9 @@ def check_recipe(value: Any, plan: Plan) -> None:
     try:
         agree = _agree(value, plan)
     except Exception as error:
-        raise Refusal(a(type(value)), why) from error
+        raise Refusal(describe_type(type(value)), why) from error
     if not agree:
-        raise Refusal(a(type(value)), why)
+        raise Refusal(describe_type(type(value)), why)
 
 
 def _agree(value: Any, plan: Plan) -> bool:

@@ -14,7 +14,7 @@ from aiotensor._codec.objects import build_state, honor_recipe, pack_state
 from aiotensor._codec.plain import build_attributes, pack_attributes
 from aiotensor._codec.plans import attributes_in, plan_of
 from aiotensor._codec.recipes import same
-from aiotensor._codec.walk import OR_TRUST, Reader, Writer, a, builds, packs
+from aiotensor._codec.walk import OR_TRUST, Reader, Writer, builds, describe_type, packs
 from aiotensor._codec.whole import check_whole, finished, is_pending
 from aiotensor._codec.wire import DRESSED, WRAPPER, Node, Refusal
 
@@ -66,7 +66,7 @@ def pack_tensor(writer: Writer, tensor: Tensor, depth: int, with_state: bool = T
         plan = plan_of(cls)
         if is_wrapper(tensor):
             if writer.codec.trusted and (plan.has_recipe or plan.setstate):
-                raise Refusal(a(cls), "it is for pickle")
+                raise Refusal(describe_type(cls), "it is for pickle")
             bare, added = _pack_wrapper(writer, tensor, depth)
             return [bare, None, grad, pack_attributes(writer, added, depth), DRESSED]
         if plan.has_recipe:
@@ -90,7 +90,9 @@ def _pack_bare(writer: Writer, tensor: Tensor, depth: int, apart: bool = False) 
 def _pack_wrapper(writer: Writer, tensor: Any, depth: int) -> tuple[Node, dict[str, Any]]:
     """Its node, and the attributes that `__tensor_unflatten__` would not give it back."""
     if not hasattr(tensor, "__tensor_flatten__"):
-        raise Refusal(a(type(tensor)), f"it has no __tensor_flatten__; send its data, {OR_TRUST}")
+        raise Refusal(
+            describe_type(type(tensor)), f"it has no __tensor_flatten__; send its data, {OR_TRUST}"
+        )
     names, context = tensor.__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
     node = [

@@ -13,16 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import torch
 
 from aiotensor._codec.size import TooLarge
-from aiotensor._codec.wire import (
-    INLINE_BUDGET,
-    KEPT,
-    REF,
-    Buffers,
-    Node,
-    Part,
-    Refusal,
-    part_of,
-)
+from aiotensor._codec.wire import INLINE_BUDGET, KEPT, REF, Buffers, Node, Part, Refusal, part_of
 
 if TYPE_CHECKING:
     from aiotensor._codec.codec import Codec
@@ -87,7 +78,7 @@ def name_of(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-def a(cls: type) -> str:
+def describe_type(cls: type) -> str:
     """How an error message speaks of an instance."""
     return f"an object of type {name_of(cls).removeprefix('builtins.')}"
 
@@ -155,7 +146,9 @@ class Writer:
         if key in seen:
             entry = seen[key]
             if entry is None:
-                raise Refusal(a(type(value)), f"it contains itself; break the cycle, {OR_TRUST}")
+                raise Refusal(
+                    describe_type(type(value)), f"it contains itself; break the cycle, {OR_TRUST}"
+                )
             return [entry[0], REF]
         if key in self.unnumbered:
             raise Retry

@@ -12,7 +12,7 @@ from rich.text import Text
 import aiotensor as at
 from aiotensor._commands.terminal import show
 from aiotensor._commands.tls import Setting
-from aiotensor._observe.figures import FIGURES
+from aiotensor._telemetry.metrics import METRICS
 
 Figures = dict[str, int | float | dict[int, int]]
 
@@ -44,7 +44,7 @@ def run(address: str, ssl: Setting, timeout: float, as_json: bool) -> None:
     show(["Kind", "Exposed", "About"], list(_signatures(report.exposed, "")))
     print()
     processes = [report.stats, *report.workers]
-    headers = ["Figure", "Server", *(f"Worker {index}" for index in range(len(report.workers)))]
+    headers = ["Metric", "Server", *(f"Worker {index}" for index in range(len(report.workers)))]
     rows: list[list[str | Text]] = [
         [name, *(_format(name, each.get(name)) if each else "?" for each in processes)]
         for name in report.stats
@@ -73,7 +73,7 @@ def _format(name: str, value: float | dict[int, int] | None) -> str:
         return ", ".join(f"{count} of {size}" for size, count in value.items()) or "none"
     if value is None:
         return "?"
-    unit = FIGURES[name].unit if name in FIGURES else ""
+    unit = METRICS[name].unit if name in METRICS else ""
     if unit == "s":
         return f"{value * 1e3:,.1f} ms"
     return decimal(int(value)) if unit == "By" else f"{value:,}"

@@ -16,7 +16,7 @@ from typing import Any
 
 import aiotensor as at
 from aiotensor._commands.tls import Setting
-from aiotensor._serving.health import devices_work
+from aiotensor._pool.health import devices_work
 from aiotensor._state import refuse_mode_decorated_async
 
 

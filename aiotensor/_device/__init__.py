@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import torch
 
 from aiotensor._device.accelerator import AcceleratorBackend
-from aiotensor._device.base import Backend, Event, HostBackend, Placement, Stream
 from aiotensor._device.cuda import CudaBackend
+from aiotensor._device.interface import Backend, Event, HostBackend, Placement, Stream
 
 __all__ = [
     "Backend",
@@ -37,7 +37,7 @@ def _choose() -> Backend:
     if find_spec("cupy") is None:
         return CudaBackend()
     try:
-        from aiotensor._device.cupy_backend import CupyBackend
+        from aiotensor._device.cupy import CupyBackend
     except ImportError as error:
         logging.getLogger("aiotensor").warning("CuPy can't be imported, so is not used: %s", error)
         return CudaBackend()

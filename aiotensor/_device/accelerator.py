@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from aiotensor._device.base import Backend, Event, Placement, Stream
+from aiotensor._device.interface import Backend, Event, Placement, Stream
 from aiotensor._errors import DeviceError
 
 T = TypeVar("T")
@@ -225,7 +225,7 @@ class AcceleratorBackend(Backend):
         return bool(self._on(event.device.index, event.query))
 
     def synchronize(self, event: Event) -> None:
-        with self.polling():
+        with self.capture_safe():
             self._on(event.device.index, event.synchronize)
 
     def wait(self, stream: Stream, event: Event) -> None:
@@ -247,7 +247,7 @@ class AcceleratorBackend(Backend):
         that no event is held up by another, unless `_RELAYS` of them are pending.
         """
         relays = self._relays.setdefault(device, deque())
-        with self._lock, self.polling():
+        with self._lock, self.capture_safe():
             for _ in range(min(len(relays), _RELAYS_TRIED)):
                 if self.query(relays[0][1]):
                     idle = True
@@ -273,7 +273,7 @@ class AcceleratorBackend(Backend):
     def _probe(self, device: int) -> RuntimeError | None:
         """A fault fails every later call to its device. This stream is never being captured."""
         try:
-            with self.polling():
+            with self.capture_safe():
                 if device not in self._probes:
                     self._probes[device] = self.public_stream(self._make_stream(device))
                 self._probes[device].query()
@@ -299,5 +299,5 @@ class AcceleratorBackend(Backend):
             return array.device.index
         return None
 
-    def keep(self, array: Any, stream: Stream) -> None:
+    def record_stream(self, array: Any, stream: Stream) -> None:
         array.record_stream(self.public_stream(stream))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from aiotensor._device.accelerator import AcceleratorBackend, CaptureError, stream_key
-from aiotensor._device.base import Event, Placement, Stream
+from aiotensor._device.interface import Event, Placement, Stream
 
 _C: Any = torch._C
 _PRIVATE = (
@@ -106,13 +106,13 @@ class CudaBackend(AcceleratorBackend):
     def _make_stream(self, device: int, flags: int = _NON_BLOCKING) -> Stream:
         """torch would deal out one of 32, and so at last one that already has another job."""
         handle = ctypes.c_void_p()
-        with self.on_device(device), self.polling():
+        with self.on_device(device), self.capture_safe():
             torch.cuda.mem_get_info(device)  # On a new thread, this gives the driver its context.
             create = ctypes.CDLL("libcuda.so.1").cuStreamCreate  # It may block, so not `driver()`.
             torch.cuda.check_error(create(ctypes.byref(handle), flags))
             return stream_key(torch.cuda.ExternalStream(handle.value, device))
 
-    def polling(self) -> AbstractContextManager[object]:
+    def capture_safe(self) -> AbstractContextManager[object]:
         return RelaxedCapture()
 
     def _record(self, stream: Stream) -> Event:
@@ -132,7 +132,7 @@ class CudaBackend(AcceleratorBackend):
             return array.get_device()
         return None
 
-    def keep(self, array: Any, stream: Stream) -> None:
+    def record_stream(self, array: Any, stream: Stream) -> None:
         if stream[2] < 0 or not isinstance(array, torch.Tensor):
             self._keep_foreign(array, stream)
             return

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aiotensor._device.base import Placement
+from aiotensor._device.interface import Placement
 from aiotensor._errors import AiotensorError
 
 

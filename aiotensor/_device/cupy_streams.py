@@ -21,7 +21,7 @@ import torch
 from cupy.cuda import runtime
 
 from aiotensor._device.accelerator import CaptureError, default_stream
-from aiotensor._device.base import Backend, Event, Stream
+from aiotensor._device.interface import Backend, Event, Stream
 from aiotensor._errors import DeviceError
 
 
@@ -77,14 +77,14 @@ class CupyStreams:
             with suppress(DeviceError, CaptureError):
                 self._backend.order(self._collector(stream[1]), stream)
 
-    def keep(self, array: Any, stream: Stream) -> None:
+    def record_stream(self, array: Any, stream: Stream) -> None:
         """`Backend.keep`, where CuPy owns the array or the stream."""
         if stream[0] == runtime.streamPerThread:
             # Any thread may free it. The legacy default stream waits for every thread's.
-            self._backend.keep(array, default_stream(stream[1]))
+            self._backend.record_stream(array, default_stream(stream[1]))
             return
         if isinstance(array, torch.Tensor):
-            self._backend.keep(array, self._collector(stream[1]))
+            self._backend.record_stream(array, self._collector(stream[1]))
             if array.layout is not torch.strided:
                 return  # CuPy can't read it.
             holder, memory = array.untyped_storage(), None
@@ -105,7 +105,7 @@ class CupyStreams:
         consumers = self._consumers.pop(holder, ())
         if pid != os.getpid():
             return
-        with suppress(DeviceError), self._backend.polling():
+        with suppress(DeviceError), self._backend.capture_safe():
             for stream in consumers:
                 self._collect(stream)
             if memory is not None:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from aiotensor import _device
-from aiotensor._device.base import Stream
+from aiotensor._device.interface import Stream
 from aiotensor._device.simulated_ledger import Access, Block, Clock, describe, here, merge
 from aiotensor._device.simulated_streams import SimulatedStream, SimulatedStreams
 from aiotensor._device.simulated_tensor import SimulatedTensor, home, plain
@@ -79,7 +79,7 @@ class SimulatedDevices(SimulatedStreams):
     def device_of(self, array: Any) -> int | None:
         return array.device.index if isinstance(array, SimulatedTensor) else None
 
-    def keep(self, array: Any, stream: Stream) -> None:
+    def record_stream(self, array: Any, stream: Stream) -> None:
         self._touch(stream[1])  # torch records an event there when the memory is freed.
         self._block(array).kept_for.add(stream)
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from aiotensor._device.base import Stream
-from aiotensor._device.places import user_line
+from aiotensor._device.frames import user_line
+from aiotensor._device.interface import Stream
 
 Clock = dict[Stream, int]
 """For each stream, how many of its steps come before."""

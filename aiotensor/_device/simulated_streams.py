@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aiotensor._device.base import Backend, Event, Placement, Stream
+from aiotensor._device.interface import Backend, Event, Placement, Stream
 from aiotensor._device.simulated_ledger import Clock, Queue, here, merge
 from aiotensor._errors import DeviceError
 

@@ -82,7 +82,7 @@ class SimulatedTensor(torch.Tensor):
         return self.cpu().numpy(force=True)
 
     def record_stream(self, stream: Any) -> None:
-        self._home[0].keep(self, stream.key)
+        self._home[0].record_stream(self, stream.key)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{plain(self)!r} on {self.device}"

@@ -28,7 +28,7 @@ from contextlib import suppress
 from typing import Any
 
 from aiotensor._futures import poller
-from aiotensor._state import hooks
+from aiotensor._state import loop_hooks as hooks
 
 _sockets: weakref.WeakKeyDictionary[socket.socket, None] = weakref.WeakKeyDictionary()
 _loops: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, None] = weakref.WeakKeyDictionary()

@@ -15,7 +15,7 @@ import numpy
 import torch
 
 from aiotensor import _device
-from aiotensor._device import storages
+from aiotensor._internals import storages
 from aiotensor._tree import ATOMS, OPAQUE, is_dense
 
 _MOST_PARTS = 4096

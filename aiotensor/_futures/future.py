@@ -13,14 +13,14 @@ import torch
 from aiotensor import _device
 from aiotensor._device import Stream
 from aiotensor._errors import DeviceError
-from aiotensor._futures import bridges
-from aiotensor._futures.context import Context
+from aiotensor._futures import interop as bridges
+from aiotensor._futures.device_value import DeviceValue, record_value
 from aiotensor._futures.entry import running_loop
-from aiotensor._futures.outcome import Outcome, capture_outcome
 from aiotensor._futures.promise import Promise
+from aiotensor._futures.streams import Context
 from aiotensor._futures.waiters import Unshared, is_shields
 from aiotensor._state import State, capture
-from aiotensor._state.hooks import _hooked
+from aiotensor._state.loop_hooks import _hooked
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -49,39 +49,39 @@ class Future(Promise[T]):
     _step: _Step | None = None
     """For a child of `then`, until its function is called."""
 
-    def follow(self, source: object, also: Iterable[Stream] = ()) -> None:
+    def _follow(self, source: object, also: Iterable[Stream] = ()) -> None:
         """Take the result of `source`, flattened to any depth; it may be a plain value.
 
         The result also waits for what is enqueued on the streams `also`.
         """
         if source is self:
-            self.fail(TypeError("a future can't wait for itself"))
+            self._fail(TypeError("a future can't wait for itself"))
         elif not bridges.is_pending(source):
             self.set_result(source)  # type: ignore[arg-type]
         else:
             try:
                 inner = wrap(source, loop=self._loop)
             except Exception as error:
-                self.fail(error)
+                self._fail(error)
             else:
                 self._producers_references = 1  # In the listener.
-                self.pass_cancel_to(Unshared(inner, self))
-                inner.when_set(lambda _: self._take(inner, source, also))
+                self._pass_cancel_to(Unshared(inner, self))
+                inner._when_set(lambda _: self._take(inner, source, also))
 
     def _take(self, inner: Future[Any], source: object, also: Iterable[Stream]) -> None:
-        if self.done() or self.inherit_failure(inner):
+        if self.done() or self._inherit_failure(inner):
             return
-        outcome = inner.outcome
+        outcome = inner._device_value
         assert outcome is not None
         if outcome.value is inner:
-            self.follow(self)
+            self._follow(self)
         elif outcome.value is not source and bridges.is_pending(outcome.value):
-            self.follow(outcome.value, also)
+            self._follow(outcome.value, also)
         else:  # Many clients and pools give themselves back when awaited: flattening ends there.
             try:
-                self.publish(outcome.extended(also) if also else outcome)
+                self._publish(outcome.extended(also) if also else outcome)
             except DeviceError as error:
-                self.fail(error)
+                self._fail(error)
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
@@ -103,7 +103,7 @@ class Future(Promise[T]):
         except BaseException:
             del self
             raise
-        outcome = self.outcome
+        outcome = self._device_value
         if outcome is not None and outcome.arrays:
             outcome.hand_over(wait=False)
         return value if self._read is None else self._read(value)
@@ -118,8 +118,8 @@ class Future(Promise[T]):
         if not awaiting and is_shields(fn):
             self._shielded = True
         if not awaiting and (streams := _device.backend.all_working_streams()):
-            if self.outcome is not None:
-                self.outcome.keep_for(streams)
+            if self._device_value is not None:
+                self._device_value.keep_for(streams)
             else:
                 self._consumers = {*streams, *(self._consumers or ())}
         if context is None:  # An empty context is false.
@@ -135,7 +135,7 @@ class Future(Promise[T]):
             # cycle, and the awaiter's variables would last until the next collection.
             del self
             raise
-        outcome = self.outcome
+        outcome = self._device_value
         # A task that is being woken asks too, from outside its own streams.
         if outcome is not None and outcome.arrays and (not self._awaited or _in_task(self._loop)):
             outcome.hand_over(wait=False)
@@ -147,12 +147,12 @@ class Future(Promise[T]):
         Tensors that a kernel or copy writes on the host are not ready until *done*. Cancelling
         this wait cancels the future, unless others are waiting for it too.
         """
-        if self.outcome is None and not self.done():
+        if self._device_value is None and not self.done():
             arrival: Future[None] = Future(loop=self._loop)
-            self.when_set(lambda _: arrival.set_host_result(None))
-            arrival.pass_cancel_to(Unshared(self, arrival))
+            self._when_set(lambda _: arrival._set_host_result(None))
+            arrival._pass_cancel_to(Unshared(self, arrival))
             await arrival
-        outcome = self.outcome
+        outcome = self._device_value
         if outcome is None or self.done():
             return self.result()
         self._handed_on = True
@@ -182,9 +182,9 @@ class Future(Promise[T]):
             )
         child: Future[Any] = Future(loop=self._loop)
         child._step = self, fn, capture(), contextvars.copy_context(), context
-        self.pass_cancel_to(child)
+        self._pass_cancel_to(child)
         child._producers_references = 2  # A dependent, and in a listener.
-        self.when_set(child._continue)
+        self._when_set(child._continue)
         return child
 
     def cancel(self, msg: Any | None = None) -> bool:
@@ -199,9 +199,9 @@ class Future(Promise[T]):
             return
         _, fn, state, variables, context = self._step
         self._step, self._producers_references = None, 0
-        if self.done() or self.inherit_failure(parent):
+        if self.done() or self._inherit_failure(parent):
             return
-        outcome = parent.outcome
+        outcome = parent._device_value
         assert outcome is not None
         try:
             placement = (
@@ -209,18 +209,18 @@ class Future(Promise[T]):
             )
             variables.run(state.placed(placement).call, self._call, fn, outcome)
         except BaseException as error:
-            self.fail(error)
+            self._fail(error)
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
 
-    def _call(self, fn: Callable[[Any], Any], outcome: Outcome) -> None:
+    def _call(self, fn: Callable[[Any], Any], outcome: DeviceValue) -> None:
         outcome.hand_over(wait=True)
         result = fn(outcome.value)
         if not bridges.is_pending(result):
-            self.publish(capture_outcome(result, True, None))
+            self._publish(record_value(result, True, None))
             return
         placement = _device.backend.placement()
-        self.follow(result, () if placement is None else (placement[1][placement[0]],))
+        self._follow(result, () if placement is None else (placement[1][placement[0]],))
 
     def to_torch(self) -> torch.futures.Future[T]:
         """A CUDA-aware torch future. Its `wait` blocks, so call that on another thread."""
@@ -236,10 +236,10 @@ class Future(Promise[T]):
         """The devices that hold the value's tensors."""
         return tuple(map(_device.backend.device, sorted(self._require_outcome().arrays)))
 
-    def _require_outcome(self) -> Outcome:
-        if self.outcome is None:
+    def _require_outcome(self) -> DeviceValue:
+        if self._device_value is None:
             raise asyncio.InvalidStateError("the future has no value: await it, or its ordered()")
-        return self.outcome
+        return self._device_value
 
 
 def _in_task(loop: asyncio.AbstractEventLoop) -> bool:
@@ -254,9 +254,9 @@ def ready(value: Any = None) -> Future[Any]:
     """A future for `value` and the work that is already enqueued on the current streams."""
     future: Future[Any] = Future()
     try:
-        future.publish(capture_outcome(value, True, None))
+        future._publish(record_value(value, True, None))
     except DeviceError as error:
-        future.fail(error)
+        future._fail(error)
     return future
 
 

@@ -18,7 +18,7 @@ _FAR = 2.5e-3
 _TICK = 1.6e-3
 
 
-class Pace:
+class PollSchedule:
     """Learns from one stream's recent waits.
 
     Ticks grow with the wait, so that both lag and CPU use fall relative to it. Well before the next

@@ -12,11 +12,11 @@ from aiotensor import _device
 from aiotensor._device import Backend, Event, Stream
 from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import on_loop
-from aiotensor._futures.lanes import at_work
-from aiotensor._futures.pace import Pace
+from aiotensor._futures.executors import at_work
+from aiotensor._futures.pace import PollSchedule
 from aiotensor._futures.timer import FineTimer
-from aiotensor._observe import figures, lag
-from aiotensor._observe.census import Census
+from aiotensor._telemetry import lag, metrics
+from aiotensor._telemetry.registry import Registry
 
 _BUSY = 45e-6
 """A loop that spends this much CPU between two polls is awake anyway, so polling it is cheap."""
@@ -36,7 +36,7 @@ class _Queue:
 
     __slots__ = ("entries", "head_since", "pace")
 
-    def __init__(self, pace: Pace, now: float) -> None:
+    def __init__(self, pace: PollSchedule, now: float) -> None:
         self.entries: deque[tuple[Event, Watcher, float]] = deque()
         self.head_since = now
         self.pace = pace
@@ -49,7 +49,7 @@ class Poller:
         self.loop = loop
         self.backend = backend
         self._queues: dict[Stream, _Queue] = {}
-        self._paces: dict[int | Stream, Pace] = {}
+        self._paces: dict[int | Stream, PollSchedule] = {}
         self._context = contextvars.Context()
         self._timer: FineTimer | None = None
         self._due = self._retired = False
@@ -63,7 +63,7 @@ class Poller:
         if queue is None:
             # A user's event has a stream of its own, with a negative type: those share a pace.
             key = stream if stream[2] >= 0 else stream[1]
-            pace = self._paces.get(key) or self._paces.setdefault(key, Pace())
+            pace = self._paces.get(key) or self._paces.setdefault(key, PollSchedule())
             queue = self._queues[stream] = _Queue(pace, now)
         if not self._due:
             self._poll_soon()
@@ -101,7 +101,7 @@ class Poller:
         self._due = False
         query, now, delay = self.backend.query, perf_counter(), 1.0
         finished: list[tuple[Watcher, DeviceError | None]] = []
-        with self.backend.polling():
+        with self.backend.capture_safe():
             for stream, queue in list(self._queues.items()):
                 entries = queue.entries
                 try:
@@ -137,7 +137,7 @@ class Poller:
         return self._cpu_after_poll - previous > _BUSY
 
 
-_alive: Census[Poller] = Census()
+_alive: Registry[Poller] = Registry()
 
 
 def _figures() -> dict[str, float]:
@@ -148,7 +148,7 @@ def _figures() -> dict[str, float]:
     }
 
 
-figures.sources.append(_figures)
+metrics.sources.append(_figures)
 lag.loop_sources.append(lambda: [poller.loop for poller in _alive.members()])
 
 

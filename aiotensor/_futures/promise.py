@@ -9,8 +9,8 @@ import torch
 from aiotensor import _device
 from aiotensor._device import Stream
 from aiotensor._errors import DeviceError
+from aiotensor._futures.device_value import NOTHING, DeviceValue, finished_value, record_value
 from aiotensor._futures.entry import in_turn, on_loop, running_loop
-from aiotensor._futures.outcome import NOTHING, Outcome, capture_outcome, finished_outcome
 from aiotensor._futures.poller import poller_of
 from aiotensor._futures.tracebacks import drop_frames
 
@@ -27,7 +27,7 @@ class Promise(asyncio.Future[T]):
     producers, on the loop's thread.
     """
 
-    outcome: Outcome | None = None
+    _device_value: DeviceValue | None = None
     """The value and its events, from *set* on."""
     _before_start: Callable[[Any], None] | None = None
     """Queued work calls this with its future, on any thread, just before it would start. If that
@@ -64,23 +64,23 @@ class Promise(asyncio.Future[T]):
         """
         self._claim()
         try:
-            outcome = capture_outcome(result, covers_stream, self._allowed)
+            outcome = record_value(result, covers_stream, self._allowed)
         except Exception as error:
-            on_loop(self._loop, self.fail, error)
+            on_loop(self._loop, self._fail, error)
         else:
-            on_loop(self._loop, self.publish, outcome)
+            on_loop(self._loop, self._publish, outcome)
 
-    def set_host_result(self, result: T) -> None:
+    def _set_host_result(self, result: T) -> None:
         """Like `set_result`, on the loop's thread, for a value with no device memory or work."""
         if not self.done():
-            self.outcome = Outcome(result, None, NOTHING, NOTHING)
+            self._device_value = DeviceValue(result, None, NOTHING, NOTHING)
             _Base.set_result(self, result)
             if self._listeners:
                 self._tell_listeners()
 
-    def set_finished_result(self, result: T) -> None:
+    def _set_finished_result(self, result: T) -> None:
         """Like `set_result`, on the loop's thread, for a value whose device work is done."""
-        self.publish(finished_outcome(result))
+        self._publish(finished_value(result))
 
     def set_exception(self, exception: type | BaseException) -> None:
         """Fail the future. A `CancelledError` cancels it."""
@@ -89,23 +89,25 @@ class Promise(asyncio.Future[T]):
             raise TypeError(f"set_exception takes an exception, not {type(error).__name__}")
         self._claim()
         drop_frames(error)  # Now: this thread's next job may need the memory.
-        on_loop(self._loop, self.fail, error)
+        on_loop(self._loop, self._fail, error)
 
     def _claim(self) -> None:
-        if (self._claimed or self.outcome is not None or self.done()) and not self.cancelled():
+        if (
+            self._claimed or self._device_value is not None or self.done()
+        ) and not self.cancelled():
             raise asyncio.InvalidStateError("the future is already set")
         self._claimed = True
 
-    def publish(self, outcome: Outcome) -> None:
+    def _publish(self, outcome: DeviceValue) -> None:
         """Be set now, and done once the events of `outcome` have fired."""
-        if self.outcome is not None:
+        if self._device_value is not None:
             return
-        self.outcome = outcome
+        self._device_value = outcome
         if self._consumers and outcome.arrays:
             try:
                 outcome.keep_for(self._consumers)
             except Exception as error:  # The events are still watched, which holds the memory.
-                self.fail(error)
+                self._fail(error)
         if events := outcome.events:
             self._unfired = len(events)
             poller = poller_of(self._loop)
@@ -119,23 +121,23 @@ class Promise(asyncio.Future[T]):
     def _event_fired(self, fault: DeviceError | None) -> None:
         self._unfired -= 1
         if fault is not None:
-            self.fail(fault)
+            self._fail(fault)
             if self._handed_on and not self.cancelled():
                 self.exception()  # Seen: the work that was ordered after it fails as well.
         elif not self._unfired:
             self._finish()
 
     def _finish(self) -> None:
-        outcome = self.outcome
+        outcome = self._device_value
         assert outcome is not None
         self._dependents = None
         if self.done():
-            self.outcome = None
+            self._device_value = None
             return
         outcome.events = NOTHING
         _Base.set_result(self, outcome.value)
 
-    def fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         """Like `set_exception`, but also after *set*, and ignored once done."""
         if isinstance(error, asyncio.CancelledError):
             self.cancel()
@@ -148,12 +150,12 @@ class Promise(asyncio.Future[T]):
             _Base.set_exception(self, error)
             self._tell_listeners()
 
-    def inherit_failure(self, source: "Promise[Any]") -> bool:
+    def _inherit_failure(self, source: "Promise[Any]") -> bool:
         """Fail or be cancelled as `source` was, if it was."""
         if source.cancelled():
             self.cancel()
         elif source.done() and (error := source.exception()) is not None:
-            self.fail(error)
+            self._fail(error)
         else:
             source._handed_on = True
             return False
@@ -168,7 +170,7 @@ class Promise(asyncio.Future[T]):
         self._tell_listeners()
         return True
 
-    def pass_cancel_to(self, other: Any) -> None:
+    def _pass_cancel_to(self, other: Any) -> None:
         """Call `other.cancel()` if this future is, or gets, cancelled."""
         if self.cancelled():
             in_turn(other.cancel)
@@ -177,9 +179,9 @@ class Promise(asyncio.Future[T]):
         elif not self.done():
             self._dependents = {other: None}
 
-    def when_set(self, listener: Callable[[Self], object]) -> None:
+    def _when_set(self, listener: Callable[[Self], object]) -> None:
         """Call `listener` once the future is set, has failed or is cancelled."""
-        if self.outcome is not None or self.done():
+        if self._device_value is not None or self.done():
             in_turn(listener, self)
         elif self._listeners is None:
             self._listeners = {listener: None}

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import uvloop
 
 from aiotensor._futures import fork  # noqa: F401  (it registers its hooks)
-from aiotensor._observe import lag, telemetry
-from aiotensor._state.hooks import _hooked, turn_off, turn_on
-from aiotensor._state.state import current, switch
+from aiotensor._state.loop_hooks import _hooked, turn_off, turn_on
+from aiotensor._state.snapshot import current, switch
+from aiotensor._telemetry import lag, otel
 
 T = TypeVar("T")
 
@@ -82,10 +82,10 @@ async def runtime(*, debug: bool | None = None) -> AsyncIterator[None]:
 def _observed(
     loop: asyncio.AbstractEventLoop, debug: bool | None
 ) -> contextlib.AbstractContextManager[None]:
-    telemetry.publish_figures()
+    otel.publish_metrics()
     if not debug:
         return contextlib.nullcontext()
-    from aiotensor._observe.debug import debugging
+    from aiotensor._telemetry.debug import debugging
 
     return debugging(loop)
 

@@ -19,9 +19,9 @@ import numpy
 import torch
 
 from aiotensor import _device
-from aiotensor._device.storages import version_of
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.freshness import is_immutable
+from aiotensor._internals.storages import version_of
 from aiotensor._tree import ATOMS, OPAQUE, Tree, is_dense
 
 AT_A_CALL, AT_A_RUN = 1 << 20, 16 << 20
@@ -128,7 +128,7 @@ def pinned_bytes(value: Any) -> int:
 def capture_safe(tensor: torch.Tensor) -> Any:
     """A context in which allocating beside `tensor` leaves other threads' graph captures intact."""
     backend = _device.backend
-    return nullcontext() if backend.device_of(tensor) is None else backend.polling()
+    return nullcontext() if backend.device_of(tensor) is None else backend.capture_safe()
 
 
 def digest(value: object, most_bytes: int) -> int | None:

@@ -11,19 +11,19 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from aiotensor import _device
 from aiotensor._errors import RemoteError
+from aiotensor._futures.device_value import record_value
 from aiotensor._futures.entry import on_loop, running_loop
+from aiotensor._futures.executors import SerialExecutor, executor_of
 from aiotensor._futures.freshness import is_fresh
 from aiotensor._futures.future import Future
-from aiotensor._futures.lanes import Lane, lane_of
-from aiotensor._futures.outcome import capture_outcome
 from aiotensor._futures.turns import Turn
 from aiotensor._futures.wrapper import Finish, Wrapper, is_wrapper
-from aiotensor._state import State, Strand, capture, neutral
+from aiotensor._state import State, StateRunner, capture, default_modes
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-lane_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner", default=None)
+executor_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner", default=None)
 """The service or object whose lane an offloaded function joins when it is called."""
 
 serves_many: contextvars.ContextVar[bool] = contextvars.ContextVar("serves many", default=False)
@@ -38,8 +38,8 @@ running_job: contextvars.ContextVar["Job | None"] = contextvars.ContextVar("job"
 """The job of the worker thread on whose behalf the running code acts."""
 
 _THREADS = max(32, 2 * (os.cpu_count() or 1))
-_users = Lane(_THREADS, "thread", offloads=False)
-_ours = Lane(_THREADS, "background", offloads=False)
+_users = SerialExecutor(_THREADS, "thread", offloads=False)
+_ours = SerialExecutor(_THREADS, "background", offloads=False)
 
 
 class JobFuture(Future[T]):
@@ -59,7 +59,7 @@ class Job:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        lane: Lane,
+        lane: SerialExecutor,
         call: Callable[[], Any],
         covers_stream: bool = True,
         finish: Finish | None = None,
@@ -117,7 +117,7 @@ class Job:
             self.future._fresh = lane.offloads
             self.future.set_result(box[0], covers_stream=self._covers_stream)
             return
-        outcome, loop = capture_outcome(box[0], True, None), self.future.get_loop()
+        outcome, loop = record_value(box[0], True, None), self.future.get_loop()
         lane.keep_turn((turn := Turn(loop, lane, self._handovers)).wait)
         on_loop(loop, turn.deliver, self.future, outcome)
 
@@ -151,7 +151,7 @@ def background(fn: Callable[..., T], *args: Any) -> Future[T]:
 
     The future covers only the devices that hold its value.
     """
-    with neutral():
+    with default_modes():
         state = capture()
     loop = running_loop("a call on a worker thread")
     return Job(loop, _ours, functools.partial(fn, *args), False).submit(_entering(state))
@@ -169,7 +169,7 @@ class _Offloaded(Wrapper):
         _require_blocking(fn, "offload")
         self._concurrency = concurrency
         self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
-        self._lane = Lane(concurrency or 1, self._name)
+        self._lane = SerialExecutor(concurrency or 1, self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call_directly(args, kwargs, None)
@@ -179,7 +179,7 @@ class _Offloaded(Wrapper):
     ) -> Any:
         lane = self._choose_lane(args)
         if self._generates:
-            return _iterate(lane, self._fn(*args, **kwargs), Strand(capture()))
+            return _iterate(lane, self._fn(*args, **kwargs), StateRunner(capture()))
         call = functools.partial(self._fn, *args, **kwargs)
         job = Job(self._callers_loop(), lane, call, finish=finish)
         job.future._arguments = [*map(id, args), *map(id, kwargs.values())]
@@ -187,13 +187,13 @@ class _Offloaded(Wrapper):
             adopt(job.future)
         return job.submit(_entering(capture()))
 
-    def _choose_lane(self, args: tuple[Any, ...]) -> Lane:
+    def _choose_lane(self, args: tuple[Any, ...]) -> SerialExecutor:
         if self._concurrency is not None:
             return self._lane
         if self._is_method_call(args):
-            return lane_of(args[0])
-        owner = lane_owner.get()
-        if owner is not None and (lane := lane_of(owner)) is not self._lane:
+            return executor_of(args[0])
+        owner = executor_owner.get()
+        if owner is not None and (lane := executor_of(owner)) is not self._lane:
             # Local calls follow it there, so the function never overlaps with itself.
             lane.after(self._lane)
             self._lane = lane
@@ -205,7 +205,7 @@ class _End:
 
 
 async def _iterate(
-    lane: Lane, generator: Generator[T, None, Any], strand: Strand
+    lane: SerialExecutor, generator: Generator[T, None, Any], strand: StateRunner
 ) -> AsyncGenerator[T, None]:
     """Each step takes a turn of its own, and none runs ahead of the consumer."""
     variables, alone = contextvars.copy_context(), threading.Lock()

@@ -20,12 +20,12 @@ from weakref import WeakKeyDictionary, ref
 from aiotensor import _device
 from aiotensor._device import Stream
 from aiotensor._errors import AiotensorError
-from aiotensor._futures.lanes import Lane
-from aiotensor._futures.outcome import Outcome, capture_outcome
+from aiotensor._futures.device_value import DeviceValue, record_value
+from aiotensor._futures.executors import SerialExecutor
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.snapshots import ARRAYS, AT_A_RUN, bytes_in, digest, is_data, snapshot
 from aiotensor._futures.waiters import AnyFuture, callbacks_of, downstream
-from aiotensor._state import capture, neutral
+from aiotensor._state import capture, default_modes
 from aiotensor._tree import Tree
 
 _LOOK = 0.05
@@ -38,7 +38,7 @@ _kept: WeakKeyDictionary[AnyFuture, list["Turn"]] = WeakKeyDictionary()
 """The turns whose results are on their way to each task."""
 
 
-class _Lent(Outcome):
+class _Lent(DeviceValue):
     """An outcome that notes the streams to which it is handed."""
 
     __slots__ = ("readers",)
@@ -61,7 +61,9 @@ class _Lent(Outcome):
 class Turn:
     """Made on the worker thread, which later waits for it. The rest runs on the loop."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, lane: Lane, handovers: int) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, lane: SerialExecutor, handovers: int
+    ) -> None:
         """`handovers` is the lane's count when the call was made."""
         self._loop, self._lane, self._handovers = loop, lane, handovers
         self._readers: set[Stream] = set()
@@ -69,7 +71,7 @@ class Turn:
         self._holders = 0
         self._tasks: list[ref[AnyFuture]] = []
         self._was_read = False
-        self._backup: Outcome | None = None
+        self._backup: DeviceValue | None = None
         self._at_risk = False
         self._digest: int | None = None
 
@@ -79,7 +81,7 @@ class Turn:
             pass
         return set(self._readers)
 
-    def deliver(self, future: Promise[Any], outcome: Outcome) -> None:
+    def deliver(self, future: Promise[Any], outcome: DeviceValue) -> None:
         """Set `future`, and end the turn when its waiters have seen the result."""
         lent = _Lent(outcome.value, outcome.placement, outcome.arrays, outcome.events)
         lent.readers = self._readers
@@ -89,7 +91,7 @@ class Turn:
         self._was_read = bool(future._listeners)
         waiters = downstream([future])
         try:
-            future.publish(lent)
+            future._publish(lent)
         finally:
             self._follow(future, *waiters)
 
@@ -136,18 +138,18 @@ class Turn:
 
     # Afterwards
 
-    def _back_up(self, copies: dict[int, Outcome | None]) -> None:
+    def _back_up(self, copies: dict[int, DeviceValue | None]) -> None:
         """Another task's call is about to run. `copies` has those just made, by original."""
         future = self._future()
         on_its_loop = asyncio._get_running_loop() is self._loop
-        if self._was_read or future is None or future.outcome is None or not on_its_loop:
+        if self._was_read or future is None or future._device_value is None or not on_its_loop:
             return
-        outcome = future.outcome
+        outcome = future._device_value
         if not is_data(outcome.value):
             return  # Such an object is meant to be shared, and to change.
         self._at_risk = True
         # On the streams that made it, which the lane's next call waits for.
-        with capture().placed(outcome.placement).entered(), neutral():
+        with capture().placed(outcome.placement).entered(), default_modes():
             self._digest = digest(outcome.value, AT_A_RUN)
             if id(outcome.value) not in copies:
                 copies[id(outcome.value)] = _copy_of(outcome)
@@ -159,8 +161,8 @@ class Turn:
         if not self._at_risk:
             return value
         backup, future = self._backup, self._future()
-        assert future is not None and future.outcome is not None
-        with neutral():
+        assert future is not None and future._device_value is not None
+        with default_modes():
             unchanged = digest(value, AT_A_RUN) == self._digest
         if backup is None and not unchanged:
             raise AiotensorError(
@@ -168,26 +170,28 @@ class Turn:
                 "be copied first: await the call at once, or have the function return a copy"
             )
         # A graph's replay, or a call that is running, writes without any trace of it so far.
-        known = self._digest is not None and not future.outcome.arrays and self._lane.is_idle()
+        known = (
+            self._digest is not None and not future._device_value.arrays and self._lane.is_idle()
+        )
         if backup is None or (unchanged and known):
             return value
         backup.hand_over(wait=True)
         return backup.value
 
 
-def _copy_of(outcome: Outcome) -> Outcome | None:
+def _copy_of(outcome: DeviceValue) -> DeviceValue | None:
     arrays = Tree(outcome.value, ARRAYS).leaves
     if sum(map(bytes_in, arrays)) > _LARGEST_COPY:
         return None
     try:
         copied = snapshot(outcome.value, records=True)
-        return None if copied.value is outcome.value else capture_outcome(copied.value, False, None)
+        return None if copied.value is outcome.value else record_value(copied.value, False, None)
     except (MemoryError, RuntimeError, AiotensorError):  # The device is full, or has faulted.
         return None
 
 
 def _is_awaited_after_set(future: Any) -> bool:
-    return future.outcome is not None and not future.done() and bool(callbacks_of(future))
+    return future._device_value is not None and not future.done() and bool(callbacks_of(future))
 
 
 def keep_turns() -> Callable[[], None]:

@@ -142,7 +142,7 @@ def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:
     def ended(check: Callable[[], None]) -> None:
         try:
             check()
-            on_loop(loop, future.set_finished_result, work.get_future().value())
+            on_loop(loop, future._set_finished_result, work.get_future().value())
         except Exception as error:
             future.set_exception(error)
 
@@ -232,7 +232,7 @@ class DeviceWork:
         poller.watch(line, self, self)
 
     def _event_fired(self, fault: DeviceError | None) -> None:
-        with _device.backend.polling():
+        with _device.backend.capture_safe():
             try:
                 succeeded = self._succeeded()
             except RuntimeError:
@@ -281,8 +281,8 @@ class _WorksAsEvents(HostBackend):
     def query(self, event: DeviceWork) -> bool:  # type: ignore[override]
         return event.is_over()
 
-    def polling(self) -> AbstractContextManager[object]:
-        return _device.backend.polling()
+    def capture_safe(self) -> AbstractContextManager[object]:
+        return _device.backend.capture_safe()
 
 
 _pollers: dict[asyncio.AbstractEventLoop, Poller] = {}

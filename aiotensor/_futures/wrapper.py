@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any, TypeAlias
 
 from aiotensor._futures.entry import running_loop
-from aiotensor._futures.lanes import at_work
+from aiotensor._futures.executors import at_work
 
 Finish: TypeAlias = Callable[[list[Any], bool], bool]
 """Is given a result in a list, and whether it is fresh. May replace it, and says whether it is

@@ -3,11 +3,11 @@
 from aiotensor._rpc.blocking import BlockingPeer, BlockingStream, connect_sync
 from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.calls import rpc_call
-from aiotensor._rpc.figures import stats
+from aiotensor._rpc.metrics import stats
 from aiotensor._rpc.objects import RemoteObject, remote
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.peer import Peer, connect
-from aiotensor._rpc.scope import current_scope
+from aiotensor._rpc.scope import current_request
 from aiotensor._rpc.server import Server, serve
 from aiotensor._rpc.service import Service
 from aiotensor._rpc.streams import RemoteStream, rpc_stream
@@ -27,7 +27,7 @@ __all__ = [
     "Target",
     "connect",
     "connect_sync",
-    "current_scope",
+    "current_request",
     "ranks_from",
     "remote",
     "rpc_call",

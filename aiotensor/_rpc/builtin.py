@@ -3,21 +3,21 @@
 import asyncio
 from typing import Any
 
-from aiotensor._observe import figures, lag
-from aiotensor._rpc.directory import Directory
+from aiotensor._rpc.directory import HandlerTable
 from aiotensor._rpc.service import Handler
+from aiotensor._telemetry import lag, metrics
 
 
-async def _describe(directory: Directory) -> dict[str, Any]:
+async def _describe(directory: HandlerTable) -> dict[str, Any]:
     lag.figures()  # The first reading starts the probe, which then has its first turn.
     await asyncio.sleep(0)
-    stats = figures.stats()
+    stats = metrics.stats()
     stats["calls_running"] -= 1  # This request is none of the service's work.
     exposed, workers = await asyncio.gather(directory.exposed(), directory.workers())
     return {"exposed": exposed, "stats": stats, "workers": workers}
 
 
-async def _release(directory: Directory) -> None:
+async def _release(directory: HandlerTable) -> None:
     await directory.release()
 
 

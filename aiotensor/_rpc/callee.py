@@ -19,35 +19,35 @@ from aiotensor._errors import (
     Overloaded,
     PeerLost,
 )
-from aiotensor._observe.census import Census
-from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._rpc import builtin, handling
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.capture import Captured, keep_for_current_streams
 from aiotensor._rpc.deadlines import CallerClock, Deadlines
-from aiotensor._rpc.directory import Directory
-from aiotensor._rpc.feed import Feed
+from aiotensor._rpc.directory import HandlerTable
+from aiotensor._rpc.feed import ServerStream
 from aiotensor._rpc.messages import CALL, DESCRIBE, REPLY, Body, Buffers, decode_request
 from aiotensor._rpc.ordering import LATE, RequestOrder
-from aiotensor._rpc.scope import Scope, current_scope
+from aiotensor._rpc.scope import RequestContext, current_request
 from aiotensor._rpc.service import Handler
-from aiotensor._state import State, neutral, start_task
+from aiotensor._state import State, default_modes, start_task
+from aiotensor._telemetry.otel import API, modules, recorder
+from aiotensor._telemetry.registry import Registry
 from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
-    from aiotensor._observe.spans import Record
+    from aiotensor._telemetry.spans import Record
 
 
 class Callee:
     """Runs the requests that arrive on a link."""
 
-    alive: ClassVar[Census["Callee"]] = Census()
+    alive: ClassVar[Registry["Callee"]] = Registry()
     served_by_closed: ClassVar[int] = 0
 
     def __init__(
         self,
         link: Link,
-        directory: Directory,
+        directory: HandlerTable,
         codec: Codec,
         state: State,
         limits: Limits,
@@ -58,12 +58,12 @@ class Callee:
         self.thread = threading.get_ident()
         self.codec = codec
         self.state = state
-        self.running: dict[int, Scope] = {}
+        self.running: dict[int, RequestContext] = {}
         """Requests that outlasted their first step, until their handlers have really ended."""
-        self.settled: deque[tuple[Context, Scope, Handler, Any]] = deque()
+        self.settled: deque[tuple[Context, RequestContext, Handler, Any]] = deque()
         """Requests whose futures are done, until the loop's next turn answers them."""
-        self.feeds: dict[int, Feed] = {}
-        self.objects: dict[int, Directory | None] = {}
+        self.feeds: dict[int, ServerStream] = {}
+        self.objects: dict[int, HandlerTable | None] = {}
         """By the channel that created each. None while it is being built."""
         self.unstarted = 0
         """Tasks that have yet to take their first step. No handler may start ahead of them."""
@@ -86,7 +86,7 @@ class Callee:
         self.alive.add(self)
 
     def _in_default_modes(self, fn: Callable[[], None]) -> None:
-        with neutral():
+        with default_modes():
             fn()
         if self._draining:
             self._close_if_idle()
@@ -162,10 +162,12 @@ class Callee:
         if API in modules and kind <= m.CREATE and (recording := recorder()):
             name = name or getattr(handler.fn, "__name__", "a function")
             self._records[channel] = recording.serving(str(name), request.trace, context)
-        scope = (Feed if kind == m.STREAM else Scope)(self, channel, deadline, nbytes, request)
+        scope = (ServerStream if kind == m.STREAM else RequestContext)(
+            self, channel, deadline, nbytes, request
+        )
         if handler.relays:
             scope.relays = True
-        if type(scope) is Feed:
+        if type(scope) is ServerStream:
             self.feeds[channel] = scope
             self.start(scope, scope.run(handler, args, kwargs), context)
         elif kind == m.CREATE:
@@ -177,7 +179,7 @@ class Callee:
             context.run(self.state.call, handling.run_plain, scope, handler, args, kwargs)
 
     def _admit(
-        self, kind: int, request: m.Request, directory: Directory, body: Body, buffers: Buffers
+        self, kind: int, request: m.Request, directory: HandlerTable, body: Body, buffers: Buffers
     ) -> tuple[Handler, tuple[Any, ...], dict[str, Any]]:
         """A request's handler and arguments. Nothing is decoded for one that is refused."""
         if kind == m.PING:
@@ -245,20 +247,22 @@ class Callee:
 
     # The life of a request
 
-    def start(self, scope: Scope, coroutine: Coroutine[Any, Any, None], context: Context) -> None:
+    def start(
+        self, scope: RequestContext, coroutine: Coroutine[Any, Any, None], context: Context
+    ) -> None:
         """Run the handler in a task. The coroutine must first call `handling.begin`."""
         self.unstarted += 1
-        context.run(current_scope.set, scope)
+        context.run(current_request.set, scope)
         self.track(scope, start_task(coroutine, self.state, loop=self.loop, context=context))
 
-    def track(self, scope: Scope, work: "asyncio.Future[Any]") -> None:
+    def track(self, scope: RequestContext, work: "asyncio.Future[Any]") -> None:
         if scope.work is None:
             self._nbytes += scope.nbytes
         scope.work = work
         self.running[scope.channel] = scope
         self._deadlines.watch(scope.deadline, scope.channel)
 
-    def finish(self, scope: Scope) -> None:
+    def finish(self, scope: RequestContext) -> None:
         """The handler has ended."""
         scope.deadline = inf
         if scope.cancelled and scope.children:  # Until the next turn, its traceback holds them.
@@ -273,7 +277,7 @@ class Callee:
             if self._draining:
                 self._close_if_idle()
 
-    def expire(self, scope: Scope) -> None:
+    def expire(self, scope: RequestContext) -> None:
         if not scope.cancelled:
             self.tell(m.EXPIRED, scope.channel)
             self._note(scope.channel, DeadlineExceeded("the caller's time ran out"))
@@ -283,12 +287,12 @@ class Callee:
         if (record := self._records.get(channel)) and record.error is None:
             record.error = error
 
-    def reply(self, scope: Scope, value: object) -> None:
+    def reply(self, scope: RequestContext, value: object) -> None:
         """Send a result. Device tensors are captured on the current streams."""
         if scope.cancelled:
             return
         try:
-            with neutral():
+            with default_modes():
                 if type(value) is Captured:
                     self.link.send(REPLY, scope.channel, b"", value.body, value.parts, None)
                 else:
@@ -300,7 +304,7 @@ class Callee:
     def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
         self._note(channel, error)
         if not self.link.closed:
-            with neutral():
+            with default_modes():
                 self._before_error()
                 try:
                     self.link.send(m.ERROR, channel, meta, *self.codec.encode_raised(error))

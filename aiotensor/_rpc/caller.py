@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost
-from aiotensor._observe.census import Census
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.capture import copy_parts, on_device
 from aiotensor._rpc.deadlines import Deadlines
 from aiotensor._rpc.messages import REPLY, Body, Buffers, encode_request
 from aiotensor._rpc.naming import Names
 from aiotensor._rpc.pending import Call
-from aiotensor._rpc.scope import current_scope
-from aiotensor._state import State, capture, neutral
+from aiotensor._rpc.scope import current_request
+from aiotensor._state import State, capture, default_modes
+from aiotensor._telemetry.registry import Registry
 from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class _Held(NamedTuple):
 class Caller:
     """Sends requests and takes their answers. Requests made before it has a link wait for one."""
 
-    alive: ClassVar[Census["Caller"]] = Census()
+    alive: ClassVar[Registry["Caller"]] = Registry()
 
     def __init__(
         self, label: str, names: Names, limits: Limits, retired: Callable[["Caller"], None]
@@ -91,7 +91,7 @@ class Caller:
         options = target._options
         now = monotonic()
         timeout, trace = options.timeout, call._trace
-        scope, task = current_scope.get(), _current_task(loop)
+        scope, task = current_request.get(), _current_task(loop)
         maker = calling_thread.get() or id(task)
         if scope is not None:
             trace = trace or scope.request.trace  # Passed on even if nothing is traced here.
@@ -103,7 +103,7 @@ class Caller:
         meta = encode_request((name, now, timeout, target._object, options.window, maker, trace))
         channel = self._channel = self._channel + 1
         link = self.link
-        with neutral():
+        with default_modes():
             body, parts = self.codec.encode((args, kwargs, fn) if name is None else (args, kwargs))
             if link is None:
                 self._hold(channel, kind, meta, body, parts, options.copy)
@@ -185,13 +185,13 @@ class Caller:
                 self.tell(m.CANCEL, channel)
             call = self.forget(channel)
             if call is not None and error is not None:
-                call.fail(error)
+                call._fail(error)
 
     def _settle(self, channel: int, error: BaseException) -> None:
         self.withdraw(channel)
         call = self.forget(channel)
         if call is not None:
-            call.fail(error)
+            call._fail(error)
 
     def _expire(self, call: Call) -> None:
         text = f"{call._name!r} got no answer from {self.label} in {call._timeout:.3g} s"
@@ -225,9 +225,9 @@ class Caller:
                     return
                 value = self.codec.decode(body, buffers, call._name)
                 if buffers and on_device(buffers):
-                    call.set_finished_result(value)
+                    call._set_finished_result(value)
                 else:
-                    call.set_host_result(value)
+                    call._set_host_result(value)
             except Exception as error:
                 self.abandon(channel, m.undelivered(error))
             else:
@@ -258,7 +258,7 @@ class Caller:
         self._held.clear()
         for call in calls:
             unsent = link is None or link.unsent(call._channel)
-            call.fail(_lost(error, maybe_ran=not unsent))
+            call._fail(_lost(error, maybe_ran=not unsent))
         if not self.closed.done():
             self.closed.set_result(None)
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import Codec, Part, bytes_of
-from aiotensor._state import neutral
+from aiotensor._codec import Codec, Part
+from aiotensor._internals.address_space import bytes_of
+from aiotensor._state import default_modes
 from aiotensor._transport import memory
 from aiotensor._transport.capture import copy_elements
 
@@ -23,7 +24,7 @@ class Captured(NamedTuple):
 
 def capture_value(codec: Codec, value: object, copy: bool) -> Captured:
     """Without `copy`, nobody else may hold `value`."""
-    with neutral():
+    with default_modes():
         body, parts = codec.encode(value)
         return Captured(body, copy_parts(parts) if copy else parts)
 
@@ -52,7 +53,7 @@ def keep_for_current_streams(buffers: Sequence[object]) -> None:
     backend = _device.backend
     for buffer in buffers:
         if type(buffer) is not memoryview and (device := backend.device_of(buffer)) is not None:
-            backend.keep(buffer, backend.current_stream(device))
+            backend.record_stream(buffer, backend.current_stream(device))
 
 
 def on_device(buffers: Sequence[object]) -> bool:

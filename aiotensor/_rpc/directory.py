@@ -8,7 +8,7 @@ from typing import Any
 
 from aiotensor._codec import Codec
 from aiotensor._errors import AuthError
-from aiotensor._futures.threads import is_offloaded, lane_owner
+from aiotensor._futures.threads import executor_owner, is_offloaded
 from aiotensor._rpc.messages import CALL, CREATE, STREAM
 from aiotensor._rpc.service import Handler, Service
 
@@ -20,7 +20,7 @@ _USES = {
 }
 
 
-class Directory:
+class HandlerTable:
     """The handlers at one address, or of one remote object."""
 
     def __init__(self, context: Context) -> None:
@@ -44,7 +44,7 @@ class Directory:
 
     async def create(
         self, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> "Directory":
+    ) -> "HandlerTable":
         """Build a remote object."""
         context = _with_lane(self.context, _Lane())
         cls: Any = handler.fn
@@ -53,7 +53,7 @@ class Directory:
             await instance.__init__(*args, **kwargs)
         else:
             instance = cls(*args, **kwargs)
-        return ObjectDirectory(context, instance, handler.methods.keys())
+        return ObjectTable(context, instance, handler.methods.keys())
 
     async def exposed(self) -> dict[str, Any]:
         """What `Service.describe` gives."""
@@ -67,7 +67,7 @@ class Directory:
         """Called when a remote object's handle is closed."""
 
 
-class ServiceDirectory(Directory):
+class ServiceTable(HandlerTable):
     def __init__(self, context: Context, service: Service, codec: Codec) -> None:
         super().__init__(_with_lane(context, service))
         self._service = service
@@ -94,7 +94,7 @@ class ServiceDirectory(Directory):
         return self._service.describe()
 
 
-class ObjectDirectory(Directory):
+class ObjectTable(HandlerTable):
     """Holds a remote object. No cycle runs through it, so dropping it frees the object at once."""
 
     def __init__(self, context: Context, instance: object, methods: Collection[str]) -> None:
@@ -125,7 +125,7 @@ class _Lane:
 
 def _with_lane(context: Context, owner: object) -> Context:
     context = context.copy()
-    context.run(lane_owner.set, owner)
+    context.run(executor_owner.set, owner)
     return context
 
 

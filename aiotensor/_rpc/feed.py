@@ -8,12 +8,12 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aiotensor._errors import Overloaded
-from aiotensor._futures.bridges import is_pending
+from aiotensor._futures.interop import is_pending
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.handling import Args, Kwargs, begin, flatten, report, waited_for
-from aiotensor._rpc.scope import Scope
+from aiotensor._rpc.scope import RequestContext
 from aiotensor._rpc.service import Handler
-from aiotensor._state import neutral
+from aiotensor._state import default_modes
 
 if TYPE_CHECKING:
     from aiotensor._rpc.callee import Callee
@@ -22,7 +22,7 @@ _TURN = 200e-6
 """How long a generator that never waits may keep the loop, and its items from being written."""
 
 
-class Feed(Scope):
+class ServerStream(RequestContext):
     """A stream that is being served. One task runs it all, so the generator has its own state."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Feed(Scope):
         if self.cancelled:  # The generator swallowed the cancellation.
             raise asyncio.CancelledError
         link = self.callee.link
-        with neutral():
+        with default_modes():
             body, parts = self.callee.codec.encode(item)
             places = 1 + sum(part.nbytes for part in parts) // m.WINDOW_UNIT if parts else 1
             try:

@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from aiotensor._codec import Codec, format_error
 from aiotensor._errors import DeadlineExceeded, PeerLost
-from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import Future, wrap
+from aiotensor._futures.interop import is_pending
 from aiotensor._futures.snapshots import pinned_bytes
 from aiotensor._futures.waiters import is_private
 from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.capture import capture_value
-from aiotensor._rpc.directory import Directory
-from aiotensor._rpc.scope import Scope, current_scope
+from aiotensor._rpc.directory import HandlerTable
+from aiotensor._rpc.scope import RequestContext, current_request
 from aiotensor._rpc.service import Handler
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ Kwargs = dict[str, Any]
 _log = logging.getLogger("aiotensor")
 
 
-def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
-    current_scope.set(scope)
+def run_plain(scope: RequestContext, handler: Handler, args: Args, kwargs: Kwargs) -> None:
+    current_request.set(scope)
     try:
         box = [
             _call_directly(scope, handler, args, kwargs)
@@ -54,7 +54,7 @@ def run_plain(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Non
     scope.callee.finish(scope)
 
 
-def _call_directly(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
+def _call_directly(scope: RequestContext, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
     return call_directly(handler.fn, args, kwargs, partial(_capture, scope.callee.codec))
 
 
@@ -75,7 +75,7 @@ def waited_for(box: list[Any]) -> Awaitable[Any]:
     """
     if type(box[0]) is CoroutineType:
         return box[0]
-    scope = current_scope.get()
+    scope = current_request.get()
     assert scope is not None
     if not (scope.relays or is_private(box)):
         return asyncio.shield(box[0] if asyncio.isfuture(box[0]) else wrap(box[0]))
@@ -94,18 +94,18 @@ async def flatten(box: list[Any]) -> None:
             return
 
 
-def _reply_when_done(scope: Scope, handler: Handler, box: list[Any]) -> None:
+def _reply_when_done(scope: RequestContext, handler: Handler, box: list[Any]) -> None:
     callee, future = scope.callee, waited_for(box)
     if isinstance(future, Future):
         scope.started = True
         callee.track(scope, future)
-        future.when_set(partial(_queue, copy_context(), scope, handler))
+        future._when_set(partial(_queue, copy_context(), scope, handler))
     else:
         scope.started = False
         callee.start(scope, _reply_in_task(scope, future), copy_context())
 
 
-async def _reply_in_task(scope: Scope, pending: Any) -> None:
+async def _reply_in_task(scope: RequestContext, pending: Any) -> None:
     try:
         await run_in_task(scope, _AWAITING, (pending,), {})
     finally:
@@ -115,7 +115,7 @@ async def _reply_in_task(scope: Scope, pending: Any) -> None:
             pending.cancel()
 
 
-def _queue(context: Context, scope: Scope, handler: Handler, future: Future[Any]) -> None:
+def _queue(context: Context, scope: RequestContext, handler: Handler, future: Future[Any]) -> None:
     """Futures that are done together, as a batch's are, share one callback of the loop."""
     if not future.done():
         # Unlike the future's own method, this names no consumer: `_settled` hands the value over.
@@ -138,11 +138,11 @@ def _answer_settled(callee: "Callee") -> None:
             _queue(*entry)
 
 
-def _settled(scope: Scope, handler: Handler, future: Future[Any]) -> None:
+def _settled(scope: RequestContext, handler: Handler, future: Future[Any]) -> None:
     try:
         result = asyncio.Future.result(future)
-        if future.outcome is not None and future.outcome.arrays:
-            future.outcome.hand_over(wait=False)
+        if future._device_value is not None and future._device_value.arrays:
+            future._device_value.hand_over(wait=False)
         if is_pending(result) and not scope.cancelled:
             _reply_when_done(scope, handler, [result])
             return
@@ -153,7 +153,7 @@ def _settled(scope: Scope, handler: Handler, future: Future[Any]) -> None:
     scope.callee.finish(scope)
 
 
-def begin(scope: Scope) -> bool:
+def begin(scope: RequestContext) -> bool:
     """Whether a task's request is still wanted: other handlers may have run since it arrived."""
     scope.callee.unstarted -= 1
     if monotonic() >= scope.deadline:
@@ -162,7 +162,7 @@ def begin(scope: Scope) -> bool:
     return not scope.cancelled
 
 
-async def run_in_task(scope: Scope, handler: Handler, args: Args, kwargs: Kwargs) -> None:
+async def run_in_task(scope: RequestContext, handler: Handler, args: Args, kwargs: Kwargs) -> None:
     try:
         if begin(scope):
             if handler.kind == "coroutine":
@@ -188,7 +188,7 @@ _AWAITING = Handler(_await)
 
 
 async def create(
-    scope: Scope, directory: Directory, handler: Handler, args: Args, kwargs: Kwargs
+    scope: RequestContext, directory: HandlerTable, handler: Handler, args: Args, kwargs: Kwargs
 ) -> None:
     callee, channel = scope.callee, scope.channel
     try:
@@ -205,7 +205,9 @@ async def create(
         callee.finish(scope)
 
 
-def report(scope: Scope, handler: Handler, error: BaseException, awaited: bool = False) -> None:
+def report(
+    scope: RequestContext, handler: Handler, error: BaseException, awaited: bool = False
+) -> None:
     """Answer with what a handler raised. What is meant to end the process still does."""
     if awaited or not scope.cancelled:
         # A handler that lets a PeerLost out has run, whatever the error says of its own call.

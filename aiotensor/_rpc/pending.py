@@ -10,8 +10,8 @@ from aiotensor._futures.future import Future
 from aiotensor._rpc.messages import Body, Buffers
 
 if TYPE_CHECKING:
-    from aiotensor._observe.spans import Recorder
     from aiotensor._rpc.caller import Caller
+    from aiotensor._telemetry.spans import Recorder
 
 
 class Call(Future[Any]):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from aiotensor._errors import AiotensorError
-from aiotensor._rpc.directory import Directory
+from aiotensor._rpc.directory import HandlerTable
 from aiotensor._rpc.messages import CALL, STREAM
 from aiotensor._rpc.objects import RemoteObject, remote
 from aiotensor._rpc.pending import Call
@@ -24,7 +24,7 @@ class _Relay(Handler):
     relays = True
 
 
-class RelayDirectory(Directory):
+class RelayTable(HandlerTable):
     """The target checks each name, as it would for any caller."""
 
     def __init__(self, context: Context, target: Target) -> None:
@@ -44,8 +44,8 @@ class RelayDirectory(Directory):
 
     async def create(
         self, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Directory:
-        return RelayDirectory(self.context, await handler.fn(*args, **kwargs))
+    ) -> HandlerTable:
+        return RelayTable(self.context, await handler.fn(*args, **kwargs))
 
     async def exposed(self) -> dict[str, Any]:
         exposed: dict[str, Any] = (await self._target.describe())["exposed"]

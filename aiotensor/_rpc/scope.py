@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _Maker: TypeAlias = "asyncio.Task[Any] | Job | None"
 
 
-class Scope:
+class RequestContext:
     """A request that is being served."""
 
     # Most requests end before they need any of these, so they start as class attributes.
@@ -142,11 +142,11 @@ class Scope:
 
 def adopt_work(future: Future[Any]) -> None:
     """Follow an offloaded or batched call that the running handler makes."""
-    scope = current_scope.get()
+    scope = current_request.get()
     if scope is not None and future.get_loop() is scope.callee.loop:
         scope._follow(future, asyncio.current_task())
         # The loop cancels a request that expires, but it may be held by something else.
         future._before_start = scope._check_if_awaited
 
 
-current_scope: ContextVar[Scope | None] = ContextVar("aiotensor.scope", default=None)
+current_request: ContextVar[RequestContext | None] = ContextVar("aiotensor.scope", default=None)

@@ -12,16 +12,16 @@ from ssl import SSLContext
 from typing import Any, Self
 
 from aiotensor._futures.threads import queued_work, running_job, serves_many
-from aiotensor._observe import telemetry
 from aiotensor._rpc.callee import Callee
-from aiotensor._rpc.directory import Directory, ServiceDirectory
+from aiotensor._rpc.directory import HandlerTable, ServiceTable
 from aiotensor._rpc.opening import Opening, close_all
 from aiotensor._rpc.peer import AddressLike, Device, make_codec
-from aiotensor._rpc.relay import RelayDirectory
-from aiotensor._rpc.scope import adopt_work, current_scope
+from aiotensor._rpc.relay import RelayTable
+from aiotensor._rpc.scope import adopt_work, current_request
 from aiotensor._rpc.service import Service
 from aiotensor._rpc.target import Target
 from aiotensor._state import capture
+from aiotensor._telemetry import otel
 from aiotensor._transport import Address, Limits, Link, Listener, listen
 
 
@@ -87,15 +87,15 @@ class Server:
         self._codec = make_codec(allow, trusted, limits)
         self._state = capture()
         context = contextvars.copy_context()
-        context.run(current_scope.set, None)
+        context.run(current_request.set, None)
         context.run(running_job.set, None)
         context.run(serves_many.set, True)
         context.run(queued_work.set, adopt_work)
-        self._directory: Directory
+        self._directory: HandlerTable
         if isinstance(served, Service):
-            self._directory = ServiceDirectory(context, served, self._codec)
+            self._directory = ServiceTable(context, served, self._codec)
         elif isinstance(served, Target):
-            self._directory = RelayDirectory(context, served)
+            self._directory = RelayTable(context, served)
             if served._service is not None:
                 served._service.allow_in(self._codec)
         elif isinstance(served, Opening):
@@ -156,7 +156,7 @@ class Server:
         _open.discard(self)
         timeout = self._limits.close_timeout if timeout is None else timeout
         closing = close_all(self._callees, timeout, f"the server at {self.address} was closed")
-        scope = current_scope.get()
+        scope = current_request.get()
         if scope is not None and scope.work is not None and scope.callee in self._callees:
             self._closing = asyncio.create_task(closing, context=contextvars.Context())
         else:
@@ -197,7 +197,7 @@ def serve(
         device: Where device tensors in arguments land. By default the current device.
         limits: Bounds on sizes, counts and times.
     """
-    telemetry.publish_figures()
+    otel.publish_metrics()
     server = Server(service, allow, trusted, limits or Limits())
 
     async def start() -> Server:

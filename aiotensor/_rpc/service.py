@@ -15,7 +15,7 @@ from aiotensor._futures.wrapper import is_wrapper
 from aiotensor._state import refuse_mode_decorated_async
 
 if TYPE_CHECKING:
-    from aiotensor._rpc.directory import ServiceDirectory
+    from aiotensor._rpc.directory import ServiceTable
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind: TypeAlias = Literal["function", "coroutine", "generator", "class"]
@@ -121,7 +121,7 @@ class Service:
 
     def __init__(self) -> None:
         self._handlers: dict[str, Handler] = {}
-        self._directories: WeakSet[ServiceDirectory] = WeakSet()
+        self._directories: WeakSet[ServiceTable] = WeakSet()
 
     @overload
     def expose(self, fn: F, /, *, name: str | None = None) -> F: ...

@@ -74,10 +74,10 @@ class Inbox(Call):
         if self._caller is not None:
             self._caller.forget(self._channel)
         if not self.done():
-            self.set_host_result(None)
+            self._set_host_result(None)
         self._wake()
 
-    def fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         if self._received and isinstance(error, PeerLost):
             error.maybe_ran = True
         drop_frames(error)
@@ -119,7 +119,7 @@ class _DeviceItem(Future[Any]):
 
     def __init__(self, item: object) -> None:
         super().__init__()
-        self.set_finished_result(item)
+        self._set_finished_result(item)
 
 
 class RemoteStream(Generic[T]):

@@ -10,12 +10,12 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from aiotensor._errors import PeerLost
-from aiotensor._observe.telemetry import API, modules, recorder
 from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.messages import CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.pending import Call
 from aiotensor._rpc.service import Service
+from aiotensor._telemetry.otel import API, modules, recorder
 
 C = TypeVar("C", bound=Call)
 
@@ -169,7 +169,7 @@ def request(
                 if caller is (caller := target._route()):
                     raise
     except Exception as error:
-        call.fail(error)
+        call._fail(error)
     except asyncio.CancelledError:
         call.interrupt()
     return call

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from aiotensor._state import fingerprint
-from aiotensor._state.internals import Values, moves, read_values, unsupported_torch
+from aiotensor._internals import fingerprint
+from aiotensor._internals.modes import Values, moves, read_values, unsupported_torch
 from aiotensor._state.modes import refresh_views
-from aiotensor._state.state import neutral
+from aiotensor._state.snapshot import default_modes
 
 _CONTEXTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "no_grad": torch.no_grad,
@@ -25,7 +25,7 @@ _CONTEXTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
 def check_torch() -> None:
     """Raise `AiotensorError`, rather than let tasks share state on a torch that has changed."""
     try:
-        with neutral():
+        with default_modes():
             default = read_values()
             for name, context in _CONTEXTS.items():
                 with context():

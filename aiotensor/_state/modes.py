@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Hashable
 from functools import cached_property
 
-from aiotensor._state import fingerprint
-from aiotensor._state.internals import Move, Values, has_objects, moves, read_values
+from aiotensor._internals import fingerprint
+from aiotensor._internals.modes import Setter, Values, has_objects, moves, read_values
 
 _RECENT = 8
 
@@ -20,7 +20,7 @@ class Modes:
     def __init__(self, values: Values) -> None:
         self.values = values
         self.plain = values.plain
-        self._plans: dict[int, list[Move]] = {}
+        self._plans: dict[int, list[Setter]] = {}
 
     @cached_property
     def _key(self) -> Hashable:
@@ -49,7 +49,7 @@ class Modes:
         return None if modes is self else modes
 
     @cached_property
-    def neutral(self) -> "Modes | None":
+    def default_modes(self) -> "Modes | None":
         """torch's default modes, if these differ."""
         modes = modes_of(Values(self.values.dtypes))
         return None if modes is self else modes
@@ -76,7 +76,7 @@ def modes_of(values: Values) -> Modes:
     return _others.setdefault(values.key(), Modes(values))
 
 
-class Sighting:
+class CachedModes:
     """What one thread's fingerprint was when it was last seen in some modes.
 
     Equal bytes mean equal flags and equally deep stacks, but not the same objects on them.
@@ -91,7 +91,7 @@ class Sighting:
 
 
 class _ThisThread(threading.local):
-    parts: tuple[tuple[memoryview, ...], list[Sighting]] = fingerprint.BLIND, []
+    parts: tuple[tuple[memoryview, ...], list[CachedModes]] = fingerprint.BLIND, []
     """Blind at first: a collection, which reads the modes, may start inside `__init__`."""
 
     def __init__(self) -> None:
@@ -119,18 +119,18 @@ def read_modes() -> Modes:
     modes = modes_of(read_values())
     # A finalizer or a signal handler may have changed the modes while they were being read.
     if first and before == (first, second):
-        sighting = sighting_of(modes)
+        sighting = cached_modes_of(modes)
         sighting.first, sighting.second = before
     return modes
 
 
-def sighting_of(modes: Modes) -> Sighting:
+def cached_modes_of(modes: Modes) -> CachedModes:
     """This thread's record of `modes`."""
     sightings = _thread.parts[1]
     for sighting in sightings:
         if sighting.modes() is modes:
             return sighting
-    sighting = Sighting(modes)
+    sighting = CachedModes(modes)
     if len(sightings) >= _RECENT:
         del sightings[1]  # The first is the thread's usual state.
     sightings.append(sighting)

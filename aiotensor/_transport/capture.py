@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from aiotensor import _device
-from aiotensor._borrow import Borrowed, borrow
-from aiotensor._codec import INTEGERS, Part, bytes_of
+from aiotensor._buffers.borrowed import Borrowed, borrow
+from aiotensor._codec import Part
 from aiotensor._errors import CodecError
-from aiotensor._state import neutral
+from aiotensor._futures.spin import Spinner
+from aiotensor._internals.address_space import INTEGERS, bytes_of
+from aiotensor._state import default_modes
 from aiotensor._transport import memory
 from aiotensor._transport.fence import fence
-from aiotensor._transport.framing import CHUNK, DATA, HEADER, INLINE, PACK, Block
-from aiotensor._transport.slots import DEVICE_SIZES, Slot, Slots
-from aiotensor._transport.spin import Spinner
+from aiotensor._transport.frames import CHUNK, DATA, HEADER, INLINE, PACK, Block
+from aiotensor._transport.slots import DEVICE_SIZES, SenderBuffers, Slot
 from aiotensor._transport.wire import Wire
 
 Steps: TypeAlias = Generator[asyncio.Future[Any] | None, None, None]
@@ -37,7 +38,7 @@ class Ways(NamedTuple):
     """What a link has for getting blocks out."""
 
     wire: Wire
-    slots: Slots
+    slots: SenderBuffers
     staging: memory.Staging
     spinner: Spinner
 
@@ -236,7 +237,7 @@ class DeviceOutbound(Outbound):
         borrowed, self._borrowed = self._borrowed, None
         slot = self._slots.take(self.size, True) if self.size > INLINE else None
         try:
-            with neutral():
+            with default_modes():
                 if slot is not None:
                     self._pack(slot.memory, stream, clear=False)
                 elif self.size <= CHUNK:
@@ -246,7 +247,7 @@ class DeviceOutbound(Outbound):
                     self._source = self._parts[0].tensor.view(-1).view(torch.uint8)
                     self._borrowed = borrowed
                 else:
-                    with backend.polling():
+                    with backend.capture_safe():
                         self._source = backend.empty(self.size, device)
                     self._pack(self._source, stream, clear=True)
         finally:
@@ -267,7 +268,7 @@ class DeviceOutbound(Outbound):
             if part.tensor.is_contiguous() and part.device == self._index:
                 backend.copy_bytes(target, start, part.tensor, 0, end - start, stream)
             else:
-                with backend.polling():
+                with backend.capture_safe():
                     copy_elements(target[start:end], part.tensor)
 
     def at_once(self, channel: int) -> bytes | None:
@@ -329,6 +330,6 @@ class DeviceOutbound(Outbound):
     def _fetch(self, target: torch.Tensor, start: int, end: int) -> asyncio.Future[Any]:
         assert self._source is not None
         self._check_unchanged()
-        with neutral():
+        with default_modes():
             _device.backend.copy_bytes(target, 0, self._source, start, end, self._stream)
             return self._watch(fence(self._stream, _device.backend.record(self._stream)))

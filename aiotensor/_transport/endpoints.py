@@ -21,7 +21,7 @@ from aiotensor._errors import AiotensorError, AuthError, PeerLost
 from aiotensor._transport import handshake, unix
 from aiotensor._transport.address import Address
 from aiotensor._transport.handshake import Verdict
-from aiotensor._transport.landing import Landing
+from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.link import Link, Receiver
 from aiotensor._transport.sockets import TlsSocket, attempt, shake_hands, track
@@ -44,7 +44,7 @@ class _End:
     secret: bytes
     context: tls.SSLContext | None
     limits: Limits
-    landing: Landing
+    landing: ReceiveDevice
 
     def link(self, sock: socket.socket, peer_timeout: float) -> Link:
         pid = 0
@@ -136,7 +136,7 @@ async def dial(
     """
     address = Address.parse(address)
     key, context = _secret_for(address, secret), _context_for(address, ssl)
-    end = _End(address, accept, key, context, limits or Limits(), Landing(device))
+    end = _End(address, accept, key, context, limits or Limits(), ReceiveDevice(device))
     with ExitStack() as cleanup:
         try:
             sock = cleanup.enter_context(await _connect(await _resolve(address, ssl)))
@@ -188,7 +188,7 @@ async def listen(
     device: Device = None,
 ) -> "Listener":
     """Call `accept` with each authenticated link. No address means a private Unix socket."""
-    landing = Landing(device)
+    landing = ReceiveDevice(device)
     with ExitStack() as cleanup:
         address = unix.private_address(cleanup) if address is None else Address.parse(address)
         key, context = _secret_for(address, secret), _context_for(address, ssl)

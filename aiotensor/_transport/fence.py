@@ -7,7 +7,7 @@ from typing import NoReturn
 from aiotensor import _device
 from aiotensor._errors import DeviceError
 from aiotensor._futures.poller import poller_of
-from aiotensor._transport.spin import Spinner
+from aiotensor._futures.spin import Spinner
 
 
 class Watch:

@@ -10,8 +10,8 @@ import torch
 
 from aiotensor import _device
 from aiotensor._transport import memory, segments
-from aiotensor._transport.framing import DENY, GRANT, INLINE, RELEASE, damaged, frame
-from aiotensor._transport.landing import Landing
+from aiotensor._transport.frames import DENY, GRANT, INLINE, RELEASE, damaged, frame
+from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import GiB
 from aiotensor._transport.slots import DEVICE_SIZES, MAX_WANTS, Shape, Slot
 from aiotensor._transport.wire import Wire
@@ -28,10 +28,10 @@ _COUNTER = {False: "shared_memory_pool_bytes", True: "device_ipc_pool_bytes"}
 _UNMAP_TIME = 1.0
 
 
-class Grants:
+class ReceiverBuffers:
     """The slots that one peer may write."""
 
-    def __init__(self, wire: Wire, local: bool, landing: Landing) -> None:
+    def __init__(self, wire: Wire, local: bool, landing: ReceiveDevice) -> None:
         self._wire = wire
         self._local = local
         self._landing = landing

@@ -9,12 +9,12 @@ from typing import TypeAlias
 import torch
 
 from aiotensor._errors import CodecError, DeviceError, Overloaded
-from aiotensor._transport import framing, memory
-from aiotensor._transport.framing import BEGIN, DENY, DROP, GRANT, RELEASE, RETURN, SLOT, WANT
-from aiotensor._transport.grants import Grants
-from aiotensor._transport.landing import Landing
+from aiotensor._transport import frames, memory
+from aiotensor._transport.frames import BEGIN, DENY, DROP, GRANT, RELEASE, RETURN, SLOT, WANT
+from aiotensor._transport.grants import ReceiverBuffers
+from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.slots import Slot, Slots
+from aiotensor._transport.slots import SenderBuffers, Slot
 
 Buffer: TypeAlias = memoryview | torch.Tensor
 Arrival: TypeAlias = tuple[int, int, bytes, bytes, Sequence[Buffer] | Exception | bool]
@@ -32,7 +32,7 @@ class _Incoming:
     meta: bytes
     body: bytes
     buffers: list[Buffer]
-    blocks: list[framing.Block]
+    blocks: list[frames.Block]
     """Those not yet wholly here, the next one last."""
     nbytes: int = 0
     device: int | None = None
@@ -53,10 +53,10 @@ class Inbox:
     def __init__(
         self,
         limits: Limits,
-        slots: Slots,
+        slots: SenderBuffers,
         staging: memory.Staging,
-        grants: Grants,
-        landing: Landing,
+        grants: ReceiverBuffers,
+        landing: ReceiveDevice,
         landed: Callable[[], None],
     ) -> None:
         self.arrivals: deque[Arrival] = deque()
@@ -80,16 +80,16 @@ class Inbox:
             self.arrivals.append((kind, channel, meta, body, ()))
 
     def frame(self, type_: int, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
-        if type_ == framing.WHOLE:
-            body, parts = framing.read_whole(payload)
+        if type_ == frames.WHOLE:
+            body, parts = frames.read_whole(payload)
             error = self._too_large(len(body) + sum(map(len, parts)))
             self._finish(_Incoming(kind, channel, meta, body, list(parts), [], error=error))
         elif type_ == BEGIN:
             self._begin(kind, channel, meta, payload)
         elif type_ == SLOT:
-            if len(payload) != framing.PIECE.size:
-                raise framing.damaged("a slot's number is cut short")
-            self._slot(channel, *framing.PIECE.unpack(payload))
+            if len(payload) != frames.PIECE.size:
+                raise frames.damaged("a slot's number is cut short")
+            self._slot(channel, *frames.PIECE.unpack(payload))
         elif type_ == RELEASE:
             self._slots.released(channel, retired=bool(kind))
         elif type_ == DROP:
@@ -116,17 +116,17 @@ class Inbox:
 
     def _begin(self, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
         if channel in self._arriving:
-            raise framing.damaged("a message began inside another of its channel")
-        body, sizes = framing.read_table(payload)
-        message = _Incoming(kind, channel, meta, bytes(body), [], framing.plan(sizes)[::-1])
-        nbytes = len(body) + sum(sizes) % framing.ON_DEVICE
+            raise frames.damaged("a message began inside another of its channel")
+        body, sizes = frames.read_table(payload)
+        message = _Incoming(kind, channel, meta, bytes(body), [], frames.plan(sizes)[::-1])
+        nbytes = len(body) + sum(sizes) % frames.ON_DEVICE
         laid_out, on_device = 0, False
         for block in message.blocks:
             laid_out += block.size
             on_device |= block.on_device
-        message.error = self._too_large(laid_out if laid_out >= framing.ON_DEVICE else nbytes)
+        message.error = self._too_large(laid_out if laid_out >= frames.ON_DEVICE else nbytes)
         # A message costs memory from its first frame, whatever it declares.
-        message.nbytes = laid_out + framing.OVERHEAD * len(sizes) + len(meta) + len(body)
+        message.nbytes = laid_out + frames.OVERHEAD * len(sizes) + len(meta) + len(body)
         total, limit = self._arriving_bytes + message.nbytes, self._limits.max_queued_bytes
         if not message.error and self._arriving and total > limit:
             message.error = Overloaded(
@@ -147,7 +147,7 @@ class Inbox:
     def _expecting(self, channel: int, nbytes: int) -> _Incoming | None:
         message = self._arriving.get(channel)
         if message is not None and message.filled + nbytes > message.blocks[-1].size:
-            raise framing.damaged("more bytes than were declared")
+            raise frames.damaged("more bytes than were declared")
         return message
 
     def data_begins(self, channel: int, nbytes: int) -> memoryview:
@@ -185,7 +185,7 @@ class Inbox:
             message.view = self._grants.lease(slot, nbytes)
             self._advance(message, nbytes)
         else:
-            raise framing.damaged("a slot that does not suit its block")
+            raise frames.damaged("a slot that does not suit its block")
 
     def _land(self, message: _Incoming, source: Slot | memory.Pinned, nbytes: int) -> None:
         assert message.device is not None

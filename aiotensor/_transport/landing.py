@@ -7,18 +7,18 @@ import torch
 
 from aiotensor import _device
 from aiotensor._errors import DeviceError
-from aiotensor._state import capture, neutral
+from aiotensor._state import capture, default_modes
 from aiotensor._transport.fence import Watch
-from aiotensor._transport.framing import Block
+from aiotensor._transport.frames import Block
 
 
-class Landing:
+class ReceiveDevice:
     """Made at `listen` or `dial`, whose device and streams it remembers. Creates no context."""
 
     def __init__(self, device: torch.device | str | int | None) -> None:
         self._chosen = device is not None
         self._index = None if device is None else _device.backend.index(device)
-        with neutral():
+        with default_modes():
             self._state = capture()
         self.placement = self._state.placement
         self._streams: dict[int, _device.Stream] = {}
@@ -56,9 +56,9 @@ class Landing:
         stream = self._streams.get(device)
         if stream is None:
             stream = self._streams[device] = backend.copy_stream(device)
-        with neutral():
+        with default_modes():
             if not at:
-                with backend.polling(), backend.placed(stream):
+                with backend.capture_safe(), backend.placed(stream):
                     targets = [backend.empty(end - start, device) for start, end in block.spans]
             stop = at + nbytes
             for target, (start, end) in zip(targets, block.spans, strict=True):
@@ -77,4 +77,4 @@ def _keep_for_current_stream(targets: Sequence[torch.Tensor], device: int) -> No
     backend = _device.backend
     stream = backend.current_stream(device)
     for target in targets:
-        backend.keep(target, stream)
+        backend.record_stream(target, stream)

@@ -12,20 +12,20 @@ from typing import Protocol
 
 from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
-from aiotensor._state import neutral
+from aiotensor._futures.spin import Spinner
+from aiotensor._state import default_modes
 from aiotensor._transport.address import Address
 from aiotensor._transport.capture import Ways
-from aiotensor._transport.framing import HEADER, INLINE, MESSAGE, RELEASE, Parser
-from aiotensor._transport.grants import Grants
+from aiotensor._transport.frames import HEADER, INLINE, MESSAGE, RELEASE, Parser
+from aiotensor._transport.grants import ReceiverBuffers
 from aiotensor._transport.heartbeat import Pulse, heart
 from aiotensor._transport.inbox import Buffer, Inbox
-from aiotensor._transport.landing import Landing
+from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.memory import Staging
 from aiotensor._transport.outbox import SLICE, Outbox, overloaded
-from aiotensor._transport.slots import Slots
+from aiotensor._transport.slots import SenderBuffers
 from aiotensor._transport.sockets import Socket, TlsSocket
-from aiotensor._transport.spin import Spinner
 from aiotensor._transport.wire import Wire
 
 READ = INLINE + 4096
@@ -61,7 +61,12 @@ class Link:
     _receiver: Receiver
 
     def __init__(
-        self, sock: Socket, address: Address, limits: Limits, landing: Landing, peer_pid: int = 0
+        self,
+        sock: Socket,
+        address: Address,
+        limits: Limits,
+        landing: ReceiveDevice,
+        peer_pid: int = 0,
     ) -> None:
         self.address = address
         self.closed = False
@@ -75,8 +80,8 @@ class Link:
         self._local = local = address.scheme == "unix"
         self._small = min(INLINE, limits.max_message_bytes)
         self._wire = wire = Wire(sock, self._progress)
-        self._slots = slots = Slots(wire, local, self._read_release)
-        self._grants = Grants(wire, local, landing)
+        self._slots = slots = SenderBuffers(wire, local, self._read_release)
+        self._grants = ReceiverBuffers(wire, local, landing)
         self._spinner = Spinner.of(self._loop)
         ways = Ways(wire, slots, Staging(), self._spinner)
         self._outbox = Outbox(limits, ways, self._progress, self._send_failed)
@@ -282,7 +287,7 @@ class Link:
     def _hand_over(self) -> None:
         self._wire.burst_ends = 0.0
         try:
-            with neutral():
+            with default_modes():
                 self._deliver()
         except BaseException as error:
             self._lose(f"a message could not be handled: {error!r}", error)

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import ADDRESS_SPACE, bytes_of
 from aiotensor._errors import AiotensorError, DeviceError, Overloaded
-from aiotensor._state import neutral
-from aiotensor._transport.framing import ALIGN, INLINE
+from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of
+from aiotensor._state import default_modes
+from aiotensor._transport.frames import ALIGN, INLINE
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
@@ -54,7 +54,7 @@ class Staging:
         if spare is not None and nbytes <= len(spare[1]):
             self._spare = None
             return spare
-        with neutral(), _device.backend.polling():
+        with default_modes(), _device.backend.capture_safe():
             tensor = _device.backend.pinned(nbytes)
             return tensor, tensor.numpy().data
 

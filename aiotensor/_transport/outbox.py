@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from aiotensor._codec import Part
 from aiotensor._errors import CodecError, DeviceError, Overloaded
-from aiotensor._transport import framing, memory
+from aiotensor._transport import frames, memory
 from aiotensor._transport.capture import DeviceOutbound, HostOutbound, Outbound, Steps, Ways
 from aiotensor._transport.limits import Limits
 
@@ -74,21 +74,21 @@ class Outbox:
         rest = b"" if first else None
         if not parts:
             length = len(meta) + len(body)
-            opening = framing.HEADER.pack(length, framing.MESSAGE, kind, len(meta), channel)
+            opening = frames.HEADER.pack(length, frames.MESSAGE, kind, len(meta), channel)
             opening += meta + body
-        elif nbytes - len(body) <= framing.INLINE and all(map(_is_on_host, parts)):
+        elif nbytes - len(body) <= frames.INLINE and all(map(_is_on_host, parts)):
             views = [memory.elements_of(part.tensor) for part in parts]
-            opening = framing.whole(kind, channel, meta, body, views)
+            opening = frames.whole(kind, channel, meta, body, views)
         else:
-            sizes = [p.nbytes if p.device is None else p.nbytes | framing.ON_DEVICE for p in parts]
+            sizes = [p.nbytes if p.device is None else p.nbytes | frames.ON_DEVICE for p in parts]
             try:
                 at = 0
-                for block in framing.plan(sizes):
+                for block in frames.plan(sizes):
                     run = parts[at : (at := at + len(block.spans))]
                     outbound = DeviceOutbound if block.on_device else HostOutbound
                     blocks.append(outbound(block, run, copy, self._ways))
                     blocks[-1].capture()
-                opening = framing.begin(kind, channel, meta, body, sizes)
+                opening = frames.begin(kind, channel, meta, body, sizes)
                 rest = blocks[0].at_once(channel) if first and len(blocks) == 1 else None
             except BaseException as error:
                 for outgoing in blocks:
@@ -100,7 +100,7 @@ class Outbox:
             return True
         for outgoing in blocks:
             outgoing.defer()
-        message = _Outgoing(kind, channel, opening, blocks, nbytes + len(meta) + framing.OVERHEAD)
+        message = _Outgoing(kind, channel, opening, blocks, nbytes + len(meta) + frames.OVERHEAD)
         queue = self.channels.setdefault(channel, deque())
         queue.append(message)
         self.nbytes += message.nbytes
@@ -122,10 +122,10 @@ class Outbox:
         return False
 
     def _measure(self, body: bytes, parts: Sequence[Part]) -> int:
-        if len(body) > framing.INLINE:
-            raise CodecError(f"a body of {len(body):,} bytes is over {framing.INLINE:,}")
-        if len(parts) > framing.MAX_PARTS:
-            raise CodecError(f"one message can hold {framing.MAX_PARTS:,} tensors: split it")
+        if len(body) > frames.INLINE:
+            raise CodecError(f"a body of {len(body):,} bytes is over {frames.INLINE:,}")
+        if len(parts) > frames.MAX_PARTS:
+            raise CodecError(f"one message can hold {frames.MAX_PARTS:,} tensors: split it")
         nbytes = len(body)
         for part in parts:
             nbytes += part.nbytes
@@ -208,7 +208,7 @@ class Outbox:
         if message.steps is not None:
             message.steps = None
             self._wire.detach()
-            self._wire.signal(framing.frame(framing.DROP, message.channel))
+            self._wire.signal(frames.frame(frames.DROP, message.channel))
         for block in message.blocks:
             block.discard()
         message.blocks = []

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 from aiotensor import _device
 from aiotensor._transport import memory, segments
-from aiotensor._transport.framing import PIECE, RETURN, SLOT, WANT, damaged, frame
+from aiotensor._transport.frames import PIECE, RETURN, SLOT, WANT, damaged, frame
 from aiotensor._transport.memory import MiB
 from aiotensor._transport.sockets import Socket
 from aiotensor._transport.wire import Wire
@@ -46,7 +46,7 @@ class Slot:
     recent: bool = True
 
 
-class Slots:
+class SenderBuffers:
     """A slot is free, being filled (only its filler knows it), or lent to the peer."""
 
     def __init__(self, wire: Wire, local: bool, read_release: Callable[[], bool]) -> None:

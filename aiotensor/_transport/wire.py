@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice, takewhile
 from time import monotonic
 
-from aiotensor._transport.framing import BEAT, frame
+from aiotensor._transport.frames import BEAT, frame
 from aiotensor._transport.sockets import Socket
 
 BURST = 200e-6

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from aiotensor import _device
-from aiotensor._codec import Codec, bytes_of
+from aiotensor._codec import Codec
 from aiotensor._codec.wire import printable
 from aiotensor._errors import CodecError
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
-from aiotensor._state import State, capture, neutral
+from aiotensor._internals.address_space import bytes_of
+from aiotensor._state import State, capture, default_modes
 from aiotensor._transport.handshake import VERSION
-from aiotensor._transport.landing import Landing
+from aiotensor._transport.landing import ReceiveDevice
 from aiotensor.dist._parcel import Delivery, Parcel
 from aiotensor.dist._queue import device_for, queue_of
 from aiotensor.dist._steps import Worker, back_on
@@ -52,9 +53,9 @@ class Exchange:
     def __init__(self, name: str, group: Any, codec: Codec, future: Future[Any]) -> None:
         self._name, self._codec, self._future = name, codec, future
         self._group, self._queue = group, queue_of(group)
-        self._landing = Landing(None)
+        self._landing = ReceiveDevice(None)
         self._worker = Worker()
-        with neutral():
+        with default_modes():
             self._state = state = capture()
         self._parcels: list[Parcel] = []
         self._error: Exception | None = None
@@ -79,7 +80,7 @@ class Exchange:
         result: Callable[[list[Any]], Any],
     ) -> None:
         first, second = (p._replace(call=self._queue.in_order(p.call)) for p in (first, second))
-        with neutral():
+        with default_modes():
             sent = self._frames(first, values)
         await self._queue.turn()
         try:
@@ -149,7 +150,7 @@ class Exchange:
             for parcel in self._parcels:
                 if parcel.device is not None:
                     state = self._copying(backend.device_of(parcel.device))
-                    with backend.polling():
+                    with backend.capture_safe():
                         backend.synchronize(parcel.packed)
             wire = self._wire if self._foreign else Wire(state)
             if self._device is not None:
@@ -198,9 +199,9 @@ class Exchange:
                     data = backend.empty(len(data), target).copy_(data)
                 values.append(delivery.open(self._codec, data, self._foreign))
             if target is not None and device:  # The copies out of it end before it is freed.
-                with backend.polling():
+                with backend.capture_safe():
                     backend.synchronize(backend.record(backend.current_stream(target)))
             if target is not None:
                 self._future.set_result(result(values))
                 return
-        on_loop(self._future.get_loop(), self._future.set_host_result, result(values))
+        on_loop(self._future.get_loop(), self._future._set_host_result, result(values))

@@ -21,11 +21,11 @@ import torch
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from aiotensor import _device
-from aiotensor._futures.bridges import is_pending
 from aiotensor._futures.future import wrap
+from aiotensor._futures.interop import is_pending
 from aiotensor._futures.work import Callback
+from aiotensor._internals.modes import after_backward
 from aiotensor._state import capture, refuse_mode_decorated_async, start_task
-from aiotensor._state.internals import after_backward
 from aiotensor.dist._queue import IssueQueue, gate
 
 S = TypeVar("S")

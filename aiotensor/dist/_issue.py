@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import torch
 
 from aiotensor import _device
+from aiotensor._futures.device_value import DeviceValue
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
-from aiotensor._futures.outcome import Outcome
 from aiotensor._futures.work import DeviceWork, when_over
-from aiotensor._state import capture, neutral
+from aiotensor._state import capture, default_modes
 from aiotensor.dist._poll import LARGEST, soon_over
 from aiotensor.dist._queue import IssueQueue, find_group, gate, queue_of
 from aiotensor.dist._steps import Steps, Worker, back_on, suspend
@@ -77,7 +77,7 @@ def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and neither conjugated nor negated lazily."""
-    with neutral(), _device.backend.polling() if not tensor.is_cpu else nullcontext():
+    with default_modes(), _device.backend.capture_safe() if not tensor.is_cpu else nullcontext():
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
@@ -165,7 +165,7 @@ class _Collective:
 
     def _copy_back(self) -> None:
         self._require_unmoved()
-        with neutral(), torch.inference_mode():
+        with default_modes(), torch.inference_mode():
             for tensor in self.written:
                 if (stand_in := self.stand_ins.get(id(tensor))) is not None:
                     tensor.copy_(stand_in)
@@ -193,7 +193,7 @@ class _Collective:
             await suspend(partial(as_caller, when_over, work))
         if self.stand_ins:
             self._copy_back()
-        on_loop(loop, self.future.set_host_result, self.output)
+        on_loop(loop, self.future._set_host_result, self.output)
 
     async def run_on_device(self, device: int, root: Hashable, peer: Hashable) -> None:
         """On the group's stream, so that the caller's neither waits for it nor delays it later."""
@@ -230,14 +230,14 @@ class _Collective:
             queue.release()
         await suspend(lambda resume: state.call(when_over, work, resume))
         self._copy_back()
-        on_loop(self.future.get_loop(), self.future.publish, self._outcome(device))
+        on_loop(self.future.get_loop(), self.future._publish, self._outcome(device))
 
-    def _outcome(self, device: int) -> Outcome:
+    def _outcome(self, device: int) -> DeviceValue:
         """The output, once the current stream is past this point."""
         backend = _device.backend
         stream = backend.current_stream(device)
         arrays = {device: self.written} if self.written else {}
-        return Outcome(self.output, self.placement, arrays, {stream: backend.record(stream)})
+        return DeviceValue(self.output, self.placement, arrays, {stream: backend.record(stream)})
 
     def _follow_kernel(self, work: Any, queue: IssueQueue, device: int) -> bool:
         """If `work` is a kernel, the future is set now, and done when that has succeeded."""
@@ -252,10 +252,10 @@ class _Collective:
         return True
 
     def _publish(
-        self, loop: asyncio.AbstractEventLoop, outcome: Outcome, kernel: DeviceWork
+        self, loop: asyncio.AbstractEventLoop, outcome: DeviceValue, kernel: DeviceWork
     ) -> None:
         [stream] = outcome.events
-        self.future.publish(outcome)
+        self.future._publish(outcome)
         self.future._unfired += 1  # The verdict counts as one more event.
         kernel.watch(loop, stream, self._judge)
 
@@ -265,6 +265,6 @@ class _Collective:
             check()
         except Exception as error:
             error.add_note(f"in aiotensor.dist.{self.name}")
-            on_loop(loop, self.future.fail, error)
+            on_loop(loop, self.future._fail, error)
         else:
             on_loop(loop, self.future._event_fired, None)

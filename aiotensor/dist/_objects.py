@@ -132,7 +132,7 @@ def _start(
     group = find_group(group)
     if group is None:
         warnings.warn(f"{name} was called on a rank that is not in the group", stacklevel=3)
-        future.set_host_result(None)
+        future._set_host_result(None)
         return future
     codec = Codec(allow, trusted, max_bytes=_MAX_BYTES) if allow or trusted else _PLAIN
     first, second, values, result = plan(group)

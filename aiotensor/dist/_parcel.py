@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from aiotensor import _device
-from aiotensor._codec import Codec, Part, bytes_of
+from aiotensor._codec import Codec, Part
 from aiotensor._device import Event
 from aiotensor._errors import CodecError
+from aiotensor._internals.address_space import bytes_of
 from aiotensor._transport import memory
 from aiotensor._transport.capture import copy_elements
 from aiotensor._tree import Tree

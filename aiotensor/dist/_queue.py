@@ -138,7 +138,7 @@ class IssueQueue:
 
         def reached(_: object) -> None:
             self.release()
-            on_loop(future.get_loop(), future.set_host_result, None)
+            on_loop(future.get_loop(), future._set_host_result, None)
 
         self.enter(reached)
         return future

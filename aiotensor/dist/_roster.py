@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from aiotensor._futures.bridges import settle
 from aiotensor._futures.future import Future
+from aiotensor._futures.interop import settle
 from aiotensor._futures.work import on_own_thread
 from aiotensor._state import capture
 

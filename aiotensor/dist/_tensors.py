@@ -16,8 +16,8 @@ from torch.distributed import ProcessGroup, ReduceOp
 
 from aiotensor import _device
 from aiotensor._futures.future import Future
-from aiotensor._state import neutral
-from aiotensor._state.internals import source_rank
+from aiotensor._internals.modes import source_rank
+from aiotensor._state import default_modes
 from aiotensor.dist._issue import issue
 from aiotensor.dist._objects import all_gather_object
 from aiotensor.dist._queue import device_for, find_group, queue_of, rank_in
@@ -136,7 +136,7 @@ class _FlatAllToAll:
     def __init__(self, outputs: list[Tensor], inputs: list[Tensor], group: Any) -> None:
         self._outputs = outputs
         self._sizes = [tensor.numel() for tensor in outputs]
-        with neutral():
+        with default_modes():
             sent = torch.cat([tensor.detach().view(-1) for tensor in inputs])
             self._received = sent.new_empty(sum(self._sizes))
             sizes = [tensor.numel() for tensor in inputs]
@@ -173,7 +173,7 @@ def barrier(
     if backend.type not in backends:  # A lazy backend's own barrier does nothing.
         return all_gather_object(None, group=group).then(lambda _: None)
     # What NCCL's barrier is made of, less the blocking of the host.
-    with neutral():
+    with default_modes():
         token = backend.empty(4, device_ids[0] if device_ids else device_for(found))
         token = token.view(torch.float32).zero_()
     return issue("barrier", partial(dist.all_reduce, async_op=True), (token,), None, group)

@@ -54,7 +54,7 @@ def _on_host(nbytes: int) -> Tensor:
 
 def to_host(runs: list[Tensor]) -> list[Tensor]:
     """Blocks, once for many short runs and once for each long one."""
-    with _device.backend.polling():
+    with _device.backend.capture_safe():
         if len(runs) > 1 and len(runs[0]) < 1 << 16:
             return list(torch.stack(runs).cpu())
         return [_on_host(len(run)).copy_(run) for run in runs]
@@ -109,7 +109,7 @@ class DeviceWire(Wire):
         backend, device = _device.backend, self._index
         await self._worker.enter()
         stream = self._queue.stream(device)
-        with self._state.entered(), _device.placed(stream), backend.polling():
+        with self._state.entered(), _device.placed(stream), backend.capture_safe():
             inputs = [self._move(source, round.size) for source in round.inputs]
             outputs = [backend.empty(round.size, device) for _ in round.pattern.sources]
             work = round.pattern.call(inputs, outputs)
@@ -122,7 +122,7 @@ class DeviceWire(Wire):
 
         async def arrive(loop: Loop) -> list[Tensor]:
             await self._worker.enter()
-            with self._state.entered(), _device.placed(stream), backend.polling():
+            with self._state.entered(), _device.placed(stream), backend.capture_safe():
                 if kernel is not None:
                     kernel.enforce_timeout()
                 backend.synchronize(ended)

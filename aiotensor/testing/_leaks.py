@@ -8,10 +8,10 @@ from typing import Any
 
 import pytest
 
-from aiotensor._device.places import user_line
+from aiotensor._device.frames import user_line
 from aiotensor._futures.future import Future
+from aiotensor._pool.pool import Pool
 from aiotensor._rpc import Peer, Server
-from aiotensor._serving.pool import Pool
 from aiotensor._transport import memory
 
 

@@ -65,7 +65,7 @@ def test_kept_memory_is_not_reused_early(rig):
     with _device.placed(side):
         rig.hold()
         target.copy_(source)
-    backend.keep(source, side)
+    backend.record_stream(source, side)
     del source
     others = [rig.tensor([9.0]) for _ in range(2)]
     rig.release()

@@ -28,7 +28,7 @@ forks.set_forkserver_preload(
         "torch.distributed.run",
         "torch._dynamo",
         "aiotensor.dist._job",
-        "aiotensor._serving.worker",
+        "aiotensor._pool.worker",
         "aiotensor.testing",
     ]
 )

@@ -282,7 +282,7 @@ async def test_callbacks_run_in_a_process_that_a_callback_forked(sim_devices):
         ran = []
         try:
             future = at.Future(loop=asyncio.new_event_loop())
-            future.set_host_result(None)
+            future._set_host_result(None)
             future.then(ran.append)
         finally:
             os._exit(not ran)

@@ -8,7 +8,7 @@ import uvloop
 
 import aiotensor as at
 from aiotensor._futures import timer
-from aiotensor._futures.pace import SPIN, Pace
+from aiotensor._futures.pace import SPIN, PollSchedule
 from aiotensor._futures.poller import poller_of
 from aiotensor.testing import SimulatedDevices
 
@@ -49,7 +49,7 @@ def looks(pace, wait):
 
 
 def test_the_pace_learns_equal_kernels_and_still_sees_a_short_one():
-    pace = Pace()
+    pace = PollSchedule()
     first, *_, (sleeps, spun, late) = (looks(pace, 0.02) for _ in range(30))
     assert sleeps < first[0] / 4
     assert spun < 10 * SPIN

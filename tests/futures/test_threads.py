@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._futures.threads import lane_owner
+from aiotensor._futures.threads import executor_owner
 
 
 class Gate:
@@ -86,7 +86,7 @@ async def test_one_owners_functions_take_turns_with_earlier_local_calls():
     first, second = at.offload(lambda fn: fn()), at.offload(log.append)
     calls = [first(lambda: (gate(), log.append("local")))]
     await gate.wait()
-    lane_owner.set(owner := Model())
+    executor_owner.set(owner := Model())
     calls += first(lambda: log.append("first")), second("second")
     await asyncio.wait(calls, timeout=0.02)
     gate.open.set()

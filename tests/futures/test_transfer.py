@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._futures import transfer
+from aiotensor._buffers import transfer
 from tests.transport.changes import CASES, SIZE
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._observe import lag
-from aiotensor._observe.figures import FIGURES
 from aiotensor._rpc import relay
+from aiotensor._telemetry import lag
+from aiotensor._telemetry.metrics import METRICS
 from tests.rpc.waiting import until
 
 
@@ -46,7 +46,7 @@ async def test_calls_bytes_and_batches_are_counted_and_described():
         calls = [at.rpc_call(peer, gated, torch.zeros(1)) for _ in range(11)]
         await until(lambda: at.stats()["batch_queue"] == 2)
         here, there = at.stats(), (await peer.describe())["stats"]
-        assert here.keys() == there.keys() == {*FIGURES, "batch_sizes"}
+        assert here.keys() == there.keys() == {*METRICS, "batch_sizes"}
         for name, more in ("calls_running", 11), ("clients", 1), ("links", 2), ("batches", 3):
             assert here[name] == there[name] == before[name] + more
         assert here["calls_in_flight"] == before["calls_in_flight"] + 11

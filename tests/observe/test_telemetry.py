@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from aiotensor._observe import telemetry
-from aiotensor._observe.figures import FIGURES
+from aiotensor._telemetry import otel as telemetry
+from aiotensor._telemetry.metrics import METRICS
 from tests.observe.support import APPS, environment
 
 
@@ -52,7 +52,7 @@ def test_nothing_is_imported_or_recorded_until_a_provider_is_set(facts):
 @pytest.mark.parametrize("api", ["opentelemetry.trace", "opentelemetry.metrics"])
 def test_an_api_that_hides_its_provider_elsewhere_is_recorded(api, monkeypatch):
     recording = SimpleNamespace(Recorder=lambda: "a recorder")
-    monkeypatch.setattr("aiotensor._observe.spans", recording, raising=False)
+    monkeypatch.setattr("aiotensor._telemetry.spans", recording, raising=False)
     monkeypatch.setattr(telemetry, "modules", {api: SimpleNamespace()})
     monkeypatch.setattr(telemetry, "_recorder", None)
     assert telemetry.recorder() == "a recorder"
@@ -128,7 +128,7 @@ def test_tracing_an_error_does_not_count_as_seeing_it(facts):
 
 def test_every_figure_and_each_calls_duration_is_a_metric(facts):
     metrics = facts["metrics"]
-    assert {f"aiotensor.{name}" for name in FIGURES} <= metrics.keys()
+    assert {f"aiotensor.{name}" for name in METRICS} <= metrics.keys()
     assert metrics["aiotensor.inline_bytes"][0]["value"] > 0
     calls = {
         (point["rpc.method"], point["rpc.response.status_code"]): point["count"]

@@ -4,7 +4,7 @@ from multiprocessing import forkserver
 
 import pytest
 
-from aiotensor._serving import process
+from aiotensor._pool import process
 from tests.pool import forked
 from tests.pool.support import children
 

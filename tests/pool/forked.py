@@ -5,7 +5,7 @@ import socket
 import subprocess
 from contextlib import ExitStack
 
-from aiotensor._serving import worker
+from aiotensor._pool import worker
 from tests.dist.ranks import forks
 
 

@@ -12,7 +12,7 @@ import pytest_asyncio
 import torch
 
 import aiotensor as at
-from aiotensor._serving import spawning
+from aiotensor._pool import spawning
 from aiotensor.testing import SimulatedDevices
 from tests.pool import served
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 import aiotensor as at
-from aiotensor._serving import supervisor
+from aiotensor._pool import supervisor
 from tests.pool import served
 from tests.pool.support import children, running, until
 

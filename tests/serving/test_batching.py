@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aiotensor as at
-from aiotensor._serving.rows import Rows
+from aiotensor._batching.rows import Rows
 
 
 def as_async(fn):

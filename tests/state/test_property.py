@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aiotensor._state import capture, fingerprint, modes, start_task
+from aiotensor._internals import fingerprint
+from aiotensor._state import capture, modes, start_task
 from aiotensor.testing import SimulatedDevices
 from tests.state.support import CONTEXTS, HOSTS, UNDOING, observe
 

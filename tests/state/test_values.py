@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import aiotensor as at
+from aiotensor._internals import fingerprint
+from aiotensor._internals import modes as internals
 from aiotensor._state import (
     capture,
     check,
-    fingerprint,
-    internals,
+    default_modes,
     isolate,
     modes,
-    neutral,
     refuse_mode_decorated_async,
     start_task,
 )
@@ -76,11 +76,11 @@ def test_neutral_has_default_modes_and_the_same_streams():
         for context in CONTEXTS.values():
             with context():
                 before = observe()
-                with pytest.raises(KeyError), neutral():
+                with pytest.raises(KeyError), default_modes():
                     assert observe() == default | {"autocast dtype": before["autocast dtype"]}
                     raise KeyError
                 assert observe() == before
-        with pytest.raises(KeyError), neutral():
+        with pytest.raises(KeyError), default_modes():
             raise KeyError
 
 

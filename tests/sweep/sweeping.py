@@ -8,7 +8,7 @@ import torch
 
 import aiotensor as at
 from aiotensor._codec.wire import INLINE_BUDGET
-from aiotensor._transport.framing import CHUNK, INLINE, PACK
+from aiotensor._transport.frames import CHUNK, INLINE, PACK
 from aiotensor._transport.memory import THREADED, cache
 from aiotensor._transport.slots import DEVICE_SIZES
 from aiotensor.dist import _exchange, _parcel

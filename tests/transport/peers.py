@@ -16,7 +16,7 @@ from aiotensor._codec import Part
 
 KiB, MiB = 1 << 10, 1 << 20
 SECRET = "a secret for tests"
-ECHO, KEEP, ECHO_KEPT, FIGURES, HOLD_LOOP, HOLD_GIL, FORK, ECHO_AND_EXIT = range(8)
+ECHO, KEEP, ECHO_KEPT, METRICS, HOLD_LOOP, HOLD_GIL, FORK, ECHO_AND_EXIT = range(8)
 
 # Children fork from one process that has imported torch, which saves two seconds each.
 processes = multiprocessing.get_context("forkserver")
@@ -103,7 +103,7 @@ class Collector:
         return await self.tensors()
 
     async def figures(self):
-        self.send(kind=FIGURES)
+        self.send(kind=METRICS)
         return json.loads((await self.next())[3])
 
     async def warm(self, *tensors, path="shared_memory_bytes"):
@@ -131,7 +131,7 @@ class Echo(Collector):
             tensors = []
         elif kind == ECHO_KEPT:
             tensors, self.kept = self.kept, []
-        elif kind == FIGURES:
+        elif kind == METRICS:
             body = json.dumps(figures()).encode()
         elif kind == HOLD_LOOP:
             time.sleep(float(body))

@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import aiotensor as at
-from aiotensor._borrow import borrow
+from aiotensor._buffers.borrowed import borrow
 from tests.transport.changes import CASES, SIZE
 from tests.transport.peers import SECRET, MiB, until
 

@@ -7,7 +7,8 @@ import torch
 
 from aiotensor import DeviceError, Overloaded
 from aiotensor._device.simulated import SimulatedDevices
-from aiotensor._transport import capture, landing, memory, slots, spin, stats
+from aiotensor._futures import spin
+from aiotensor._transport import capture, landing, memory, slots, stats
 from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
 
 

@@ -11,7 +11,8 @@ import torch
 import uvloop
 
 from aiotensor import PeerLost
-from aiotensor._transport import Limits, dial, spin
+from aiotensor._futures import spin
+from aiotensor._transport import Limits, dial
 from tests.transport.conftest import Network
 from tests.transport.peers import (
     ECHO_AND_EXIT,

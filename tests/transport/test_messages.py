@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiotensor import CodecError, Overloaded, PeerLost
-from aiotensor._transport import Limits, framing, memory, stats
-from aiotensor._transport.framing import DATA, ON_DEVICE, PIECE, SLOT, begin, frame
+from aiotensor._transport import Limits, memory, stats
+from aiotensor._transport import frames as framing
+from aiotensor._transport.frames import DATA, ON_DEVICE, PIECE, SLOT, begin, frame
 from tests.transport.conftest import Network
 from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiotensor import AuthError, CodecError, Overloaded
-from aiotensor._transport import Address, Limits, framing, handshake
-from aiotensor._transport.framing import BEAT, DATA, HEADER, MESSAGE, ON_DEVICE, frame
+from aiotensor._transport import Address, Limits, handshake
+from aiotensor._transport import frames as framing
+from aiotensor._transport.frames import BEAT, DATA, HEADER, MESSAGE, ON_DEVICE, frame
 from aiotensor._transport.handshake import Verdict, as_client, as_server
 
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)

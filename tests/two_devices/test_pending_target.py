@@ -95,7 +95,7 @@ def model(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.accelerator, "current_stream", model._cuda_getCurrentStream)
-    monkeypatch.setattr(_device.CudaBackend, "polling", _device.Backend.polling)
+    monkeypatch.setattr(_device.CudaBackend, "polling", _device.Backend.capture_safe)
     with _device.use_backend(_device.CudaBackend()):
         yield model
 

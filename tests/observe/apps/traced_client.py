@@ -31,7 +31,7 @@ async def main(address):
         from opentelemetry import baggage, context, trace
 
         await at.rpc_call(peer, "echo", 0)
-        facts["recording with no provider"] = "aiotensor._observe.spans" in sys.modules
+        facts["recording with no provider"] = "aiotensor._telemetry.spans" in sys.modules
         recorded = recording.start()
         scene = trace.get_tracer("client").start_as_current_span
 

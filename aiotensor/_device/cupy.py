@@ -1,0 +1,228 @@
+"""CUDA through CuPy: pooled raw events, CuPy's streams and arrays, and shared memory."""
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+import torch
+from cupy.cuda import runtime
+
+from aiotensor._device import cupy_state
+from aiotensor._device import ipc as cupy_ipc
+from aiotensor._device.accelerator import CaptureError
+from aiotensor._device.cuda import CudaBackend, driver
+from aiotensor._device.cupy_streams import CupyStreams
+from aiotensor._device.interface import Event, Stream
+
+_C: Any = torch._C
+_NOT_READY = 600  # cudaErrorNotReady
+_BLOCKING_CAPTURE = 906  # cudaErrorStreamCaptureImplicit
+
+
+@functools.cache
+def _has_driver() -> bool:
+    try:
+        driver()
+    except OSError:
+        return False
+    return True
+
+
+def _any_context() -> bool:
+    """Whether any library has made a context. Asking torch would start the driver."""
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    for device in itertools.count():
+        failed = driver().cuDevicePrimaryCtxGetState(
+            device, ctypes.byref(flags), ctypes.byref(active)
+        )
+        if failed or active.value:  # It fails before the driver starts, and past the last device.
+            break
+    return not failed
+
+
+class _Event:
+    """A raw event, which goes back to its pool with its last reference.
+
+    A wait that is already enqueued is not changed by a later record, so reuse is safe.
+    """
+
+    __slots__ = ("device", "handle", "pool")
+
+    def __init__(self, handle: int, device: int, pool: list[Any]) -> None:
+        self.handle = handle
+        self.device = device
+        self.pool = pool
+
+    def __del__(self) -> None:
+        self.pool.append(self.handle)
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+class CupyBackend(CudaBackend):
+    """The tuned CUDA path."""
+
+    name = "cupy"
+    signal_types = (
+        *CudaBackend.signal_types,
+        cupy.cuda.Event,
+        cupy.cuda.Stream,
+        cupy.cuda.ExternalStream,
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._free_events: dict[int, list[int]] = {}
+        self._cupy_streams = CupyStreams(self)
+        self._thread = _Thread()
+        self._blocking_streams: dict[int, int] = {}
+
+    def _in_use(self) -> bool:
+        if not torch.cuda._initialized and _has_driver() and _any_context():
+            torch.cuda.init()  # CuPy has work there, which torch knows nothing of.
+        return super()._in_use()
+
+    def _handle(self, stream: Stream) -> int:
+        handle = self._handles.get(stream)
+        if handle is not None:
+            return handle
+        return self._cupy_streams.handle(stream) if stream[2] < 0 else super()._handle(stream)
+
+    def _stand_in(self, device: int, error: Any) -> int:
+        """The handle to use for the default stream, which `streamIsCapturing` has refused.
+
+        While a blocking stream is captured, any use of the default stream ruins the capture.
+        Another blocking stream then stands in: CUDA orders it both ways with the default one.
+        """
+        if error.status != _BLOCKING_CAPTURE:
+            raise error
+        if device not in self._blocking_streams:
+            self._blocking_streams[device] = self._handle(self._make_stream(device, flags=0))
+        return self._blocking_streams[device]
+
+    def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
+        stream = _C._cuda_getCurrentStream(device) if self._devices else self.current_stream(device)
+        theirs = cupy.cuda.get_current_stream(device)
+        if theirs.ptr or (arrays and cupy.ndarray in map(type, arrays)):
+            other = self._cupy_streams.name(theirs, device)
+            if self._handle(other) != self._handle(stream):
+                return [stream, other]
+        return [stream]
+
+    def all_working_streams(self) -> Sequence[Stream]:
+        streams = super().all_working_streams()
+        state = cupy_state.read(False) if streams else None
+        if state is None:
+            return streams
+        return [*streams, *map(self._cupy_streams.name, state.streams, self._devices)]
+
+    # These two run at every await, so they spell out `_on`.
+
+    def record(self, stream: Stream) -> Event:
+        device = outer = stream[1]
+        try:
+            handle, pool = self._handles[stream], self._free_events[device]
+        except KeyError:
+            handle, pool = self._handle(stream), self._free_events.setdefault(device, [])
+        try:
+            outer = _C._cuda_exchangeDevice(device)
+            try:
+                capturing = runtime.streamIsCapturing(handle)
+            except runtime.CUDARuntimeError as error:
+                capturing, handle = False, self._stand_in(device, error)
+            if not capturing:
+                try:
+                    raw = pool.pop()
+                except IndexError:
+                    raw = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+                event = _Event(raw, device, pool)
+                runtime.eventRecord(raw, handle)
+                return event
+        except RuntimeError as error:
+            raise self.fault(device, error) from error
+        finally:
+            if outer != device:
+                self._restore_device(outer)
+        raise CaptureError
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        device = outer = stream[1]
+        handle = self._handles.get(stream) or self._handle(stream)
+        try:
+            outer = _C._cuda_exchangeDevice(device)
+            try:
+                if not handle:
+                    runtime.streamIsCapturing(handle)
+            except runtime.CUDARuntimeError as error:
+                handle = self._stand_in(device, error)
+            runtime.streamWaitEvent(handle, event.handle)
+        except RuntimeError as error:
+            raise self.fault(device, error) from error
+        finally:
+            if outer != device:
+                self._restore_device(outer)
+
+    def query(self, event: Event) -> bool:
+        if not self._thread.has_context:  # Any context will do, and a thread never loses its own.
+            self._on(event.device, runtime.eventQuery, event.handle)
+            self._thread.has_context = True
+        status = runtime.eventQuery(event.handle)
+        if status == _NOT_READY:
+            return False
+        if status:
+            raise self.fault(event.device, runtime.CUDARuntimeError(status))
+        if self._cupy_streams.freed:
+            self._cupy_streams.release_freed()
+        return True
+
+    def synchronize(self, event: Event) -> None:
+        with self.capture_safe():
+            self._on(event.device, runtime.eventSynchronize, event.handle)
+
+    def adopt(self, signal: Any) -> tuple[int, Event]:
+        # CuPy notes no device for an event, but a stream of any device can wait for it.
+        if isinstance(signal, cupy.cuda.Event):
+            return self._relay(
+                self._active_device(),
+                lambda on: runtime.streamWaitEvent(self._handle(on), signal.ptr),
+            )
+        if isinstance(signal, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+            current = self.current_device()
+            device = current if signal.device_id < 0 else signal.device_id
+            return device, self.record(self._cupy_streams.name(signal, device))
+        return super().adopt(signal)
+
+    def device_of(self, array: Any) -> int | None:
+        if isinstance(array, torch.Tensor):
+            return array.get_device() if array.is_cuda else None
+        return int(array.device.id) if isinstance(array, cupy.ndarray) and array.size else None
+
+    def _keep_foreign(self, array: Any, stream: Stream) -> None:
+        self._cupy_streams.record_stream(array, stream)
+
+    def copy_bytes(
+        self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
+    ) -> None:
+        into, of = target.data_ptr() + at, source.data_ptr() + start
+        self._on(
+            on[1],
+            runtime.memcpyAsync,
+            into,
+            of,
+            stop - start,
+            runtime.memcpyDefault,
+            self._handle(on),
+        )
+
+    def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
+        self.current_device()
+        return cupy_ipc.share(nbytes, device)
+
+    def attach(self, handle: bytes) -> torch.Tensor:
+        return cupy_ipc.attach(handle, self.active_devices() or [self.current_device()])

@@ -1,0 +1,1 @@
+"""Private calls into torch, CuPy, asyncio and libc."""

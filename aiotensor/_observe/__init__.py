@@ -1,1 +1,0 @@
-"""Figures, traces and debug mode. The floors above report here, so nothing imports upward."""

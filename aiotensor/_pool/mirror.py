@@ -1,0 +1,338 @@
+"""Keeping a worker's copies of the script's objects in step with the parent's.
+
+The parent numbers each mutable object that it sends, and stamps it with the time at which it was
+last seen to have changed. A global or a class attribute is a *variable*, stamped in the same way.
+A message has a record of everything that its function can reach, so it depends on no earlier one.
+
+A worker makes one copy for each number, so whatever shares an object in the parent shares its copy,
+whenever each arrives. A newer record is written into that copy. No write is lost on the way: a
+variable that the worker has assigned is left alone, and so is a key or an attribute that only the
+worker has changed. Where both have changed the same thing, and now differ, the message is refused.
+
+A record for each row of a data set would cost twenty times its pickle. So a long container of plain
+data is *packed* in one record, and a row that something else holds is sent as its place in there.
+"""
+
+import gc
+import io
+import pickle
+import secrets
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from time import monotonic_ns
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakSet, WeakValueDictionary
+
+import cloudpickle
+from numpy import ndarray
+from torch import Tensor
+
+from aiotensor._codec.namespace import globals_used, is_scripts, submodules_used
+from aiotensor._pool import shallow
+from aiotensor._pool.shallow import Shallow
+
+Key: TypeAlias = int | tuple[int | None, str]
+"""An object's number, or a variable: its class's number, or None for a global, and its name."""
+
+SPACE = 48
+"""A number's bits above these are random, and tell which process gave it."""
+HERE = secrets.randbits(62) + 1
+_numbers = count(HERE << SPACE)
+_lock = threading.RLock()
+_LONG = 1000
+"""Items from which a container is packed. As many records take about 10 ms."""
+_FRAMES = 4000
+"""Enough for a chain of 400 instances, at ten frames each; pickle itself manages about 330."""
+
+
+@contextmanager
+def walking() -> Iterator[None]:
+    """One walk at a time."""
+    with _lock:
+        depth = sys.getrecursionlimit()
+        sys.setrecursionlimit(depth + _FRAMES)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(depth)
+
+
+class Record(NamedTuple):
+    """An object or a variable, as its parent saw it."""
+
+    key: Key
+    time: int
+    origin: int
+    name: str
+    """Of a function or a class."""
+    packed: bool
+    holds: tuple[Key, ...]
+    imports: tuple[str, ...]
+    shell: bytes
+    contents: bytes
+    leaves: list[Any] | None
+    """None from a worker that passes the record on, but has written to the leaves."""
+    shell_digest: bytes
+    digest: bytes
+
+
+class Route(NamedTuple):
+    """How an object was reached, for an error message."""
+
+    user: str
+    variable: str | None = None
+
+    def to(self, key: Key, holder: str) -> "Route":
+        if type(key) is not tuple:
+            return self
+        return Route(holder, key[1]) if key[0] is None else Route(self.user, f"{holder}.{key[1]}")
+
+    def __str__(self) -> str:
+        what = (
+            "holds an object" if self.variable is None else f"uses the script's {self.variable!r}"
+        )
+        return f"{self.user} {what}"
+
+
+class Original:
+    """An object or a variable that has been sent. It is remembered while something holds this."""
+
+    __slots__ = ("__weakref__", "digest", "get", "holds", "key", "members", "pack", "time")
+
+    def __init__(self, key: Key, obj: object = None) -> None:
+        self.key, self.time, self.digest = key, 0, b""
+        self.holds: list[Original] = []
+        self.members: dict[int, tuple[int, Any]] | None = None
+        """If it is packed, the objects inside and their places, by id."""
+        self.pack = _pack_of(obj)
+        self.get: Callable[[], Any]
+        try:
+            self.get = weakref.ref(obj, lambda _, holds=self.holds: holds.clear())  # type: ignore[misc]
+        except TypeError:  # Only holding a list or a dict keeps another from getting its id.
+            self.get = lambda: obj
+
+
+_originals: WeakValueDictionary[Key, Original] = WeakValueDictionary()
+_originals_by_id: WeakValueDictionary[int, Original] = WeakValueDictionary()
+_packs: WeakSet[Original] = WeakSet()
+_memories: dict[type, WeakSet[Original]] = {}
+"""The arrays, and the storages, that the other kind may turn out to be a view of."""
+_globals: dict[int, tuple[dict[str, Any], list[Original]]] = {}
+"""By the id of a global's value: its namespace, and what is remembered for its sake."""
+
+
+def _original_of(obj: object) -> Original | None:
+    original = _originals_by_id.get(id(obj))
+    return original if original is not None and original.get() is obj else None
+
+
+def _pack_of(obj: object) -> Original | None:
+    return next((pack for pack in _packs if id(obj) in (pack.members or ())), None)
+
+
+def _forget_unbound() -> None:
+    entries = _globals.copy()
+    spaces = {id(names): names for names, _ in entries.values()}
+    bound = {id(value) for names in spaces.values() for value in names.copy().values()}
+    for key in entries.keys() - bound:
+        _globals.pop(key, None)
+
+
+def _on_collection(phase: str, info: dict[str, int]) -> None:
+    """So `del data; gc.collect()` frees a list that was sent."""
+    if phase == "start" and info["generation"] == 2 and _lock.acquire(blocking=False):
+        try:
+            _forget_unbound()
+        finally:
+            _lock.release()
+
+
+def forget() -> None:
+    """For when no worker is left that could hold a copy."""
+    with _lock:
+        _globals.clear()
+        with suppress(ValueError):
+            gc.callbacks.remove(_on_collection)
+
+
+class _NotPlain(Exception):
+    """A container holds an object that might lead back into it."""
+
+
+class Sender:
+    """Makes the records of one message. It takes each object apart once."""
+
+    def __init__(self) -> None:
+        self._records: dict[Key, Record] = {}
+        self._values: dict[Key, Any] = {}
+        self.originals: dict[Key, Original] = {}
+
+    def key_of(self, obj: object) -> int:
+        if (original := _original_of(obj)) is None:
+            original = Original(next(_numbers), obj)
+            _originals[original.key] = _originals_by_id[id(obj)] = original
+        self.originals[original.key], self._values[original.key] = original, obj
+        return original.key  # type: ignore[return-value]
+
+    def globals(self, names: Iterable[str], space: dict[str, Any]) -> list[Key]:
+        return [self._variable((None, name), space[name], space) for name in names if name in space]
+
+    def _variable(self, key: Key, *value: Any) -> Key:
+        self.originals[key] = _originals.setdefault(key, Original(key))
+        self._values.setdefault(key, value)
+        return key
+
+    def records(self, keys: list[Key], user: str) -> list[Record]:
+        """Those of `keys` and of all that they hold."""
+        with walking():
+            if _on_collection not in gc.callbacks:
+                gc.callbacks.append(_on_collection)
+            _forget_unbound()
+            routes = {key: Route(user).to(key, user) for key in keys}
+            pending, records = list(routes), []
+            for key in pending:
+                try:
+                    record = self._record(key)
+                except Exception as error:
+                    raise pickle.PicklingError(
+                        f"{routes[key]}, which must be made in the worker, by init: {error}"
+                    ) from error
+                records.append(record)
+                for held in record.holds:
+                    if held not in routes:
+                        routes[held] = routes[key].to(held, record.name)
+                        pending.append(held)
+            return records
+
+    def _record(self, key: Key) -> Record:
+        if key in self._records:
+            return self._records[key]
+        original, obj = self.originals[key], self._values[key]
+        holds: dict[Key, None] = {}
+        is_held = None if type(key) is tuple else shallow.held_by(obj)
+
+        def refer(other: object) -> int | None:
+            if is_held is None or _original_of(other) or is_held(other):
+                holds[number := self.key_of(other)] = None
+                return number
+            return None
+
+        name, imports, variables, packed = "", [], [], None
+        if type(key) is tuple:
+            parts = shallow.Pickler(refer).value(obj[:1])
+        elif (alias := self._alias(original, obj)) is not None:
+            parts = shallow.Pickler(refer).parts(alias)
+        elif type(obj) in shallow.CONTAINERS and (packed := self._pack(original, obj, refer)):
+            parts = packed
+        else:
+            parts = shallow.take_apart(obj, refer)
+            if is_scripts(obj):
+                name, imports = obj.__qualname__, submodules_used(obj)
+                variables = self.globals(globals_used(obj.__code__), obj.__globals__)
+            elif isinstance(obj, type):
+                name, variables = obj.__qualname__, self._attributes(original, obj)
+        holds.update(dict.fromkeys(variables))
+        if parts.digest != original.digest:
+            original.time, original.digest = monotonic_ns(), parts.digest
+        original.holds[:] = [self.originals[held] for held in holds]
+        if type(key) is tuple and key[0] is None:
+            kept = _globals.setdefault(id(obj[0]), (obj[1], []))[1]
+            kept[:] = {original, *original.holds, *kept}
+        head = key, original.time, HERE, name, packed is not None, (*holds,), (*imports,)
+        record = self._records[key] = Record(*head, *parts)
+        return record
+
+    def _pack(self, original: Original, container: Any, refer: shallow.Refer) -> Shallow | None:
+        if not original.members and len(container) < _LONG:
+            return None
+        members: list[Any] = []
+        places: dict[int, tuple[int, Any]] = {}
+        others = [(pack, pack.members) for pack in _packs if pack.members and pack is not original]
+
+        def refer_or_keep(obj: object) -> int | None:
+            if type(obj) not in shallow.CONTAINERS and not shallow.is_plain(type(obj)):
+                if isinstance(obj, type | Tensor | ndarray):
+                    return refer(obj)
+                raise _NotPlain
+            if id(obj) not in places:
+                sent = _original_of(obj)
+                pack = sent.pack if sent else None
+                for other, ids in () if sent else others:
+                    pack = other if id(obj) in ids else pack
+                if pack is not None and pack.key > original.key:  # type: ignore[operator]
+                    raise _NotPlain  # Two that hold each other's members could not be loaded.
+                if pack is not original and (sent or pack):
+                    return refer(obj)
+                places[id(obj)] = len(members), obj
+                members.append(obj)
+            return None
+
+        try:
+            parts = shallow.pack(container, refer_or_keep, members)
+        except _NotPlain:
+            original.members = None
+            return None
+        if list(places) != list(original.members or ()):  # An equal row may have replaced one.
+            original.digest = b""
+        original.members = places
+        _packs.add(original)
+        return parts
+
+    def _attributes(self, original: Original, cls: type) -> list[Key]:
+        attributes, _ = cloudpickle.Pickler(io.BytesIO()).reducer_override(cls)[2]
+        if "_abc_impl" in attributes:
+            attributes["_abc_impl"] = tuple(attributes["_abc_impl"])
+        for base in cls.__bases__:  # cloudpickle leaves out what a base has too.
+            for name in vars(cls).keys() & vars(base).keys() - attributes.keys():
+                if name[0] != "_" and vars(cls)[name] is vars(base)[name]:
+                    attributes[name] = vars(cls)[name]
+        keys = [self._variable((original.key, n), value) for n, value in attributes.items()]  # type: ignore[arg-type]
+        deleted = {held.key for held in original.holds if type(held.key) is tuple}.difference(keys)
+        return keys + [self._variable(key) for key in deleted]
+
+    def _alias(self, original: Original, obj: object) -> tuple[Any, ...] | None:
+        """How to make `obj`, if it is a part of something else that has been sent."""
+        if (pack := original.pack) is not None:
+            self._record(self.key_of(pack.get()))
+            if pack.members and id(obj) in pack.members:
+                return Member, (pack.get(), pack.time, pack.members[id(obj)][0])
+            original.pack = None
+        # Nothing leads from `torch.from_numpy(array)` to the array but its address.
+        if not (own := shallow.span(obj)):
+            return None
+        owners = _memories.setdefault(type(obj), WeakSet())
+        if original in owners:
+            return None
+        for other in [each for kind in _memories.values() if kind is not owners for each in kind]:
+            memory = other.get()
+            theirs = shallow.span(memory)
+            if theirs and theirs.start < own.stop and own.start < theirs.stop:
+                if own.start < theirs.start or theirs.stop < own.stop:
+                    raise ValueError(
+                        "a part of its memory was sent before, as a tensor or array of its own; "
+                        "convert the whole between NumPy and torch and slice that, or copy the part"
+                    )
+                return shallow.reduce_alias(obj, memory, own.start - theirs.start)
+        owners.add(original)
+        return None
+
+
+def was_sent(obj: object) -> bool:
+    return _original_of(obj) is not None
+
+
+def original_by_key(key: Key) -> Any:
+    original = _originals.get(key)
+    return None if original is None else original.get()
+
+
+class Member(NamedTuple):
+    """Where in a packed container an object is, as that was at `time`."""
+
+    container: Any
+    time: int
+    place: int

@@ -1,0 +1,211 @@
+"""The functions and classes of a script or notebook, which a worker can't import.
+
+They travel by value, and in a worker they all share the namespace of its `__main__`. One that is a
+global of the script has a single copy there, kept by `mirror` like the globals that it uses. Any
+other, such as a lambda, is copied for each call, as its arguments are; but its globals are not.
+"""
+
+import functools
+import io
+import pickle
+import zlib
+from collections.abc import Callable, Iterable
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import cloudpickle
+
+from aiotensor._codec import Codec
+from aiotensor._codec.namespace import (
+    CACHED,
+    MAIN,
+    globals_used,
+    is_scripts,
+    look_up,
+    namespace,
+    reduce_cached,
+    with_receivers_globals,
+)
+from aiotensor._pool import copies, mirror
+from aiotensor._pool.mirror import Key, Record
+
+_CODE = (FunctionType, type, functools.partial, MethodType, CACHED)
+
+_complete: WeakSet[type] = WeakSet()
+"""The script's local classes that this process has defined or filled."""
+_pools: WeakKeyDictionary[object, object] = WeakKeyDictionary()
+"""What each open pool's workers start with, so that it keeps its numbers."""
+
+
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class Reducer:
+    """A codec's `reducer`. Only a parent's states new values: a worker's passes on its parent's."""
+
+    def __init__(self, codec: Codec, *, parent: bool) -> None:
+        self._parent = parent
+        # Any call may carry instances of the classes in a service's signatures.
+        self._frequent: dict[type, bytes | None] = dict.fromkeys(codec.allowed.values())
+
+    def __call__(self, value: Any, reduced: Any) -> Any:
+        is_class = isinstance(value, type)
+        if is_class and (definition := self._frequent.get(value)) is not None:
+            return _load_once, (definition,)
+        if isinstance(value, FunctionType | type):
+            if reduced is NotImplemented:
+                return reduced
+        elif not (isinstance(value, _CODE) or (callable(value) and _is_wrapper(value))):
+            return reduced
+        # cloudpickle's stand-in for a function's globals, unused here, lasts as long as the pickle.
+        per_pickle = reduced[1][1] if is_scripts(value) else {}
+        sender = per_pickle.setdefault(mirror.Sender, mirror.Sender()) if self._parent else None
+        user = getattr(value, "__qualname__", type(value).__name__)
+        if keys := _keys(value, sender):
+            records = _records(keys, user, sender)
+            if is_class and value in self._frequent and all(r.leaves == [] for r in records):
+                pickled = pickle.dumps(_receiving(records, keys, user))
+                definition = self._frequent[value] = zlib.compress(pickled)  # It is in each call.
+                return _load_once, (definition,)
+            return _receiving(records, keys, user).__reduce__()
+        if is_scripts(value):
+            names = globals_used(value.__code__)
+            keys = (
+                sender.globals(names, value.__globals__) if sender else [(None, n) for n in names]
+            )
+            make, args, state, _, _, fill = with_receivers_globals(reduced)
+            state = _receiving(_records(keys, user, sender), keys, user), fill, state
+            return make, args, state, None, None, _fill_function
+        if is_class and value.__module__ in MAIN:
+            make, args, state, _, _, fill = reduced
+            _complete.add(value)
+            return make, args, (fill, state, self._parent), None, None, _fill_class
+        if type(value) is CACHED and value.__module__ in MAIN:
+            return reduce_cached(value)
+        return reduced
+
+
+def _is_wrapper(value: object) -> bool:
+    return "__wrapped__" in getattr(value, "__dict__", ())
+
+
+def _keys(value: Any, sender: mirror.Sender | None) -> list[Key]:
+    """If `value` is a global, or is part of one, that global's key and its own."""
+    if sender is None:
+        key = copies.key_of_copy(value)
+        return [] if key is None else [*copies.globals_holding(value), key]
+    space = value.__globals__ if is_scripts(value) else namespace()
+    qualname = getattr(value, "__qualname__", "")
+    if qualname and look_up(qualname) is value:
+        names = [qualname.partition(".")[0]]
+    else:
+        names = [name for name, other in space.copy().items() if other is value][:1]
+    if not names and not (isinstance(value, type) and mirror.was_sent(value)):
+        return []
+    return [*sender.globals(names, space), sender.key_of(value)]
+
+
+def _records(keys: list[Key], user: str, sender: mirror.Sender | None) -> list[Record]:
+    return copies.pass_on(keys) if sender is None else sender.records(keys, user)
+
+
+def _receiving(records: list[Record], keys: list[Key], user: str, keep: bool = False) -> _Call:
+    return _Call(_receive, list(map(tuple, records)), keys, user, keep)
+
+
+def _receive(rows: Iterable[tuple[Any, ...]], keys: list[Key], user: str, keep: bool) -> Any:
+    return next(iter(copies.receive(map(Record._make, rows), keys, user, keep)), None)
+
+
+def _fill_function(function: FunctionType, state: tuple[None, Any, Any]) -> None:
+    _, fill, rest = state
+    fill(function, rest)
+    copies.watch(function)
+
+
+def _fill_class(cls: type, state: tuple[Any, Any, bool]) -> None:
+    """A worker's copy of a class never replaces the attributes of one that the receiver has."""
+    fill, attributes, from_parent = state
+    if from_parent or cls not in _complete:
+        _complete.add(cls)
+        fill(cls, attributes)
+
+
+@functools.lru_cache(maxsize=256)
+def _load_once(definition: bytes) -> Any:
+    return pickle.loads(zlib.decompress(definition))
+
+
+def for_workers(values: list[Any]) -> tuple[object, object]:
+    """What unpickles as `values`, and what to `keep` so that later globals share their objects."""
+    sender = mirror.Sender()
+    keys: list[Key] = [sender.key_of(values)]
+    records = sender.records(keys, "the service or init")
+    return _receiving(records, keys, "the service or init", keep=True), sender.originals[keys[0]]
+
+
+def keep(pool: object, held: object) -> None:
+    _pools[pool] = held
+
+
+def release(pool: object) -> None:
+    _pools.pop(pool, None)
+    if not _pools:
+        mirror.forget()
+
+
+class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Dumps a value, and then the script's classes that it has met in it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ in MAIN:
+            self.classes.append(value)
+        return super().reducer_override(value)
+
+    def dump(self, value: object) -> None:
+        self.classes: list[type] = []
+        super().dump(value)
+        super().dump(list(self.classes))
+
+
+def send_to_children_by_value() -> None:
+    """In a worker: a child that `multiprocessing` spawns has no script to import either."""
+
+    has_spawned = False  # Until then all its children are forked, and need only names.
+
+    def reduce(_: object, value: Any) -> Any:
+        nonlocal has_spawned
+        has_spawned = has_spawned or get_spawning_popen() is not None
+        if not (
+            has_spawned and isinstance(value, FunctionType | type) and value.__module__ in MAIN
+        ):
+            return NotImplemented
+        name = value.__qualname__ if look_up(value.__qualname__) is value else ""
+        _ChildPickler(file := io.BytesIO()).dump(value)
+        return _define, (name, file.getvalue())
+
+    pickler: Any = ForkingPickler
+    pickler.reducer_override = reduce
+
+
+def _define(name: str, pickled: bytes) -> Any:
+    """A forked child has the script's code already. A spawned one keeps it, as an import would."""
+    if name and (own := look_up(name)) is not None:
+        return own
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    value = unpickler.load()
+    for cls in unpickler.load():  # Instances are sent back by their class's name.
+        namespace().setdefault(cls.__qualname__, cls)
+    if name:
+        namespace().setdefault(name, value)
+    return value

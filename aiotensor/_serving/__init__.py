@@ -1,1 +1,0 @@
-"""Batching, worker pools and metrics."""

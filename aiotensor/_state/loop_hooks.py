@@ -1,0 +1,248 @@
+"""Ties a scheduler into a loop and into the interpreter, and unties it.
+
+Every step of every task goes through `loop.call_soon`, but for an eager task's first. Every task,
+however it was made, is added to asyncio's set of tasks: at once, or after that first step.
+"""
+
+import asyncio
+import gc
+import sys
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextvars import Context, ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+from aiotensor._internals.modes import hide_from_compiler
+from aiotensor._state.runner import Isolated, StateRunner, isolate
+from aiotensor._state.snapshot import State, capture, current, switch
+from aiotensor._state.switcher import StateSwitcher, Task
+
+T = TypeVar("T")
+
+_HAS_EAGER_TASKS = sys.version_info >= (3, 12)
+_all_tasks: Any = getattr(asyncio.tasks, "_scheduled_tasks" if _HAS_EAGER_TASKS else "_all_tasks")
+_eager_creator: ContextVar[State | None] = ContextVar("aiotensor.eager_creator", default=None)
+
+_CALLBACK_POSITIONS = {
+    "call_soon_threadsafe": 0,
+    "call_at": 1,
+    "call_later": 1,
+    "add_reader": 1,
+    "add_writer": 1,
+    "add_signal_handler": 1,
+}
+
+_hooked: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}
+_hooked_lock = threading.Lock()
+
+
+class LoopHooks:
+    """Shadows some methods of one loop for as long as it has users."""
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
+        self.scheduler = StateSwitcher(loop)
+        self.users = 0
+        self._finalize = loop._asyncgen_finalizer_hook
+        hooks = self._hooks()
+        self._shadowed = {name: vars(loop).get(name) for name in hooks}
+        vars(loop).update(hooks)
+        self._replace_finalizer(self._finalize, self._finalize_generator)
+
+    def _hooks(self) -> dict[str, Any]:
+        loop, scheduler, run = self.loop, self.scheduler, self.scheduler.run
+        run_forever, is_running, create_task = loop.run_forever, loop.is_running, loop.create_task
+
+        soon, close_loop = loop.call_soon, loop.close
+
+        def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
+            return soon(run, callback, args, context=context)
+
+        def close() -> None:
+            close_loop()
+            if self.users == 0:
+                self.remove()
+
+        def resume() -> None:
+            if not is_running():
+                scheduler.resume()
+            run_forever()
+
+        def before_eager_step() -> Any:
+            _eager_creator.set(current())  # A task asks this just before it starts eagerly.
+            return is_running()
+
+        def create_maybe_eager_task(coro: Any, **options: Any) -> Any:
+            if loop.get_task_factory() is None:
+                return create_task(coro, **options)
+            return capture().call(create_task, coro, **options)
+
+        hooks: dict[str, Any] = {
+            "call_soon": call_soon,
+            "run_forever": resume,
+            "close": close,
+            "_asyncgen_finalizer_hook": self._finalize_generator,
+        }
+        scheduling = dict(_CALLBACK_POSITIONS)
+        if loop.get_debug():
+            scheduling["call_soon"] = 0
+        for name, position in scheduling.items():
+            hooks[name] = partial(_schedule, getattr(loop, name), position, run)
+        if _HAS_EAGER_TASKS:
+            hooks.update(is_running=before_eager_step, create_task=create_maybe_eager_task)
+        return hooks
+
+    def remove(self) -> None:
+        with _hooked_lock:
+            if _hooked.get(self.loop) is not self:
+                return
+            del _hooked[self.loop]
+            if not _hooked:
+                del _all_tasks.add
+                gc.callbacks.remove(_around_collection)
+                _before_collection.clear()
+        self.scheduler.stop()
+        for name, shadowed in self._shadowed.items():
+            if shadowed is None:
+                vars(self.loop).pop(name, None)
+            else:
+                setattr(self.loop, name, shadowed)
+        self._replace_finalizer(self._finalize_generator, self._finalize)
+
+    @staticmethod
+    def _replace_finalizer(old: Any, new: Any) -> None:
+        if sys.get_asyncgen_hooks().finalizer == old:
+            sys.set_asyncgen_hooks(finalizer=new)
+
+    def _finalize_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        """A generator's open contexts are part of its consumer's state, so they close there."""
+        loop, scheduler = self.loop, self.scheduler
+        in_step = scheduler.on and not _before_collection and asyncio._get_running_loop() is loop
+        consumer = asyncio.current_task() if in_step else None
+        if consumer is None or scheduler.at_home():
+            self._finalize(generator)
+        else:
+            closing = Isolated(generator.aclose(), _SharedRunner(scheduler, consumer))
+            loop.call_soon(loop.create_task, closing)
+
+
+def _schedule(method: Any, position: int, run: Any, /, *args: Any, **options: Any) -> Any:
+    """Call one of the loop's methods, with its callback wrapped."""
+    if "callback" in options:
+        options["callback"] = _Callback(run, options["callback"])
+    elif len(args) > position and type(args[position]) is not _Callback:
+        args = (*args[:position], _Callback(run, args[position]), *args[position + 1 :])
+    return method(*args, **options)
+
+
+class _Callback:
+    """A callback that runs under the scheduler, and that the loop's messages still name."""
+
+    __slots__ = ("__wrapped__", "_run")
+
+    def __init__(self, run: Any, callback: Any) -> None:
+        self._run, self.__wrapped__ = run, callback
+
+    def __call__(self, *args: Any) -> None:
+        self._run(self.__wrapped__, args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+class _SharedRunner(StateRunner):
+    """Steps that continue a task's state, for as long as that task lives."""
+
+    def __init__(self, scheduler: StateSwitcher, task: Task) -> None:
+        super().__init__(current())
+        self._scheduler, self._task = scheduler, task
+
+    def step(self, fn: Callable[..., T], /, *args: Any) -> T:
+        if self._task.done() or not self._scheduler.on:
+            return super().step(fn, *args)
+        self.state = self._scheduler.state_of(self._task)
+        try:
+            return super().step(fn, *args)
+        finally:
+            self._scheduler.assign(self._task, self.state)
+
+
+def _register(task: Task) -> None:
+    type(_all_tasks).add(_all_tasks, task)
+    hooks = _hooked.get(task.get_loop())
+    if hooks is None:
+        return
+    creator = _eager_creator.get()
+    if creator is not None and getattr(task.get_coro(), "cr_suspended", False):
+        _eager_creator.set(None)
+        state = current()
+        switch(state, creator)
+    else:
+        state = capture()
+    hooks.scheduler.assign(task, state)
+
+
+_before_collection: list[State] = []
+
+
+def _around_collection(phase: str, info: object) -> None:
+    """Collecting an abandoned task exits its contexts, in whichever task or thread is running."""
+    if phase == "start":
+        _before_collection[:] = [current()]
+    elif _before_collection:
+        before = _before_collection.pop()
+        if (now := current()) is not before:
+            switch(now, before)
+
+
+hide_from_compiler(_around_collection)
+hide_from_compiler(_register)
+
+
+def turn_on(loop: asyncio.AbstractEventLoop) -> StateSwitcher:
+    """Start a runtime on `loop`, or count one more user of it. Call it on the loop's thread."""
+    hooks = _hooked.get(loop) or LoopHooks(loop)
+    hooks.users += 1
+    hooks.scheduler.when_all_home = None
+    with _hooked_lock:
+        if not _hooked:
+            _all_tasks.add = _register
+            gc.callbacks.append(_around_collection)
+        _hooked[loop] = hooks
+    return hooks.scheduler
+
+
+def turn_off(loop: asyncio.AbstractEventLoop) -> None:
+    """Undo one `turn_on`.
+
+    The hooks outlast their last user while other tasks are inside contexts: those would lose
+    their state, and their exits would corrupt the thread's.
+    """
+    hooks = _hooked[loop]
+    hooks.users -= 1
+    if hooks.users > 0:
+        return
+    if hooks.scheduler.others_away() and not loop.is_closed():
+        hooks.scheduler.when_all_home = hooks.remove
+    else:
+        hooks.remove()
+
+
+def start_task(
+    coro: Coroutine[Any, Any, T],
+    state: State,
+    *,
+    loop: asyncio.AbstractEventLoop,
+    context: Context | None = None,
+) -> "asyncio.Task[T]":
+    """A task that starts from `state` and keeps its own, runtime or not. It is never eager."""
+    hooks = _hooked.get(loop)
+    if hooks is None:
+        return asyncio.Task(isolate(coro, state), loop=loop, context=context)
+    task = asyncio.Task(coro, loop=loop, context=context)
+    hooks.scheduler.assign(task, state)
+    return task

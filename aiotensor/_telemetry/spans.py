@@ -1,0 +1,108 @@
+"""Spans and durations for calls and batches, through OpenTelemetry's API."""
+
+import asyncio
+import contextvars
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.metrics import Histogram
+from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode
+
+from aiotensor._errors import AuthError, DeadlineExceeded
+from aiotensor._telemetry import meters
+
+Carrier = dict[str, str]
+
+_NAME_LENGTH = 100
+_SYSTEM = {"rpc.system.name": "aiotensor"}
+
+
+class Record:
+    """One call, from one end's side."""
+
+    __slots__ = ("_began", "_durations", "_span", "error", "name")
+
+    def __init__(self, name: str, span: Span, durations: Histogram) -> None:
+        self.name = name
+        self.error: BaseException | None = None
+        """The first reason why the call did not succeed."""
+        self._span = span
+        self._durations = durations
+        self._began = perf_counter()
+
+    def end(self, error: BaseException | None = None) -> None:
+        elapsed, span = perf_counter() - self._began, self._span
+        error = error if self.error is None else self.error
+        # Callers choose the names that are refused, and each name would be a time series.
+        method = "_OTHER" if isinstance(error, AuthError) else self.name
+        attributes = {**_SYSTEM, "rpc.method": method, **_outcome(span, error)}
+        span.update_name(self.name)
+        span.set_attributes(attributes)
+        span.end()
+        self._durations.record(elapsed, attributes, trace.set_span_in_context(span))
+
+
+def _outcome(span: Span, error: BaseException | None) -> dict[str, str]:
+    """Put an error on `span`, and give the attributes for it. A cancellation is no error."""
+    if error is None or isinstance(error, asyncio.CancelledError):
+        return {"rpc.response.status_code": "OK" if error is None else "CANCELLED"}
+    span.set_status(StatusCode.ERROR, type(error).__qualname__)
+    if span.is_recording():
+        try:
+            span.record_exception(error)
+        except Exception:  # Its `__str__` is broken, and the call must still settle.
+            span.add_event("exception", {"exception.type": type(error).__qualname__})
+    code = "DEADLINE_EXCEEDED" if isinstance(error, DeadlineExceeded) else "ERROR"
+    return {"rpc.response.status_code": code, "error.type": type(error).__qualname__}
+
+
+class Recorder:
+    """With no tracer provider, its spans record nothing and stand for their parents."""
+
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer("aiotensor")
+
+    def _start(self, name: str, kind: SpanKind, parent: context.Context | None) -> Span:
+        span = self._tracer.start_span(name, parent, kind, {**_SYSTEM, "rpc.method": name})
+        if span.get_span_context().is_valid:
+            return span
+        return trace.NonRecordingSpan(trace.get_current_span(parent).get_span_context())
+
+    def calling(self, name: str) -> tuple[Record, Carrier]:
+        """Begin a call under the current span. The carrier goes with the request."""
+        span, carrier = self._start(name, SpanKind.CLIENT, None), Carrier()
+        propagate.inject(carrier, trace.set_span_in_context(span))
+        return Record(name, span, meters.client_duration), carrier
+
+    def serving(self, name: str, carrier: Carrier | None, variables: contextvars.Context) -> Record:
+        """Begin serving a request. Its span and the caller's baggage are current in `variables`."""
+        name = name[:_NAME_LENGTH]
+        # From an empty context: the span that was current at `serve` is no request's parent.
+        parent = propagate.extract(carrier or {}, context.Context())
+        span = self._start(name, SpanKind.SERVER, parent)
+        variables.run(context.attach, trace.set_span_in_context(span, parent))
+        return Record(name, span, meters.server_duration)
+
+    def current(self) -> SpanContext | None:
+        """The current span, for a later one to link to."""
+        found = trace.get_current_span().get_span_context()
+        return found if found.is_valid else None
+
+    @contextmanager
+    def batch(self, name: str, callers: list[SpanContext | None]) -> Iterator[None]:
+        """A batch belongs to no one caller's trace: it starts its own, with a link to each."""
+        function = {"code.function.name": name}
+        meters.batch_size.record(len(callers), function)
+        span = self._tracer.start_span(
+            f"batch {name}",
+            attributes={**function, "aiotensor.batch.size": len(callers)},
+            links=[Link(caller) for caller in callers if caller is not None],
+        )
+        with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
+            try:
+                yield
+            except BaseException as error:
+                span.set_attributes(_outcome(span, error))
+                raise
