@@ -6,16 +6,39 @@ import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from aiotensor import _device
 from aiotensor._device import Stream
 from aiotensor._internals.storages import prepare_thread_for_graphs
 
+T = TypeVar("T")
+
 at_work: set[int] = set()
 """The threads that are running an offloaded function. Each torch call there drops the GIL, and a
 loop that polls would take it every time, so loops poll gently while this is not empty."""
 os.register_at_fork(after_in_child=at_work.clear)
+
+
+class ThreadPool:
+    """A `ThreadPoolExecutor` that works in a forked child, which has none of its parent's threads.
+
+    Offloaded calls and parallel copies run on these, and the process waits for them at exit. A wait
+    for a collective may never end, so `work` keeps daemon threads for those.
+    """
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._threads, self._name = threads, f"aiotensor-{name}"
+        self._pid = 0
+
+    def is_started(self) -> bool:
+        """Whether it has had a job in this process."""
+        return self._pid == os.getpid()
+
+    def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
+        if self._pid != (pid := os.getpid()):
+            self._executor, self._pid = ThreadPoolExecutor(self._threads, self._name), pid
+        return self._executor.submit(job, *args)
 
 
 class SerialExecutor:
@@ -33,8 +56,7 @@ class SerialExecutor:
         """The last task's results that nobody has asked for, each with a way to back it up."""
         self._task = 0
         self._threads = threads
-        self._name = name
-        self._pid = 0
+        self._pool = ThreadPool(threads, name)
         self._backend = _device.backend
         self._last_job: Future[None] | None = None
         self._last_streams: Collection[Stream] = ()
@@ -42,11 +64,10 @@ class SerialExecutor:
 
     def submit(self, job: Callable[..., None], *args: Any) -> None:
         """Queue `job`, which must not raise. If no thread can start, it is queued all the same."""
-        if self._pid != os.getpid():  # A forked child has none of its parent's threads.
-            self._executor = ThreadPoolExecutor(self._threads, f"aiotensor-{self._name}")
-            self._pid, self._last_job = os.getpid(), None
+        if not self._pool.is_started():
+            self._last_job = None
             self._kept_turns.clear()
-        self._last_job = self._executor.submit(job, *args)
+        self._last_job = self._pool.submit(job, *args)
 
     def called_by(self, task: object) -> None:
         """Before `submit`. A task's own later calls may overwrite its results, but no other's."""
@@ -64,7 +85,7 @@ class SerialExecutor:
 
     def after(self, other: "SerialExecutor") -> None:
         """Hold later jobs until those that `other` has now are over."""
-        if other._last_job is not None and other._pid == os.getpid():
+        if other._last_job is not None and other._pool.is_started():
             self.submit(self._take_over, other, other._last_job)
 
     def _take_over(self, other: "SerialExecutor", last_job: "Future[None]") -> None:
