@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -28,10 +28,8 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.nccl_groups import Owners
 from aiotensor._futures.poller import Poller
+from aiotensor._futures.promise import Promise
 from aiotensor._state import capture
-
-if TYPE_CHECKING:
-    from aiotensor._futures.future import Future
 
 Callback: TypeAlias = Callable[[Callable[[], Any]], object]
 """Is given a function, to be called at once, that returns the result or raises the error."""
@@ -128,7 +126,7 @@ def _end_waits() -> None:
             return
 
 
-def follow_work(work: Any, future: "Future[Any]", callback: Callback) -> None:
+def follow_work(work: Any, future: Promise[Any], callback: Callback) -> None:
     """Settle `future` once the data of any backend's work is there.
 
     For a work that the host drives, that is left to `callback`.
