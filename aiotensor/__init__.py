@@ -31,50 +31,50 @@ if TYPE_CHECKING:
     from aiotensor._pool.handle import Worker as Worker
     from aiotensor._pool.pool import Pool as Pool
     from aiotensor._pool.spawning import spawn as spawn
-    from aiotensor._rpc.blocking import BlockingPeer as BlockingPeer
-    from aiotensor._rpc.blocking import BlockingStream as BlockingStream
-    from aiotensor._rpc.blocking import connect_sync as connect_sync
-    from aiotensor._rpc.calls import rpc_call as rpc_call
-    from aiotensor._rpc.objects import RemoteObject as RemoteObject
-    from aiotensor._rpc.objects import remote as remote
+    from aiotensor._rpc.client import Target as Target
+    from aiotensor._rpc.client import rpc_call as rpc_call
     from aiotensor._rpc.peer import Peer as Peer
     from aiotensor._rpc.peer import connect as connect
+    from aiotensor._rpc.remote import RemoteObject as RemoteObject
+    from aiotensor._rpc.remote import remote as remote
     from aiotensor._rpc.server import Server as Server
     from aiotensor._rpc.server import serve as serve
     from aiotensor._rpc.service import Service as Service
-    from aiotensor._rpc.streams import RemoteStream as RemoteStream
-    from aiotensor._rpc.streams import rpc_stream as rpc_stream
-    from aiotensor._rpc.target import Target as Target
+    from aiotensor._rpc.streaming import RemoteStream as RemoteStream
+    from aiotensor._rpc.streaming import rpc_stream as rpc_stream
+    from aiotensor._rpc.sync import BlockingPeer as BlockingPeer
+    from aiotensor._rpc.sync import BlockingStream as BlockingStream
+    from aiotensor._rpc.sync import connect_sync as connect_sync
     from aiotensor._telemetry.metrics import stats as stats
     from aiotensor._transport.limits import Limits as Limits
     from aiotensor.dist._job import Job as Job
     from aiotensor.dist._job import join as join
 
 _HOMES = {
-    "BlockingPeer": "_rpc.blocking",
-    "BlockingStream": "_rpc.blocking",
+    "BlockingPeer": "_rpc.sync",
+    "BlockingStream": "_rpc.sync",
     "Context": "_futures.streams",
     "Future": "_futures.future",
     "Job": "dist._job",
     "Limits": "_transport.limits",
     "Peer": "_rpc.peer",
     "Pool": "_pool.pool",
-    "RemoteObject": "_rpc.objects",
-    "RemoteStream": "_rpc.streams",
+    "RemoteObject": "_rpc.remote",
+    "RemoteStream": "_rpc.streaming",
     "Server": "_rpc.server",
     "Service": "_rpc.service",
-    "Target": "_rpc.target",
+    "Target": "_rpc.client",
     "Worker": "_pool.handle",
     "connect": "_rpc.peer",
-    "connect_sync": "_rpc.blocking",
+    "connect_sync": "_rpc.sync",
     "batched": "_batching.batched",
     "current_context": "_futures.streams",
     "join": "dist._job",
     "offload": "_futures.threads",
     "ready": "_futures.future",
-    "remote": "_rpc.objects",
-    "rpc_call": "_rpc.calls",
-    "rpc_stream": "_rpc.streams",
+    "remote": "_rpc.remote",
+    "rpc_call": "_rpc.client",
+    "rpc_stream": "_rpc.streaming",
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",

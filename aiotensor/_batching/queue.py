@@ -20,7 +20,7 @@ from aiotensor._errors import Overloaded
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
 from aiotensor._futures.threads import executor_owner, serves_many
-from aiotensor._rpc.scope import current_request
+from aiotensor._rpc.context import current_request
 from aiotensor._state import capture, default_modes, start_task
 from aiotensor._telemetry import metrics
 from aiotensor._telemetry.registry import Registry

@@ -17,7 +17,7 @@ from aiotensor._errors import CodecError
 from aiotensor._pool import script, settings
 from aiotensor._pool.handle import PoolConfig
 from aiotensor._rpc import Service
-from aiotensor._rpc.capture import copy_parts
+from aiotensor._rpc.messages import copy_parts
 from aiotensor._state import default_modes
 
 _LENGTH = struct.Struct("<Q")

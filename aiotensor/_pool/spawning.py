@@ -15,7 +15,7 @@ from aiotensor._pool.pool import Device, Pool
 from aiotensor._pool.process import Environment
 from aiotensor._pool.recipe import WorkerSpec
 from aiotensor._rpc import Opening, Options, Service
-from aiotensor._rpc.target import seconds
+from aiotensor._rpc.client import seconds
 from aiotensor._state import refuse_mode_decorated_async
 from aiotensor._transport import Limits
 

@@ -1,17 +1,17 @@
 """Calls between processes: services, servers, peers, streams and remote objects."""
 
-from aiotensor._rpc.blocking import BlockingPeer, BlockingStream, connect_sync
+from aiotensor import _transport
 from aiotensor._rpc.caller import Caller
-from aiotensor._rpc.calls import rpc_call
-from aiotensor._rpc.metrics import stats
-from aiotensor._rpc.objects import RemoteObject, remote
+from aiotensor._rpc.client import Options, Target, ranks_from, rpc_call
+from aiotensor._rpc.context import current_request
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.peer import Peer, connect
-from aiotensor._rpc.scope import current_request
+from aiotensor._rpc.remote import RemoteObject
 from aiotensor._rpc.server import Server, serve
 from aiotensor._rpc.service import Service
-from aiotensor._rpc.streams import RemoteStream, rpc_stream
-from aiotensor._rpc.target import Options, Target, ranks_from
+from aiotensor._rpc.streaming import RemoteStream, rpc_stream
+from aiotensor._rpc.sync import BlockingPeer, BlockingStream, connect_sync
+from aiotensor._telemetry.metrics import sources, stats
 
 __all__ = [
     "BlockingPeer",
@@ -29,9 +29,10 @@ __all__ = [
     "connect_sync",
     "current_request",
     "ranks_from",
-    "remote",
     "rpc_call",
     "rpc_stream",
     "serve",
     "stats",
 ]
+
+sources.append(_transport.stats)

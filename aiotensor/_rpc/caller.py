@@ -1,27 +1,136 @@
 """The calling end of one connection: its requests in flight, each of which settles once."""
 
 import asyncio
+import inspect
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextlib import suppress
+from contextvars import Context, ContextVar
+from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
+from weakref import WeakSet
 
 from aiotensor._codec import Codec, Part
-from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost
+from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
+from aiotensor._futures.future import Future
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.capture import copy_parts, on_device
+from aiotensor._rpc.context import current_request
 from aiotensor._rpc.deadlines import Deadlines
-from aiotensor._rpc.messages import REPLY, Body, Buffers, encode_request
-from aiotensor._rpc.naming import Names
-from aiotensor._rpc.pending import Call
-from aiotensor._rpc.scope import current_request
+from aiotensor._rpc.messages import REPLY, Body, Buffers, copy_parts, encode_request, on_device
+from aiotensor._rpc.service import Handler, exposed_names
 from aiotensor._state import State, capture, default_modes
+from aiotensor._telemetry import lag, metrics
 from aiotensor._telemetry.registry import Registry
 from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
-    from aiotensor._rpc.target import Target
+    from aiotensor._rpc.client import Target
+    from aiotensor._telemetry.spans import Recorder
+
+
+class Call(Future[Any]):
+    """A request's outcome. Cancelling it cancels the handler, which may already have run."""
+
+    _caller: "Caller | None" = None
+    _channel = 0
+    _name = ""
+    _timeout = inf
+    _trace: dict[str, str] | None = None
+    _producers_references = 1  # Its connection's.
+    deadline = inf
+    stopped = False
+    """It is a stream that its reader has given up."""
+
+    def _record(self, recorder: "Recorder", fn: object) -> None:
+        """Before it is sent: give this request a span, which ends with it."""
+        name = fn if isinstance(fn, str) else getattr(fn, "__name__", "a function")
+        record, self._trace = recorder.calling(name)
+
+        def end(call: Any) -> None:
+            record.name = call._name or name
+            record.end(call._failure())
+
+        # Unlike this class's own method, this makes nobody a consumer of the value.
+        asyncio.Future.add_done_callback(self, end, context=Context())
+
+    def _failure(self) -> BaseException | None:
+        # `exception()` would count as seeing the error, which then would never be logged.
+        return asyncio.CancelledError() if self.cancelled() else self._exception
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._caller is not None:
+            self._caller.abandon(self._channel)
+        return super().cancel(msg)
+
+    def interrupt(self) -> None:
+        """The request on whose behalf this one was made is cancelled."""
+        self.cancel()
+
+    def _expire(self, error: DeadlineExceeded) -> None:
+        assert self._caller is not None
+        self._caller.abandon(self._channel, error)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a call's future has no attribute {name!r}: await it first")
+
+    def _wind_down(self) -> None:
+        """The peer is being closed. A call is waited for."""
+
+    def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
+        raise RemoteError(f"the callee answered {self._name!r} with a message of kind {kind}")
+
+
+class Names:
+    """Also lets a peer's codec build the types in the signatures of the functions that it calls."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self._allowed: WeakSet[Callable[..., Any]] = WeakSet()
+
+    def of(self, fn: object, target: "Target") -> str | None:
+        """The name to send; None if the function itself must travel."""
+        if isinstance(fn, str):
+            return str.__str__(fn)
+        if not callable(fn):
+            if inspect.iscoroutine(fn):
+                fn.close()
+            raise TypeError(
+                f"a call takes a name or a function, not a {type(fn).__name__}: "
+                "write rpc_call(to, fn, x), not rpc_call(to, fn(x))"
+            )
+        name: str | None = getattr(fn, "__name__", None)
+        if not target._object:
+            service = target._service
+            exposed = _exposed_as(fn, name) if service is None else service.name_of(fn)
+            if self.codec.trusted:
+                return exposed
+            name = exposed or name
+        if name is None or name == "<lambda>":
+            raise TypeError(
+                f"{fn!r} has no name, and only a trusted peer takes a function itself: "
+                "expose it, and call it by its name"
+            )
+        self._allow(getattr(fn, "__func__", fn))
+        return name
+
+    def _allow(self, fn: Callable[..., Any]) -> None:
+        if fn not in self._allowed:
+            Handler(fn).allow_in(self.codec)
+            with suppress(TypeError):  # It can't be weakly referenced.
+                self._allowed.add(fn)
+
+
+def _exposed_as(fn: Callable[..., Any], own: str | None) -> str | None:
+    names = exposed_names(fn)
+    if own in names:
+        return own
+    if len(names) > 1:
+        raise TypeError(f"{fn!r} is exposed as each of {sorted(names)}: call it by one of them")
+    return next(iter(names), None)
+
 
 calling_thread: ContextVar[int] = ContextVar("aiotensor.calling_thread", default=0)
 """Set where a task makes one call on behalf of a thread, whose calls keep their order."""
@@ -323,3 +432,11 @@ def foreign_loop(label: str) -> RuntimeError:
         f"the peer for {label} belongs to another event loop, thread or process: "
         "connect again here, or use aiotensor.connect_sync(), which any thread may call"
     )
+
+
+def _metrics() -> dict[str, int]:
+    return {"calls_in_flight": sum(len(caller.pending) for caller in Caller.alive.members())}
+
+
+metrics.sources.append(_metrics)
+lag.loop_sources.append(lambda: [caller.loop for caller in Caller.alive.members()])

@@ -15,11 +15,10 @@ import torch
 
 from aiotensor._codec import Codec
 from aiotensor._errors import AuthError, DeadlineExceeded, Overloaded, PeerLost
-from aiotensor._rpc.caller import Caller, closed_peer, foreign_loop
-from aiotensor._rpc.naming import Names
+from aiotensor._rpc.caller import Caller, Names, closed_peer, foreign_loop
+from aiotensor._rpc.client import Options, Target, seconds
 from aiotensor._rpc.opening import Opening, close_all
 from aiotensor._rpc.service import Service
-from aiotensor._rpc.target import Options, Target, seconds
 from aiotensor._state import capture, start_task
 from aiotensor._transport import Address, Limits, Link, dial
 

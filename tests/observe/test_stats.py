@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._rpc import relay
 from aiotensor._telemetry import lag
 from aiotensor._telemetry.metrics import METRICS
 from tests.rpc.waiting import until
@@ -76,7 +75,7 @@ async def test_a_late_worker_hides_nobody_elses_figures(monkeypatch):
         def __iter__(self):
             return iter([self, late])
 
-    monkeypatch.setattr(relay, "_PATIENCE", 0.3)
+    monkeypatch.setattr("aiotensor._rpc.server._PATIENCE", 0.3)
     async with (
         at.serve(at.Service()) as worker,
         at.Peer(asyncio.Event().wait) as late,

@@ -22,13 +22,12 @@ from aiotensor._futures.snapshots import pinned_bytes
 from aiotensor._futures.waiters import is_private
 from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.capture import capture_value
-from aiotensor._rpc.directory import HandlerTable
-from aiotensor._rpc.scope import RequestContext, current_request
-from aiotensor._rpc.service import Handler
+from aiotensor._rpc.context import RequestContext, current_request
+from aiotensor._rpc.messages import capture_value
+from aiotensor._rpc.service import Handler, HandlerTable
 
 if TYPE_CHECKING:
-    from aiotensor._rpc.callee import Callee
+    from aiotensor._rpc.dispatch import Callee
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -14,11 +14,10 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import uvloop
 
 from aiotensor._rpc.caller import calling_thread, closed_peer
-from aiotensor._rpc.calls import rpc_call
+from aiotensor._rpc.client import Target, View, rpc_call
 from aiotensor._rpc.peer import AddressLike, Device, Peer
 from aiotensor._rpc.server import is_served_by
-from aiotensor._rpc.streams import RemoteStream, rpc_stream
-from aiotensor._rpc.target import Target, View
+from aiotensor._rpc.streaming import RemoteStream, rpc_stream
 from aiotensor._state import capture, isolate
 from aiotensor._transport import Address, Limits
 

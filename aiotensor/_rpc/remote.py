@@ -4,15 +4,14 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, overload
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar, overload
 
 from aiotensor._codec import register
 from aiotensor._errors import CodecError, DeadlineExceeded, Overloaded, PeerLost
-from aiotensor._rpc.caller import Caller
+from aiotensor._rpc.caller import Call, Caller
+from aiotensor._rpc.client import ObjectTarget, Target, request, resolve
 from aiotensor._rpc.messages import CANCEL, CREATE, RELEASE
 from aiotensor._rpc.opening import Opening
-from aiotensor._rpc.pending import Call
-from aiotensor._rpc.target import Target, request, resolve
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,7 +21,7 @@ def _never_sent(_: object) -> NoReturn:
     raise CodecError("a remote object's handle can't be received")
 
 
-class RemoteObject(Target, Generic[T]):
+class RemoteObject(ObjectTarget[T]):
     """An object in another process. Closing or dropping this frees it, as does a disconnect."""
 
     def __init__(self, call: Call, caller: Caller, origin: Target) -> None:

@@ -19,17 +19,26 @@ from aiotensor._errors import (
     Overloaded,
     PeerLost,
 )
-from aiotensor._rpc import builtin, handling
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.capture import Captured, keep_for_current_streams
+from aiotensor._rpc import responder as handling
+from aiotensor._rpc.context import RequestContext, current_request
 from aiotensor._rpc.deadlines import CallerClock, Deadlines
-from aiotensor._rpc.directory import HandlerTable
-from aiotensor._rpc.feed import ServerStream
-from aiotensor._rpc.messages import CALL, DESCRIBE, REPLY, Body, Buffers, decode_request
-from aiotensor._rpc.ordering import LATE, RequestOrder
-from aiotensor._rpc.scope import RequestContext, current_request
-from aiotensor._rpc.service import Handler
+from aiotensor._rpc.messages import (
+    CALL,
+    DESCRIBE,
+    REPLY,
+    Body,
+    Buffers,
+    Captured,
+    decode_request,
+    keep_for_current_streams,
+)
+from aiotensor._rpc.program_order import LATE, RequestOrder
+from aiotensor._rpc.service import Handler, HandlerTable
+from aiotensor._rpc.streaming import ServerStream
 from aiotensor._state import State, default_modes, start_task
+from aiotensor._telemetry import lag as loop_lag
+from aiotensor._telemetry import metrics
 from aiotensor._telemetry.otel import API, modules, recorder
 from aiotensor._telemetry.registry import Registry
 from aiotensor._transport import Limits, Link
@@ -183,12 +192,12 @@ class Callee:
     ) -> tuple[Handler, tuple[Any, ...], dict[str, Any]]:
         """A request's handler and arguments. Nothing is decoded for one that is refused."""
         if kind == m.PING:
-            return builtin.PING, (), {}
+            return _PING, (), {}
         if kind == m.DESCRIBE:
-            return builtin.DESCRIBE, (directory,), {}
+            return _DESCRIBE, (directory,), {}
         if kind == m.RELEASE:
             self.objects.pop(request.object, None)
-            return builtin.RELEASE, (directory,), {}
+            return _RELEASE, (directory,), {}
         if kind == m.STREAM and len(self.feeds) >= self._limits.max_streams:
             raise self._full("open streams", "max_streams")
         if kind == m.CREATE and len(self.objects) >= self._limits.max_objects:
@@ -347,3 +356,37 @@ class Callee:
 def _record_refusal(kind: int, request: m.Request, error: Exception) -> None:
     if kind <= m.CREATE and (recording := recorder()):
         recording.serving(request.name or "a function", request.trace, Context()).end(error)
+
+
+async def _describe(directory: HandlerTable) -> dict[str, Any]:
+    loop_lag.figures()  # The first reading starts the probe, which then has its first turn.
+    await asyncio.sleep(0)
+    stats = metrics.stats()
+    stats["calls_running"] -= 1  # This request is none of the service's work.
+    exposed, workers = await asyncio.gather(directory.exposed(), directory.workers())
+    return {"exposed": exposed, "stats": stats, "workers": workers}
+
+
+async def _release(directory: HandlerTable) -> None:
+    await directory.release()
+
+
+_PING = Handler(lambda: None)
+_DESCRIBE = Handler(_describe)
+_RELEASE = Handler(_release)
+
+
+def _metrics() -> dict[str, int]:
+    """What `stats()` says of served requests. Between readings, they cost one counter."""
+    callees = Callee.alive.members()
+    return {
+        "calls_running": sum(len(callee.running) for callee in callees),
+        "calls_served": Callee.served_by_closed + sum(callee.served for callee in callees),
+        "clients": len(callees),
+        "remote_objects": sum(len(callee.objects) for callee in callees),
+        "streams": sum(len(callee.feeds) for callee in callees),
+    }
+
+
+metrics.sources.append(_metrics)
+loop_lag.loop_sources.append(lambda: [callee.loop for callee in Callee.alive.members()])

@@ -28,8 +28,8 @@ from aiotensor._futures.waiters import (
 from aiotensor._rpc.messages import Request
 
 if TYPE_CHECKING:
-    from aiotensor._rpc.callee import Callee
-    from aiotensor._rpc.pending import Call
+    from aiotensor._rpc.caller import Call
+    from aiotensor._rpc.dispatch import Callee
 
 _Maker: TypeAlias = "asyncio.Task[Any] | Job | None"
 

@@ -1,22 +1,26 @@
 """What a call can be sent to. Peers, remote objects, pools and ranks are all targets."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+import concurrent.futures
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import inf
 from time import monotonic
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from aiotensor._errors import PeerLost
-from aiotensor._rpc.caller import Caller
-from aiotensor._rpc.messages import CREATE, DESCRIBE, PING
+from aiotensor._futures.future import Future
+from aiotensor._rpc.caller import Call, Caller
+from aiotensor._rpc.messages import CALL, CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
-from aiotensor._rpc.pending import Call
 from aiotensor._rpc.service import Service
 from aiotensor._telemetry.otel import API, modules, recorder
 
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
 C = TypeVar("C", bound=Call)
 
 
@@ -91,6 +95,10 @@ class Target:
         return description
 
 
+class ObjectTarget(Target, Generic[T]):
+    """A target that is one instance of `T`, so that a type checker can check calls of methods."""
+
+
 class View(Target):
     """Another target, with other options."""
 
@@ -136,6 +144,46 @@ def resolve(to: object) -> Target:
         f"calls go to a peer, a pool, a remote object or a rank, not to a {type(to).__name__}; "
         "`await aiotensor.connect(address)` gives a peer"
     )
+
+
+@overload
+def rpc_call(
+    to: ObjectTarget[S],
+    fn: Callable[Concatenate[S, P], Awaitable[T]],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> Future[T]: ...
+@overload
+def rpc_call(
+    to: ObjectTarget[S], fn: Callable[Concatenate[S, P], T], /, *args: P.args, **kwargs: P.kwargs
+) -> Future[T]: ...
+@overload
+def rpc_call(
+    to: Target | int,
+    fn: Callable[P, Awaitable[T] | concurrent.futures.Future[T]],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> Future[T]: ...
+@overload
+def rpc_call(
+    to: Target | int, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+) -> Future[T]: ...
+@overload
+def rpc_call(to: Target | int, fn: str, /, *args: Any, **kwargs: Any) -> Future[Any]: ...
+def rpc_call(
+    to: Target | int, fn: str | Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Future[Any]:
+    """Call `fn` in another process. It is sent now; errors come at the await.
+
+    Cancelling the future cancels the handler, which may have run in part or in full.
+
+    Args:
+        to: A peer, a pool, a remote object, or a rank of the current job.
+        fn: An exposed name, or the function itself.
+    """
+    return request(Call, CALL, to, fn, args, kwargs)
 
 
 def request(
