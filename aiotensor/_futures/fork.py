@@ -99,7 +99,7 @@ def _reset_signals() -> None:
 
 
 def _close_descriptors() -> None:
-    for loop in {_forking.loop, *hooks._hooked, *(ref() for ref in _loops.keyrefs())}:
+    for loop in {_forking.loop, *hooks.hooked_loops, *(ref() for ref in _loops.keyrefs())}:
         if loop is not None and loop.is_running():
             _cut_off(loop)
     for inherited in _forking.pollers or ():

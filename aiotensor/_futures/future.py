@@ -19,8 +19,7 @@ from aiotensor._futures.entry import running_loop
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.streams import Context
 from aiotensor._futures.waiters import Unshared, is_shields
-from aiotensor._state import State, capture
-from aiotensor._state.loop_hooks import _hooked
+from aiotensor._state import State, capture, hooked_loops
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -86,7 +85,7 @@ class Future(Promise[T]):
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             backend = _device.backend
-            placement, in_runtime = backend.placement(), self._loop in _hooked
+            placement, in_runtime = backend.placement(), self._loop in hooked_loops
             self._asyncio_future_blocking = self._awaited = self._yielding = True
             try:
                 yield self
@@ -96,7 +95,7 @@ class Future(Promise[T]):
                 backend.place(placement)
                 del self  # See `result`.
                 raise
-            if not (in_runtime and self._loop in _hooked):  # A runtime has done this already.
+            if not (in_runtime and self._loop in hooked_loops):  # A runtime has done this already.
                 backend.place(placement)
         try:
             value: T = _Base.result(self)

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import uvloop
 
 from aiotensor._futures import fork  # noqa: F401  (it registers its hooks)
-from aiotensor._state.loop_hooks import _hooked, turn_off, turn_on
+from aiotensor._state import hooked_loops, turn_off, turn_on
 from aiotensor._state.snapshot import current, switch
 from aiotensor._telemetry import lag, otel
 
 T = TypeVar("T")
 
-lag.loop_sources.append(lambda: list(_hooked))
+lag.loop_sources.append(lambda: list(hooked_loops))
 
 
 def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:

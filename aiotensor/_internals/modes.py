@@ -12,20 +12,12 @@ import torch
 import torch.utils._device
 import torch.utils._python_dispatch
 
-from aiotensor._errors import AiotensorError
+from aiotensor._internals import startup_check
 
 Setter: TypeAlias = Callable[[], object]
 
-
-def unsupported_torch(reason: object) -> AiotensorError:
-    return AiotensorError(
-        f"torch {torch.__version__} has changed the internals that task-local state relies on "
-        f"({reason}). Install torch 2.9 to 2.14, or a newer aiotensor."
-    )
-
-
 _torch: Any = torch
-try:
+with startup_check("torch's modes"):
     _C = _torch._C
     # Takes effect when built; its exit, or its destruction, restores what it found.
     _InferenceGuard = _C._InferenceMode
@@ -53,8 +45,6 @@ try:
     _dispatch = _torch.utils._python_dispatch
     # torch 2.9 keeps this flag in Python alone.
     _set_flag_in_cpp = getattr(_dispatch, "set_is_in_mode_without_ignore_compile_internals", None)
-except AttributeError as error:
-    raise unsupported_torch(error) from error
 
 
 class Values(NamedTuple):

@@ -1,7 +1,7 @@
 """Task-local torch and CuPy state: modes, current device and current streams."""
 
 from aiotensor._state.check import check_torch
-from aiotensor._state.loop_hooks import start_task
+from aiotensor._state.loop_hooks import hooked_loops, start_task, turn_off, turn_on
 from aiotensor._state.runner import StateRunner, isolate, refuse_mode_decorated_async
 from aiotensor._state.snapshot import State, capture, default_modes
 
@@ -10,9 +10,12 @@ __all__ = [
     "StateRunner",
     "capture",
     "default_modes",
+    "hooked_loops",
     "isolate",
     "refuse_mode_decorated_async",
     "start_task",
+    "turn_off",
+    "turn_on",
 ]
 
 check_torch()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from aiotensor._internals import fingerprint
-from aiotensor._internals.modes import Values, moves, read_values, unsupported_torch
+from aiotensor._internals import fingerprint, startup_check
+from aiotensor._internals.modes import Values, moves, read_values
 from aiotensor._state.modes import refresh_views
 from aiotensor._state.snapshot import default_modes
 
@@ -24,20 +24,17 @@ _CONTEXTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
 
 def check_torch() -> None:
     """Raise `AiotensorError`, rather than let tasks share state on a torch that has changed."""
-    try:
-        with default_modes():
-            default = read_values()
-            for name, context in _CONTEXTS.items():
-                with context():
-                    inside = read_values()
-                    if inside == default:
-                        raise RuntimeError(f"{name} can't be seen")
-                    with _visiting(inside, default):
-                        pass
-            changes = [partial(_visiting, default, each) for each in default.variations()]
-            fingerprint.calibrate(changes)
-    except Exception as error:
-        raise unsupported_torch(error) from error
+    with startup_check("torch's modes"), default_modes():
+        default = read_values()
+        for name, context in _CONTEXTS.items():
+            with context():
+                inside = read_values()
+                if inside == default:
+                    raise RuntimeError(f"{name} can't be seen")
+                with _visiting(inside, default):
+                    pass
+        changes = [partial(_visiting, default, each) for each in default.variations()]
+        fingerprint.calibrate(changes)
     refresh_views()
 
 

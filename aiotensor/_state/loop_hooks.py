@@ -1,7 +1,6 @@
 """Ties a scheduler into a loop and into the interpreter, and unties it.
 
-Every step of every task goes through `loop.call_soon`, but for an eager task's first. Every task,
-however it was made, is added to asyncio's set of tasks: at once, or after that first step.
+Every step of every task goes through `loop.call_soon`, the first included.
 """
 
 import asyncio
@@ -9,20 +8,27 @@ import gc
 import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextvars import Context, ContextVar
+from contextvars import Context
 from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 from aiotensor._internals.modes import hide_from_compiler
+from aiotensor._internals.task_steps import (
+    C_STEP,
+    FINALIZER_HOOK,
+    HAS_EAGER_TASKS,
+    PYTHON_STEP,
+    RUNNING,
+    call_site,
+    running_task,
+    step_now,
+)
 from aiotensor._state.runner import Isolated, StateRunner, isolate
 from aiotensor._state.snapshot import State, capture, current, switch
 from aiotensor._state.switcher import StateSwitcher, Task
 
 T = TypeVar("T")
-
-_HAS_EAGER_TASKS = sys.version_info >= (3, 12)
-_all_tasks: Any = getattr(asyncio.tasks, "_scheduled_tasks" if _HAS_EAGER_TASKS else "_all_tasks")
-_eager_creator: ContextVar[State | None] = ContextVar("aiotensor.eager_creator", default=None)
 
 _CALLBACK_POSITIONS = {
     "call_soon_threadsafe": 0,
@@ -33,8 +39,8 @@ _CALLBACK_POSITIONS = {
     "add_signal_handler": 1,
 }
 
-_hooked: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}
-_hooked_lock = threading.Lock()
+hooked_loops: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}
+_lock = threading.Lock()
 
 
 class LoopHooks:
@@ -44,7 +50,7 @@ class LoopHooks:
         self.loop = loop
         self.scheduler = StateSwitcher(loop)
         self.users = 0
-        self._finalize = loop._asyncgen_finalizer_hook
+        self._finalize = getattr(loop, FINALIZER_HOOK)
         hooks = self._hooks()
         self._shadowed = {name: vars(loop).get(name) for name in hooks}
         vars(loop).update(hooks)
@@ -52,11 +58,31 @@ class LoopHooks:
 
     def _hooks(self) -> dict[str, Any]:
         loop, scheduler, run = self.loop, self.scheduler, self.scheduler.run
-        run_forever, is_running, create_task = loop.run_forever, loop.is_running, loop.create_task
+        run_forever, is_running, close_loop = loop.run_forever, loop.is_running, loop.close
+        soon, assign = loop.call_soon, scheduler.assign
+        asked_at: object = None
+        """Where `is_running` was last called from: an eager task asks just before `call_soon`."""
 
-        soon, close_loop = loop.call_soon, loop.close
+        if loop.get_debug():
+            # The loop's messages name the callback, and its checks look at it.
+            checked_soon = soon
 
-        def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
+            def soon(run: Any, callback: Any, args: Any, context: Context | None) -> Any:
+                if type(callback) is not _Callback:
+                    callback = _Callback(run, callback)
+                return checked_soon(callback, *args, context=context)
+
+        def call_soon(callback: Any, *args: Any, context: Any = None) -> Any:
+            nonlocal asked_at
+            if (
+                type(callback) is C_STEP
+                or (type(callback) is MethodType and callback.__func__ is PYTHON_STEP)
+            ) and callback.__self__ is not running_task(loop):
+                if asked_at is not None:
+                    eager, asked_at = asked_at == call_site(), None
+                    if eager:
+                        return _start_eagerly(scheduler, callback, context)
+                assign(callback.__self__, capture())
             return soon(run, callback, args, context=context)
 
         def close() -> None:
@@ -69,37 +95,32 @@ class LoopHooks:
                 scheduler.resume()
             run_forever()
 
-        def before_eager_step() -> Any:
-            _eager_creator.set(current())  # A task asks this just before it starts eagerly.
-            return is_running()
+        def is_running_without_eager_start() -> int:
+            nonlocal asked_at
+            if asyncio._get_running_loop() is not loop:
+                return bool(is_running())
+            asked_at = call_site()
+            return RUNNING
 
-        def create_maybe_eager_task(coro: Any, **options: Any) -> Any:
-            if loop.get_task_factory() is None:
-                return create_task(coro, **options)
-            return capture().call(create_task, coro, **options)
-
+        hide_from_compiler(call_soon)
         hooks: dict[str, Any] = {
             "call_soon": call_soon,
             "run_forever": resume,
             "close": close,
-            "_asyncgen_finalizer_hook": self._finalize_generator,
+            FINALIZER_HOOK: self._finalize_generator,
         }
-        scheduling = dict(_CALLBACK_POSITIONS)
-        if loop.get_debug():
-            scheduling["call_soon"] = 0
-        for name, position in scheduling.items():
+        for name, position in _CALLBACK_POSITIONS.items():
             hooks[name] = partial(_schedule, getattr(loop, name), position, run)
-        if _HAS_EAGER_TASKS:
-            hooks.update(is_running=before_eager_step, create_task=create_maybe_eager_task)
+        if HAS_EAGER_TASKS:
+            hooks["is_running"] = is_running_without_eager_start
         return hooks
 
     def remove(self) -> None:
-        with _hooked_lock:
-            if _hooked.get(self.loop) is not self:
+        with _lock:
+            if hooked_loops.get(self.loop) is not self:
                 return
-            del _hooked[self.loop]
-            if not _hooked:
-                del _all_tasks.add
+            del hooked_loops[self.loop]
+            if not hooked_loops:
                 gc.callbacks.remove(_around_collection)
                 _before_collection.clear()
         self.scheduler.stop()
@@ -171,19 +192,12 @@ class _SharedRunner(StateRunner):
             self._scheduler.assign(self._task, self.state)
 
 
-def _register(task: Task) -> None:
-    type(_all_tasks).add(_all_tasks, task)
-    hooks = _hooked.get(task.get_loop())
-    if hooks is None:
-        return
-    creator = _eager_creator.get()
-    if creator is not None and getattr(task.get_coro(), "cr_suspended", False):
-        _eager_creator.set(None)
-        state = current()
-        switch(state, creator)
-    else:
-        state = capture()
-    hooks.scheduler.assign(task, state)
+def _start_eagerly(scheduler: StateSwitcher, step: Any, context: Context) -> None:
+    runner = StateRunner(capture())
+    try:
+        runner.step(step_now, step.__self__, step, context)
+    finally:
+        scheduler.assign(step.__self__, runner.state)
 
 
 _before_collection: list[State] = []
@@ -200,19 +214,17 @@ def _around_collection(phase: str, info: object) -> None:
 
 
 hide_from_compiler(_around_collection)
-hide_from_compiler(_register)
 
 
 def turn_on(loop: asyncio.AbstractEventLoop) -> StateSwitcher:
     """Start a runtime on `loop`, or count one more user of it. Call it on the loop's thread."""
-    hooks = _hooked.get(loop) or LoopHooks(loop)
+    hooks = hooked_loops.get(loop) or LoopHooks(loop)
     hooks.users += 1
     hooks.scheduler.when_all_home = None
-    with _hooked_lock:
-        if not _hooked:
-            _all_tasks.add = _register
+    with _lock:
+        if not hooked_loops:
             gc.callbacks.append(_around_collection)
-        _hooked[loop] = hooks
+        hooked_loops[loop] = hooks
     return hooks.scheduler
 
 
@@ -222,7 +234,7 @@ def turn_off(loop: asyncio.AbstractEventLoop) -> None:
     The hooks outlast their last user while other tasks are inside contexts: those would lose
     their state, and their exits would corrupt the thread's.
     """
-    hooks = _hooked[loop]
+    hooks = hooked_loops[loop]
     hooks.users -= 1
     if hooks.users > 0:
         return
@@ -240,7 +252,7 @@ def start_task(
     context: Context | None = None,
 ) -> "asyncio.Task[T]":
     """A task that starts from `state` and keeps its own, runtime or not. It is never eager."""
-    hooks = _hooked.get(loop)
+    hooks = hooked_loops.get(loop)
     if hooks is None:
         return asyncio.Task(isolate(coro, state), loop=loop, context=context)
     task = asyncio.Task(coro, loop=loop, context=context)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import signal
 import socket
+import sys
 import threading
 import weakref
 
@@ -132,6 +134,58 @@ def test_eager_tasks(run, direct):
         await task
 
     eager = asyncio.eager_task_factory
+    run(main())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="create_task takes eager_start from 3.14")
+def test_create_task_with_eager_start(run):
+    async def main():
+        with torch.no_grad():
+            mine = observe()
+            assert asyncio.create_task(look(), eager_start=True).result() == mine
+            inside = observe_in(torch.inference_mode)
+            task = asyncio.create_task(hold(torch.inference_mode), eager_start=True)
+            assert observe() == mine
+        assert await task == ([inside] * 3, mine)
+
+    run(main())
+
+
+@needs_eager
+@pytest.mark.parametrize("debug", [False, True])
+def test_an_eager_task_is_a_task_like_any_other(debug):
+    variable = contextvars.ContextVar("variable", default="creator")
+
+    async def child():
+        variable.set("child")
+        assert asyncio.current_task() in asyncio.all_tasks()
+        return asyncio.current_task()
+
+    async def main():
+        loop, me = asyncio.get_running_loop(), asyncio.current_task()
+        task = asyncio.Task(child(), loop=loop, eager_start=True)
+        assert task.result() is task
+        assert (asyncio.current_task(), asyncio.all_tasks()) == (me, {me})
+        assert variable.get() == "creator"
+        assert loop.is_running()
+        lazy = asyncio.Task(child(), loop=loop)
+        assert not lazy.done()
+        await lazy
+
+    at.run(main(), debug=debug)
+
+
+def test_a_task_written_in_python_starts_from_its_creator(run, monkeypatch):
+    monkeypatch.setattr(asyncio, "Task", asyncio.tasks._PyTask)  # As nest_asyncio does.
+
+    async def main():
+        with torch.no_grad():
+            mine, inside = observe(), observe_in(torch.inference_mode)
+            task = asyncio.Task(hold(torch.inference_mode))
+        assert await task == ([inside] * 3, mine)
+
+    if sys.version_info >= (3, 14):
+        pytest.skip("such tasks are not `current_task` from 3.14")
     run(main())
 
 

@@ -156,7 +156,7 @@ def test_a_torch_that_has_changed_is_refused(monkeypatch, private):
     before = capture()
     with before.entered(), monkeypatch.context() as patch:
         patch.setattr(internals, private, lambda *args: None if "ban" in private else False)
-        with pytest.raises(at.AiotensorError, match="has changed the internals"):
+        with pytest.raises(at.AiotensorError, match="the check of torch's modes failed"):
             check.check_torch()
     assert capture().modes is before.modes
 
