@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import aiotensor as at
-from aiotensor._transport import memory
+from aiotensor._buffers import memory
 from aiotensor._transport.heartbeat import heart
 
 service = at.Service()

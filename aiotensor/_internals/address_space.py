@@ -1,12 +1,20 @@
-"""A tensor's memory as bytes, whatever its dtype."""
+"""Memory by its address: a tensor's bytes whatever its dtype, with no copy and no new tensor.
+
+Slicing one view of the whole address space is the cheapest way to a buffer at an address. Such a
+slice keeps nothing alive and checks nothing: its user holds the memory's owner for as long.
+"""
 
 import ctypes
 import sys
+from typing import Any
 
+import numpy as np
 import torch
 
+from aiotensor._internals import startup_check
+
 ADDRESS_SPACE = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
-"""Address n is item n - 1."""
+"""Address n is item n - 1, since a buffer can't start at the null pointer."""
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """By item size. A copy as integers keeps every bit, and exists for every dtype."""
@@ -19,3 +27,26 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     """
     start = tensor.data_ptr() - 1
     return ADDRESS_SPACE[start : start + tensor.nbytes]
+
+
+class _Words:
+    """Describes someone else's memory to NumPy."""
+
+    def __init__(self, address: int, count: int) -> None:
+        self.__array_interface__ = {"data": (address, False), "shape": (count,), "typestr": "u8"}
+
+
+def words_at(address: int, count: int) -> Any:
+    """A writable NumPy array of the 8-byte words at `address`."""
+    return np.asarray(_Words(address, count))
+
+
+def _check() -> None:
+    known = np.arange(8, dtype=np.uint8)
+    at = known.ctypes.data
+    if not ADDRESS_SPACE[at - 1 : at + 7] == words_at(at, 1).tobytes() == known.tobytes():
+        raise ValueError("other bytes were read than were written")
+
+
+with startup_check("reading memory by its address"):
+    _check()

@@ -13,7 +13,8 @@ from aiotensor._pool.process import INDEX_VARIABLE
 from aiotensor._pool.script import Reducer
 from aiotensor._rpc import Caller, Peer, Service
 from aiotensor._rpc.peer import Device
-from aiotensor._transport import Address, Limits, unix
+from aiotensor._transport import Address, Limits
+from aiotensor._transport.address import bind_unix, private_address
 from aiotensor._transport.sockets import track
 
 
@@ -46,9 +47,9 @@ class Gate:
 
     def __init__(self, cleanup: ExitStack) -> None:
         own = cleanup.enter_context(ExitStack())
-        self.address = unix.private_address(own)
+        self.address = private_address(own)
         sock = own.enter_context(track(socket.socket(socket.AF_UNIX)))
-        unix.bind(sock, self.address, own)
+        bind_unix(sock, self.address, own)
         sock.listen(4096)
         self.close = own.close
 

@@ -13,7 +13,7 @@ from aiotensor._pool.handle import Deferred, Gate, Identity, PoolConfig, Worker
 from aiotensor._pool.process import Environment, Process
 from aiotensor._pool.recipe import WorkerSpec, receive, send
 from aiotensor._rpc.peer import Device
-from aiotensor._transport import unix
+from aiotensor._transport.address import private_address
 
 PAUSES = (0.0, 0.25, 0.5, 1.0, 2.0)
 """Before each attempt to start a replacement. If the last one fails too, the place stays empty."""
@@ -30,7 +30,7 @@ class WorkerProcess:
         self, index: int, surroundings: Environment, family: PoolConfig, landing: Device
     ) -> None:
         self.process = process = Process(index, surroundings)
-        address = unix.private_address(process.cleanup)
+        address = private_address(process.cleanup)
         if address.socket_name == address.path:  # A worker that is killed leaves its file.
             process.cleanup.callback(Path(address.path).unlink, missing_ok=True)
         self.address = str(address)

@@ -8,12 +8,10 @@ import msgspec
 import torch
 
 from aiotensor import _device
+from aiotensor._buffers.packing import private_copy
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import AiotensorError, Overloaded
-from aiotensor._internals.address_space import bytes_of
 from aiotensor._state import default_modes
-from aiotensor._transport import memory
-from aiotensor._transport.capture import copy_elements
 
 Body: TypeAlias = bytes | memoryview
 Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
@@ -102,21 +100,7 @@ def capture_value(codec: Codec, value: object, copy: bool) -> Captured:
 
 def copy_parts(parts: Sequence[Part]) -> list[Part]:
     """Private copies, those on a device made on its current stream. Call it in neutral modes."""
-    return [Part(_copy(part), part.nbytes, part.device) for part in parts]
-
-
-def _copy(part: Part) -> torch.Tensor:
-    if part.device is not None:
-        target = _device.backend.empty(part.nbytes, part.device)
-    else:
-        view = memory.cache.take(part.nbytes)
-        target = torch.frombuffer(view, dtype=torch.uint8)
-        if part.tensor.is_contiguous():
-            memory.copy(view, bytes_of(part.tensor))
-            return target
-    if part.nbytes:
-        copy_elements(target, part.tensor)
-    return target
+    return [Part(private_copy(part), part.nbytes, part.device) for part in parts]
 
 
 def keep_for_current_streams(buffers: Sequence[object]) -> None:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from time import clock_gettime_ns, monotonic
 from typing import Protocol
 
-from aiotensor._transport import memory
+from aiotensor._buffers import memory
+from aiotensor._transport.writer import counters
 
 BEATS = 4
 """Beats in one timeout."""
@@ -40,17 +41,21 @@ class Heart:
                 threading.Thread(target=self._run, name="aiotensor-heartbeat", daemon=True).start()
                 self._running = True
             self._links[link] = period = max(timeout / BEATS, _SHORTEST)
-            memory.counters["links"] = len(self._links)
+            self._count_links()
             if period < self._period:
                 self._changed.notify()
 
     def remove(self, link: Beating) -> None:
         with self._changed:
             if self._links.pop(link, None):
-                memory.counters["framed_bytes"] += link.framed
-            memory.counters["links"] = len(self._links)
+                counters["framed_bytes"] += link.framed
+            self._count_links()
             if not self._links:
                 self._changed.notify()
+
+    def _count_links(self) -> None:
+        counters["links"] = len(self._links)
+        memory.cache.enabled = bool(self._links)  # Only this thread trims the cache.
 
     def links(self) -> list[Beating]:
         return list(self._links)
@@ -81,6 +86,7 @@ class Heart:
         # Collecting an inherited link would free device memory that is the parent's.
         _inherited.extend(self._links)
         Heart.__init__(self)
+        self._count_links()
 
 
 _inherited: list[Beating] = []

@@ -9,8 +9,6 @@ A private mapping takes a descriptor to make. So one page of it is made with the
 grown when it is needed.
 """
 
-import _thread
-import ctypes
 import fcntl
 import mmap
 import os
@@ -19,16 +17,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from aiotensor._transport import memory
-from aiotensor._transport.memory import THREADED, Bytes
-
-# Before Python 3.13, each `mmap.mmap` holds a descriptor for as long as it lives.
-_libc = ctypes.CDLL(None, use_errno=True)
-_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
+from aiotensor._buffers import memory
+from aiotensor._buffers.memory import Bytes
+from aiotensor._buffers.packing import THREADED
+from aiotensor._internals import memory_maps
 
 _not_forking = threading.RLock()
 """Held across a fork, so that no other thread maps or leases a segment at that moment."""
@@ -43,18 +38,6 @@ def available() -> bool:
     return hasattr(os, "memfd_create")
 
 
-def _call(function: Any, *args: int) -> int:
-    """One of libc's calls on memory, whose arguments each fit a word."""
-    result: int = function(*map(ctypes.c_size_t, args))
-    if result == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
-if available():
-    _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
-
-
 class _Region:
     """Mapped addresses, which are unmapped with the last reference to this."""
 
@@ -62,25 +45,19 @@ class _Region:
         self.address = address
         self.unmap = weakref.finalize(self, _unmap, address, size, 0 if inherited else os.getpid())
         self.unmap.atexit = False
-        _call(_libc.madvise, address, size, mmap.MADV_DOFORK if inherited else mmap.MADV_DONTFORK)
+        memory_maps.set_inherited(address, size, inherited)
 
 
 def _unmap(address: int, size: int, only_in: int) -> None:
     if only_in and only_in != os.getpid():
         return  # A child never had the region, and may have something else at its address.
-    if size >= THREADED:
-        # This may be the loop's thread, inside the collector, where no lock is safe to take.
-        with suppress(RuntimeError):
-            _thread.start_new_thread(_call, (_libc.munmap, address, size))
-            return
-    _call(_libc.munmap, address, size)
+    # This may be the loop's thread, and unmapping much memory is slow.
+    memory_maps.unmap(address, size, in_background=size >= THREADED)
 
 
 def _map(descriptor: int, size: int, sharing: int) -> _Region:
     with _not_forking:
-        address = _call(
-            _libc.mmap, 0, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0
-        )
+        address = memory_maps.map_file(descriptor, size, sharing)
         return _Region(address, size, inherited=False)
 
 
@@ -100,9 +77,9 @@ class _Mapping:
         """A write by another thread lands before or after the switch, so none is lost."""
         address, size, page = self._region.address, self._size, self._private_page
         # Growing can fail, and would leave a hole if the same call had unmapped the target.
-        grown = _call(_libc.mremap, page.address, mmap.PAGESIZE, size, _MREMAP_MAYMOVE)
+        grown = memory_maps.grow(page.address, mmap.PAGESIZE, size)
         page.unmap.detach()
-        _call(_libc.mremap, grown, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, address)
+        memory_maps.move_over(grown, size, address)
         self._region.unmap.detach()
         self._region = _Region(address, size, inherited=True)
 

@@ -20,8 +20,8 @@ from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
 from aiotensor._internals.address_space import bytes_of
 from aiotensor._state import State, capture, default_modes
+from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.handshake import VERSION
-from aiotensor._transport.landing import ReceiveDevice
 from aiotensor.dist._parcel import Delivery, Parcel
 from aiotensor.dist._queue import device_for, queue_of
 from aiotensor.dist._steps import Worker, back_on

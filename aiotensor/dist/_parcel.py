@@ -1,6 +1,5 @@
 """A value as two runs of bytes, one in host memory and one on a device."""
 
-import ctypes
 import mmap
 import struct
 from collections.abc import Iterable, Sequence
@@ -13,18 +12,17 @@ import numpy as np
 import torch
 
 from aiotensor import _device
+from aiotensor._buffers import memory, packing
 from aiotensor._codec import Codec, Part
 from aiotensor._device import Event
 from aiotensor._errors import CodecError
 from aiotensor._internals.address_space import bytes_of
-from aiotensor._transport import memory
-from aiotensor._transport.capture import copy_elements
+from aiotensor._internals.memory_maps import discard_pages
 from aiotensor._tree import Tree
 
 _ALIGN = 16
 _MAPPED = 32 << 20
 _LENT = 256 << 10
-_madvise = ctypes.PyDLL(None).madvise
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[int, bool]], bool]).decode
@@ -82,23 +80,19 @@ class Parcel:
         *starts, end = _starts(at, [part.nbytes for part in parts])
         self.host = host = host_bytes(end)
         host[:at] = head
-        for start, part in zip(starts, parts, strict=True):
-            host[at:start] = bytes(start - at)
-            at = start + part.nbytes
-            if part.tensor.is_contiguous():
-                memory.copy(host[start:at], bytes_of(part.tensor))
-            else:
-                copy_elements(torch.frombuffer(host[start:at], dtype=torch.uint8), part.tensor)
-        host[at:] = bytes(end - at)
+        spans = [(start, start + part.nbytes) for start, part in zip(starts, parts, strict=True)]
+        packing.pack_host(host, parts, spans, at)
+        host[spans[-1][1] :] = bytes(end - spans[-1][1])
 
     def _pack_device(self, parts: Sequence[Part]) -> None:
         backend, device = _device.backend, parts[0].device
         assert device is not None
         *starts, end = _starts(0, [part.nbytes for part in parts])
         self.device = backend.empty(end, device).zero_()
-        for start, part in zip(starts, parts, strict=True):
-            copy_elements(self.device[start : start + part.nbytes], part.tensor)
-        self.packed = backend.record(backend.current_stream(device))
+        spans = [(start, start + part.nbytes) for start, part in zip(starts, parts, strict=True)]
+        stream = backend.current_stream(device)
+        packing.pack_device(self.device, parts, spans, stream)
+        self.packed = backend.record(stream)
 
 
 class Delivery:
@@ -143,23 +137,15 @@ class Delivery:
             elif lend and not on_device and nbytes >= _LENT:
                 edges += base + start, base + start + nbytes
                 rest = self._tensor.numpy()[self._skip + start :]
-                buffers.append(memory.lease(rest, nbytes, partial(_give_back, *edges[-2:])))
+                buffers.append(memory.lease(rest, nbytes, partial(discard_pages, *edges[-2:])))
             else:
                 buffers.append(copy := host_bytes(nbytes))
-                memory.copy(copy, source)
+                packing.copy(copy, source)
         if len(edges) > 1:
             edges.append(base + len(self._host))
             for low, high in zip(edges[::2], edges[1::2], strict=True):
-                _give_back(low, high)
+                discard_pages(low, high)
         return buffers
-
-
-def _give_back(low: int, high: int) -> None:
-    """Free the whole pages between two addresses, whose content nobody will read again."""
-    low += -low % mmap.PAGESIZE
-    high -= high % mmap.PAGESIZE
-    if low < high:
-        _madvise(ctypes.c_void_p(low), ctypes.c_size_t(high - low), mmap.MADV_DONTNEED)
 
 
 def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:

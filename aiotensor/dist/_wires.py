@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aiotensor import _device
+from aiotensor._buffers.memory import size_class
 from aiotensor._futures.work import DeviceWork
 from aiotensor._state import State
-from aiotensor._transport.memory import size_class
 from aiotensor.dist._parcel import host_bytes
 from aiotensor.dist._poll import LARGEST, soon_over
 from aiotensor.dist._queue import queue_of

@@ -7,10 +7,11 @@ import tracemalloc
 import torch
 
 import aiotensor as at
+from aiotensor._buffers.memory import cache
+from aiotensor._buffers.packing import THREADED
 from aiotensor._codec.wire import INLINE_BUDGET
 from aiotensor._transport.frames import CHUNK, INLINE, PACK
-from aiotensor._transport.memory import THREADED, cache
-from aiotensor._transport.slots import DEVICE_SIZES
+from aiotensor._transport.shared_memory import DEVICE_SIZES
 from aiotensor.dist import _exchange, _parcel
 from tests.sweep import served
 from tests.sweep.values import KINDS, STEP, VIEWS, Case, Keeper, KiB, MiB, describe, noise

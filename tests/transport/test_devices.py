@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from aiotensor import DeviceError, Overloaded
+from aiotensor._buffers import memory, packing
 from aiotensor._device.simulated import SimulatedDevices
 from aiotensor._futures import spin
-from aiotensor._transport import capture, landing, memory, slots, stats
+from aiotensor._transport import device_copies, send_blocks, shared_memory, stats
 from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
 
 
 @pytest.fixture
 def sim(monkeypatch):
     sizes = [MiB, 2 * MiB]
-    for module in "slots", "grants", "capture":
+    for module in "shared_memory", "send_blocks":
         monkeypatch.setattr(f"aiotensor._transport.{module}.DEVICE_SIZES", sizes)
     with SimulatedDevices(auto=True) as devices:
         yield devices
@@ -162,7 +163,7 @@ async def test_a_half_captured_messages_slot_waits_for_its_copies(sim, net, monk
         raise torch.OutOfMemoryError("full")
 
     sender, receiver = await pair_with_a_free_slot(sim, net)
-    monkeypatch.setattr(capture, "copy_elements", full)
+    monkeypatch.setattr(packing, "copy_elements", full)
     sim.auto = False
     with sim.use(sim.stream()), pytest.raises(Overloaded):
         sender.send(sim.tensor(noise(100 * KiB)), sim.tensor(noise(KiB))[::2])
@@ -177,9 +178,9 @@ async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, wait
     sender, receiver = await pair_with_a_free_slot(sim, net)
     monkeypatch.setattr(spin.Spinner, "outwait", lambda self, event: wait == "brief")
     if wait == "sender's":
-        monkeypatch.setattr(capture, "fence", no_fence)
+        monkeypatch.setattr(send_blocks, "fence", no_fence)
     elif wait == "receiver's":
-        monkeypatch.setattr(landing, "Watch", no_watch)
+        monkeypatch.setattr(device_copies, "Watch", no_watch)
     sender.send(sim.tensor(noise(2 * MiB)))
     (await receiver.tensors())[0].cpu()
     assert sim.races
@@ -200,7 +201,7 @@ async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net,
         peak = max(peak, stats()["device_ipc_pool_bytes"])
         assert tensor.cpu().min() == tensor.cpu().max() == body[0]
     assert ipc_bytes() - before == 36 * MiB
-    assert 0 < peak <= slots.DEVICE_SLOTS * 2 * MiB
+    assert 0 < peak <= shared_memory.DEVICE_SLOTS * 2 * MiB
     await until(lambda: not stats()["device_ipc_pool_bytes"])
 
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from aiotensor import PeerLost
-from aiotensor._transport import grants, memory, segments, stats
+from aiotensor._buffers import memory, packing
+from aiotensor._transport import segments, shared_memory, stats
 from tests.transport.peers import (
     ECHO_KEPT,
     KEEP,
@@ -86,7 +87,7 @@ def test_a_lease_ends_with_its_last_view_whoever_made_that(view_of):
 
 def few_descriptors_and_a_small_pool():
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-    grants.LINK_SLOTS = 140
+    shared_memory.LINK_SLOTS = 140
 
 
 async def test_a_receiver_that_keeps_everything_wedges_nobody(net):
@@ -179,15 +180,15 @@ async def test_with_no_thread_to_be_had_copies_run_here_and_only_once(net, monke
         raise RuntimeError("can't start new thread")
 
     sender, receiver = await net.pair()
-    monkeypatch.setattr(memory, "_helpers", helpers := ThreadPoolExecutor(4))
-    monkeypatch.setattr(memory, "_THREADS", 4)
+    monkeypatch.setattr(packing, "_helpers", helpers := ThreadPoolExecutor(4))
+    monkeypatch.setattr(packing, "_THREADS", 4)
     tensor, runs = noise(8 * MiB).clone(), []
     with monkeypatch.context() as exhausted:
         exhausted.setattr(threading.Thread, "start", refuse)
         for copy in True, True, False:
             sender.send(tensor, copy=copy)
             assert torch.equal((await receiver.tensors())[0], tensor)
-        await memory.off_loop(runs.append, "once")
+        await packing.off_loop(runs.append, "once")
     helpers.submit(int).result()  # Its thread first takes whatever was left queued.
     assert runs == ["once"]
 

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiotensor import CodecError, Overloaded, PeerLost
-from aiotensor._transport import Limits, memory, stats
+from aiotensor._buffers import memory
+from aiotensor._transport import Limits, stats
 from aiotensor._transport import frames as framing
 from aiotensor._transport.frames import DATA, ON_DEVICE, PIECE, SLOT, begin, frame
 from tests.transport.conftest import Network
@@ -154,7 +155,7 @@ async def test_a_borrowed_tensor_is_free_once_flushed(net, address):
 
 
 async def test_a_lone_message_leaves_inside_send_and_a_burst_shares_writes(net, monkeypatch):
-    monkeypatch.setattr("aiotensor._transport.wire.BURST", 60)
+    monkeypatch.setattr("aiotensor._transport.writer.BURST", 60)
     sender, receiver = await net.pair()
     for channel in range(100_000):
         sender.send(channel=channel)

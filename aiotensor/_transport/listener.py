@@ -18,12 +18,19 @@ from typing import Any, TypeAlias
 import torch
 
 from aiotensor._errors import AiotensorError, AuthError, PeerLost
-from aiotensor._transport import handshake, unix
-from aiotensor._transport.address import Address
+from aiotensor._transport import handshake
+from aiotensor._transport.address import (
+    Address,
+    bind_unix,
+    check_server,
+    credentials,
+    is_same_user,
+    private_address,
+)
+from aiotensor._transport.connection import Link, Receiver
+from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.handshake import Verdict
-from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.link import Link, Receiver
 from aiotensor._transport.sockets import TlsSocket, attempt, shake_hands, track
 
 Accept: TypeAlias = Callable[[Link], Receiver]
@@ -50,7 +57,7 @@ class _End:
         pid = 0
         if self.address.scheme == "unix":
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
-            pid = (unix.credentials(sock) or (0, 0))[0]
+            pid = (credentials(sock) or (0, 0))[0]
         stream = TlsSocket(sock) if isinstance(sock, tls.SSLSocket) else sock
         link = Link(stream, self.address, self.limits, self.landing, pid)
         link.start(self.accept, peer_timeout)
@@ -141,7 +148,7 @@ async def dial(
         try:
             sock = cleanup.enter_context(await _connect(await _resolve(address, ssl)))
             if address.scheme == "unix":
-                unix.check_server(sock, address)
+                check_server(sock, address)
             if context is not None:
                 sock = await _secure(sock, context, cleanup, server_hostname=address.host)
             timeout = await shake_hands(
@@ -190,12 +197,12 @@ async def listen(
     """Call `accept` with each authenticated link. No address means a private Unix socket."""
     landing = ReceiveDevice(device)
     with ExitStack() as cleanup:
-        address = unix.private_address(cleanup) if address is None else Address.parse(address)
+        address = private_address(cleanup) if address is None else Address.parse(address)
         key, context = _secret_for(address, secret), _context_for(address, ssl)
         family, name = (await _resolve(address, ssl))[0]
         sock = cleanup.enter_context(track(socket.socket(family)))
         if address.scheme == "unix":
-            unix.bind(sock, address, cleanup)
+            bind_unix(sock, address, cleanup)
         else:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             _tune(sock, name)
@@ -268,7 +275,7 @@ class Listener:
         end, verdict = self._end, Verdict.WELCOME
         with ExitStack() as cleanup:
             cleanup.enter_context(sock)
-            if not unix.is_same_user(sock):
+            if not is_same_user(sock):
                 verdict = Verdict.OTHER_USER
             elif end.context is not None:
                 if await attempt(sock, lambda: sock.recv(1, socket.MSG_PEEK)) == _TLS_FIRST_BYTE:

@@ -9,11 +9,13 @@ from time import monotonic
 from traceback import clear_frames
 from typing import Any, NoReturn
 
+from aiotensor._buffers import packing
 from aiotensor._codec import Part
 from aiotensor._errors import CodecError, DeviceError, Overloaded
-from aiotensor._transport import frames, memory
-from aiotensor._transport.capture import DeviceOutbound, HostOutbound, Outbound, Steps, Ways
+from aiotensor._transport import frames
+from aiotensor._transport.device_copies import explain
 from aiotensor._transport.limits import Limits
+from aiotensor._transport.send_blocks import DeviceOutbound, HostOutbound, Outbound, Steps, Ways
 
 SLICE = 500e-6
 """Seconds of sending or receiving after which the loop gets a turn."""
@@ -77,7 +79,7 @@ class Outbox:
             opening = frames.HEADER.pack(length, frames.MESSAGE, kind, len(meta), channel)
             opening += meta + body
         elif nbytes - len(body) <= frames.INLINE and all(map(_is_on_host, parts)):
-            views = [memory.elements_of(part.tensor) for part in parts]
+            views = [packing.elements_of(part.tensor) for part in parts]
             opening = frames.whole(kind, channel, meta, body, views)
         else:
             sizes = [p.nbytes if p.device is None else p.nbytes | frames.ON_DEVICE for p in parts]
@@ -181,7 +183,7 @@ class Outbox:
             except _FAILURES as error:
                 clear_frames(error.__traceback__)  # They hold the parts.
                 self._drop(message)
-                cause = memory.explain(error, "sender")
+                cause = explain(error, "sender")
                 self._loop.call_soon(self._failed, message.kind, message.channel, cause)
             else:
                 if awaited is None:
@@ -235,7 +237,7 @@ class Outbox:
 
 def _raise_explained(error: BaseException) -> NoReturn:
     if isinstance(error, MemoryError | RuntimeError):
-        raise memory.explain(error, "sender") from error
+        raise explain(error, "sender") from error
     raise error
 
 

@@ -5,7 +5,7 @@ import errno
 import os
 import socket
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -16,6 +16,11 @@ from aiotensor._transport.sockets import Socket
 
 BURST = 200e-6
 """Frames that follow a write within this many seconds, with no read between, share the next."""
+
+
+counters: Counter[str] = Counter()
+"""For `stats`, over the whole process: bytes sent by each path, and the shared pools' sizes."""
+os.register_at_fork(after_in_child=counters.clear)
 
 
 class _WithDescriptor(bytes):

@@ -10,23 +10,22 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
+from aiotensor._buffers.memory import Staging
 from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
 from aiotensor._futures.spin import Spinner
 from aiotensor._state import default_modes
 from aiotensor._transport.address import Address
-from aiotensor._transport.capture import Ways
+from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.frames import HEADER, INLINE, MESSAGE, RELEASE, Parser
-from aiotensor._transport.grants import ReceiverBuffers
 from aiotensor._transport.heartbeat import Pulse, heart
-from aiotensor._transport.inbox import Buffer, Inbox
-from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.memory import Staging
-from aiotensor._transport.outbox import SLICE, Outbox, overloaded
-from aiotensor._transport.slots import SenderBuffers
+from aiotensor._transport.receive import Buffer, Inbox
+from aiotensor._transport.send import SLICE, Outbox, overloaded
+from aiotensor._transport.send_blocks import Ways
+from aiotensor._transport.shared_memory import ReceiverBuffers, SenderBuffers
 from aiotensor._transport.sockets import Socket, TlsSocket
-from aiotensor._transport.wire import Wire
+from aiotensor._transport.writer import Wire
 
 READ = INLINE + 4096
 CONGESTED = 8 << 20

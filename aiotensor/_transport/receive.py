@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 import torch
 
+from aiotensor._buffers import memory
 from aiotensor._errors import CodecError, DeviceError, Overloaded
-from aiotensor._transport import frames, memory
+from aiotensor._transport import frames
+from aiotensor._transport.device_copies import ReceiveDevice, explain
 from aiotensor._transport.frames import BEGIN, DENY, DROP, GRANT, RELEASE, RETURN, SLOT, WANT
-from aiotensor._transport.grants import ReceiverBuffers
-from aiotensor._transport.landing import ReceiveDevice
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.slots import SenderBuffers, Slot
+from aiotensor._transport.shared_memory import ReceiverBuffers, SenderBuffers, Slot
 
 Buffer: TypeAlias = memoryview | torch.Tensor
 Arrival: TypeAlias = tuple[int, int, bytes, bytes, Sequence[Buffer] | Exception | bool]
@@ -236,7 +236,7 @@ class Inbox:
             self._arriving_bytes -= message.nbytes
 
     def _refuse(self, message: _Incoming, error: Exception) -> None:
-        message.error = memory.explain(error, "receiver")
+        message.error = explain(error, "receiver")
         self._forget(message.channel)
         self._finish(message)
 

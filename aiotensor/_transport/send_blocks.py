@@ -9,29 +9,23 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from aiotensor import _device
+from aiotensor._buffers import memory, packing
 from aiotensor._buffers.borrowed import Borrowed, borrow
 from aiotensor._codec import Part
 from aiotensor._errors import CodecError
 from aiotensor._futures.spin import Spinner
-from aiotensor._internals.address_space import INTEGERS, bytes_of
+from aiotensor._internals.address_space import bytes_of
 from aiotensor._state import default_modes
-from aiotensor._transport import memory
-from aiotensor._transport.fence import fence
+from aiotensor._transport.device_copies import fence
 from aiotensor._transport.frames import CHUNK, DATA, HEADER, INLINE, PACK, Block
-from aiotensor._transport.slots import DEVICE_SIZES, SenderBuffers, Slot
-from aiotensor._transport.wire import Wire
+from aiotensor._transport.shared_memory import DEVICE_SIZES, SenderBuffers, Slot
+from aiotensor._transport.writer import Wire, counters
 
 Steps: TypeAlias = Generator[asyncio.Future[Any] | None, None, None]
 """Yields a future to wait for, or None to wait for a turn at the socket."""
 
 STAGED_AHEAD = 3
 """Chunks that are copied off the device while the socket takes an earlier one."""
-
-
-def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Put the elements of `source` into the bytes `target`, in row-major order."""
-    dtype = INTEGERS.get(source.element_size(), source.dtype)
-    target.view(dtype).view(source.shape).copy_(source.view(dtype), non_blocking=True)
 
 
 class Ways(NamedTuple):
@@ -121,7 +115,7 @@ class Outbound(ABC):
 
 
 def _data_header(channel: int, nbytes: int) -> bytes:
-    memory.counters["socket_bytes"] += nbytes
+    counters["socket_bytes"] += nbytes
     return HEADER.pack(nbytes, DATA, 0, 0, channel)
 
 
@@ -155,17 +149,7 @@ class HostOutbound(Outbound):
         return self._rest
 
     def _pack(self, target: memoryview) -> None:
-        at = 0
-        for part, (start, end) in zip(self._parts, self._spans, strict=True):
-            if at < start:
-                target[at:start] = bytes(start - at)  # It may hold another peer's data.
-            tensor, at = part.tensor, end
-            if start == end:
-                continue
-            if tensor.is_contiguous():
-                memory.copy(target[start:end], bytes_of(tensor))
-            else:
-                memory.gather(target[start:end], tensor)
+        packing.pack_host(target, self._parts, self._spans)
         self._parts = ()
 
     def stop_borrowing(self, push: Callable[[], None]) -> None:
@@ -180,7 +164,7 @@ class HostOutbound(Outbound):
                 return len(borrowed) - len(self._rest or b"")
 
             private = memory.cache.take(len(borrowed))
-            memory.copy(private, borrowed, sent)
+            packing.copy(private, borrowed, sent)
             if self._rest:
                 self._rest = private[-len(self._rest) :]
             self._owned, self._parts = True, ()
@@ -195,7 +179,7 @@ class HostOutbound(Outbound):
             if self._slot is None and self._is_flat():
                 self._rest = bytes_of(self._parts[0].tensor)
             elif self.lazy and self.size > CHUNK:
-                yield self._watch(memory.off_loop(self._pack, self._target()))
+                yield self._watch(packing.off_loop(self._pack, self._target()))
             else:
                 self._pack(self._target())
             if self._owned:
@@ -259,17 +243,10 @@ class DeviceOutbound(Outbound):
             self._slot = slot
 
     def _pack(self, target: torch.Tensor, stream: _device.Stream, clear: bool) -> None:
-        backend, parts = _device.backend, self._parts
+        parts = self._parts
         if clear and (len(parts) > 1 or not parts[0].nbytes):
             target.zero_()  # The gaps may hold another peer's data.
-        for part, (start, end) in zip(parts, self._spans, strict=True):
-            if start == end:
-                continue
-            if part.tensor.is_contiguous() and part.device == self._index:
-                backend.copy_bytes(target, start, part.tensor, 0, end - start, stream)
-            else:
-                with backend.capture_safe():
-                    copy_elements(target[start:end], part.tensor)
+        packing.pack_device(target, parts, self._spans, stream)
 
     def at_once(self, channel: int) -> bytes | None:
         assert self._captured is not None

@@ -1,0 +1,142 @@
+"""Host memory that is used again: leases, a cache of private buffers, and pinned staging.
+
+Touching fresh memory costs a page fault for each page, which is several times the cost of copying
+into it. So large buffers are pooled. But a received tensor lives in its buffer, and its user may
+make views of it with any library, and keep them for any time.
+
+The invariant: a buffer is handed out as a *lease*, and returns to its pool only when the last
+view of that lease has been collected.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from aiotensor import _device
+from aiotensor._state import default_modes
+
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+Pinned: TypeAlias = tuple[torch.Tensor, memoryview]
+"""A pinned byte tensor, and a view of it that keeps it alive too."""
+
+
+MiB = 1 << 20
+ALIGN = 64
+"""Buffers begin at multiples of this many bytes, as torch's own host tensors do."""
+SMALL = 64 << 10
+"""Up to this size `malloc` reuses memory by itself: glibc maps anew only from 128 KiB up."""
+IDLE = 5.0
+"""Pooled memory is freed between one and two of these periods, in seconds, after its last use.
+A choice: long enough to span the pauses of steady traffic."""
+CACHE_BYTES = 256 * MiB
+"""The most unused memory that `cache` holds. A choice: four buffers of 64 MiB."""
+MAX_KEPT = 32
+"""The manual's promise: a received tensor keeps at most this many times its own size alive."""
+
+
+class Staging:
+    """Pinned memory from torch's allocator. The last small buffer is kept for the next copy."""
+
+    _spare: Pinned | None = None
+
+    def take(self, nbytes: int) -> Pinned:
+        """At least `nbytes`, with unknown content."""
+        spare = self._spare
+        if spare is not None and nbytes <= len(spare[1]):
+            self._spare = None
+            return spare
+        with default_modes(), _device.backend.capture_safe():
+            tensor = _device.backend.pinned(nbytes)
+            return tensor, tensor.numpy().data
+
+    def put(self, pinned: Pinned) -> None:
+        """Give back memory that no copy and no view uses any more."""
+        if len(pinned[1]) <= SMALL:
+            self._spare = pinned
+
+
+def size_class(nbytes: int) -> int:
+    """Round up to a power of two, or above 4 MiB to a quarter step between two.
+
+    Few sizes make reuse likely, and the finer steps waste at most a fifth of a large buffer.
+    """
+    bits = (nbytes - 1).bit_length()
+    step = 1 << (bits if bits <= 22 else bits - 3)
+    return nbytes + -nbytes % step
+
+
+class _Lease:
+    """The owner of leased memory, at the root of every view of it.
+
+    It must not be an array: NumPy gives a view of a view the base of the first, and so skips
+    arrays on the way to the root. Every library stops at an owner that it can't see through.
+    """
+
+    __slots__ = ("__array_struct__", "_end")
+
+    def __init__(self, memory: Bytes, end: Callable[[], None]) -> None:
+        self._end = end
+        self.__array_struct__ = memory.__array_struct__  # This keeps `memory` alive.
+
+    def __del__(self) -> None:
+        self._end()
+
+
+def lease(memory: Bytes, nbytes: int, end: Callable[[], None]) -> memoryview:
+    """The start of `memory`. `end` runs after its last use: on any thread, so it takes no lock."""
+    return np.asarray(_Lease(memory[:nbytes], end)).data
+
+
+def split(block: memoryview, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
+    """The parts of a received block. One that is too small to keep it all alive is copied out."""
+    smallest = size_class(len(block)) / MAX_KEPT
+    return [
+        block[start:end] if end - start >= smallest else memoryview(bytearray(block[start:end]))
+        for start, end in spans
+    ]
+
+
+class _Cache:
+    """Private buffers whose pages are already there: page faults cost more than the copy."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.enabled = False
+        """Whether freed buffers are kept. Whoever sets it must call `trim` now and then."""
+        self._free: dict[int, deque[tuple[float, Bytes]]] = {}
+
+    def take(self, nbytes: int) -> memoryview:
+        """Private, aligned memory with unknown content."""
+        if nbytes <= SMALL:
+            return memoryview(bytearray(nbytes))
+        size = size_class(nbytes)
+        try:
+            _, memory = self._free.setdefault(size, deque()).pop()
+            self.nbytes -= size
+        except IndexError:
+            memory = np.empty(size + ALIGN, np.uint8)
+            memory = memory[-memory.ctypes.data % ALIGN :][:size]
+        return lease(memory, nbytes, partial(self._put, memory))
+
+    def _put(self, memory: Bytes) -> None:
+        if self.nbytes + len(memory) <= CACHE_BYTES and self.enabled:
+            self.nbytes += len(memory)
+            self._free[len(memory)].append((monotonic(), memory))
+
+    def trim(self, idle: float) -> None:
+        """Free the buffers that have been unused for `idle` seconds."""
+        for size, free in list(self._free.items()):
+            try:
+                while monotonic() - free[0][0] >= idle:
+                    free.popleft()
+                    self.nbytes -= size
+            except IndexError:
+                pass
+
+
+cache = _Cache()

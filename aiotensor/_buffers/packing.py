@@ -1,0 +1,235 @@
+"""Copying tensors' elements into flat buffers, on the host or a device.
+
+Messages, calls that wait for a connection, and object collectives all snapshot their tensors this
+way. They choose the buffer and the offsets; the copying is here. The codec copies by itself only
+the few small tensors that it writes into a message's body.
+
+The invariant: each tensor's elements are in row-major order, bit for bit, and the gaps between
+tensors are zeroed in any buffer that may hold another peer's data.
+
+Host copies use NumPy, which releases the GIL, on threads of our own. On a busy host, waiting for
+torch's OpenMP threads would take far longer than the copy.
+"""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from aiotensor import _device
+from aiotensor._buffers.memory import MiB, cache
+from aiotensor._futures.executors import ThreadPool
+from aiotensor._internals.address_space import ADDRESS_SPACE, INTEGERS, bytes_of
+
+T = TypeVar("T")
+Array: TypeAlias = np.ndarray[Any, Any]
+Spans: TypeAlias = Sequence[tuple[int, int]]
+"""Where each part starts and ends in a buffer, in rising order."""
+
+THREADED = 4 * MiB
+"""Copies from this size up use several threads. One takes about half a millisecond, at the
+8 ms that 64 MiB took into warm memory, which is well above the cost of waking a thread."""
+_PIECE = THREADED // 2
+"""What a thread copies between two calls of `use_front`."""
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(_CORES, 4)
+"""Threads for one copy, the caller included. A choice: memory bandwidth soon limits the gain."""
+
+_helpers = ThreadPool(_THREADS + 2, "copy")
+"""It has threads to spare for `off_loop` and `dispose`."""
+
+
+class Packable(Protocol):
+    """The codec's `Part`: a strided tensor, its size, and its device's index or None."""
+
+    @property
+    def tensor(self) -> torch.Tensor: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def device(self) -> int | None: ...
+
+
+# Packing
+
+
+def pack_host(target: memoryview, parts: Sequence[Packable], spans: Spans, at: int = 0) -> None:
+    """Copy host parts to their spans, and zero the gaps from `at` to the end of the last."""
+    for part, (start, end) in zip(parts, spans, strict=True):
+        if at < start:
+            target[at:start] = bytes(start - at)
+        tensor, at = part.tensor, end
+        if start == end:
+            continue
+        if tensor.is_contiguous():
+            copy(target[start:end], bytes_of(tensor))
+        else:
+            _gather(target[start:end], tensor)
+
+
+def pack_device(
+    target: torch.Tensor, parts: Sequence[Packable], spans: Spans, stream: _device.Stream
+) -> None:
+    """Enqueue copies of device parts into the bytes `target`, which are pinned or on a device.
+
+    `stream` is the current stream of the first part's device. The caller zeroes the gaps.
+    """
+    backend, device = _device.backend, parts[0].device
+    for part, (start, end) in zip(parts, spans, strict=True):
+        if start == end:
+            continue
+        if part.tensor.is_contiguous() and part.device == device:
+            backend.copy_bytes(target, start, part.tensor, 0, end - start, stream)
+        else:
+            with backend.capture_safe():
+                copy_elements(target[start:end], part.tensor)
+
+
+def private_copy(part: Packable) -> torch.Tensor:
+    """One part's bytes, in memory of their own. A device's are copied on its current stream."""
+    if part.device is None:
+        view = cache.take(part.nbytes)
+        pack_host(view, [part], [(0, part.nbytes)])
+        return torch.frombuffer(view, dtype=torch.uint8)
+    target = _device.backend.empty(part.nbytes, part.device)
+    if part.nbytes:
+        copy_elements(target, part.tensor)
+    return target
+
+
+def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Put the elements of `source` into the bytes `target`, in row-major order."""
+    dtype = INTEGERS.get(source.element_size(), source.dtype)
+    target.view(dtype).view(source.shape).copy_(source.view(dtype), non_blocking=True)
+
+
+def elements_of(tensor: torch.Tensor) -> memoryview:
+    """A small host tensor's elements in row-major order. The caller keeps the tensor alive."""
+    if tensor.is_contiguous():
+        return bytes_of(tensor)
+    _gather(view := memoryview(bytearray(tensor.nbytes)), tensor)
+    return view
+
+
+# Host copies
+
+
+def copy(
+    target: memoryview, source: memoryview, use_front: Callable[[], int] | None = None
+) -> None:
+    """Copy between buffers of one size, from the back.
+
+    Meanwhile this thread calls `use_front`, which says how many leading bytes need no copy now.
+    So a sender feeds the front to a socket, and copies only what the socket has no room for.
+    """
+    nbytes = len(source)
+    if nbytes < THREADED:
+        target[:] = source
+        return
+    into, elements = np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8)
+    step = _PIECE if use_front else -(-nbytes // _THREADS)
+    _copy_on_threads(into, elements, step, use_front)
+
+
+def _gather(target: memoryview, tensor: torch.Tensor) -> None:
+    """Put a strided host tensor's elements into `target`, in row-major order."""
+    width = tensor.element_size()
+    dtype = "c16" if width == 16 else f"u{width}"
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    shape, strides = zip(*[(n, step * width) for n, step in axes if n > 1], strict=True)
+    into = np.ndarray(shape, dtype, target)
+    elements = np.ndarray(shape, dtype, ADDRESS_SPACE, tensor.data_ptr() - 1, strides)
+    if len(target) < THREADED:
+        np.copyto(into, elements)
+    else:
+        _copy_on_threads(into, elements, -(-len(into) // _THREADS))
+
+
+def _copy_on_threads(
+    into: Array, elements: Array, step: int, use_front: Callable[[], int] | None = None
+) -> None:
+    pieces = deque(
+        (at + step, into[at:][:step], elements[at:][:step]) for at in range(0, len(into), step)
+    )
+    helping = []
+    try:
+        with suppress(RuntimeError):  # If no thread can be started, this one copies it all.
+            for _ in range(_THREADS - 1):
+                helping.append(_submit(_copy_pieces, pieces))
+        _copy_pieces(pieces, use_front)
+    finally:
+        pieces.clear()
+        for helper in helping:
+            if not helper.cancel():
+                helper.result()
+
+
+def _copy_pieces(
+    pieces: deque[tuple[int, Array, Array]], use_front: Callable[[], int] | None = None
+) -> None:
+    """Copy pieces until none is left. The caller works too, so a busy pool delays nothing."""
+    used = 0
+    while pieces:
+        before, used = used, use_front() if use_front else 0
+        with suppress(IndexError):  # Another thread took the last.
+            while pieces[0][0] <= used:
+                pieces.popleft()
+            if used == before:
+                np.copyto(*pieces.pop()[1:])
+
+
+# The copy threads
+
+
+def _submit(fn: Callable[..., T], *args: Any) -> Future[T]:
+    """Run `fn` on a copy thread, or raise `RuntimeError` and never run it.
+
+    An executor that can't start a thread raises, but leaves the job queued for its other threads.
+    """
+    future: Future[T] = Future()
+    job = [partial(fn, *args)]
+    try:
+        _helpers.submit(_run, future, job)
+    except RuntimeError:
+        if future.cancel():
+            job.clear()
+            raise
+    return future
+
+
+def _run(future: Future[T], job: "list[partial[T]]") -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job.pop()())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def off_loop(fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    """Run a call that may block. Unlike a user's work, it is ordered after no stream.
+
+    If no thread can be started, it runs here.
+    """
+    try:
+        future = _submit(fn, *args)
+    except RuntimeError:
+        _run(future := Future(), [partial(fn, *args)])
+    return asyncio.wrap_future(future)
+
+
+def dispose(garbage: list[Any]) -> None:
+    """Empty `garbage` off the loop, since unmapping is slow."""
+    if garbage:
+        try:
+            _submit(garbage.clear)
+        except RuntimeError:
+            garbage.clear()
