@@ -16,14 +16,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from time import monotonic
+from typing import Any
 
 import numpy
 import torch
 
 from aiotensor import _device
 from aiotensor._batching.isolation import Isolation
-from aiotensor._batching.loans import Loans
+from aiotensor._batching.output_guard import OutputGuard
 from aiotensor._batching.rows import Rows, listed, stacked
 from aiotensor._buffers.transfer import move
 from aiotensor._errors import AiotensorError, DeviceError
@@ -40,9 +41,6 @@ from aiotensor._state import State, default_modes
 from aiotensor._telemetry.otel import API, modules, recorder
 from aiotensor._tree import ATOMS
 
-if TYPE_CHECKING:
-    from aiotensor._batching.batched import Batched
-
 _COPY_ON_LOOP = 1 << 20
 """Bytes that are copied in less time than waking a thread takes."""
 
@@ -53,29 +51,59 @@ batch_sizes: Counter[int] = Counter()
 """How many batches of each size this process has run."""
 
 
+_LOWERED_FOR = 10.0
+"""Seconds. Long beside a batch, so that trying the full size again costs next to nothing."""
+
+
+@dataclass
+class Options:
+    """The arguments of `batched`, and what all of the function's batches have learned."""
+
+    name: str
+    max_size: int
+    max_wait: float
+    max_queue: int
+    device: Any
+    warned_of_no_retry: bool = False
+    _lowered: tuple[int, float] = (0, 0.0)
+
+    @property
+    def size(self) -> int:
+        """The most items in a batch that starts now."""
+        size, until = self._lowered
+        return size if size and monotonic() < until else self.max_size
+
+    def lower_size(self, size: int) -> None:
+        """A batch has run out of memory, and one of `size` has not."""
+        if size < self.size:
+            text = "%s ran out of memory: for %g s its batches have at most %d items"
+            logging.getLogger("aiotensor").warning(text, self.name, _LOWERED_FOR, size)
+            self._lowered = size, monotonic() + _LOWERED_FOR
+
+
 class BatchedCall(Future[Any]):
     """One caller's item, and its row."""
 
     _producers_references = 2  # An OrderedDict holds each key twice.
-    item: Snapshot
+    _item: Snapshot
     """As it was at the call. The function sees only copies, until a run that can't be repeated."""
-    flat = False
+    _flat = False
     """The item is in one of its batcher's buffers."""
-    client = 0
+    _client = 0
     """Stands for the connection, or the task, that made the call."""
-    private = False
+    _private = False
     """Nobody else has ever held the item."""
-    borrowed: Borrowed | None = None
-    work: DeviceValue | None = None
+    _borrowed: Borrowed | None = None
+    _work: DeviceValue | None = None
     """The device work behind the arguments."""
-    on_cancel: Callable[[BatchedCall], None] | None = None
-    span: Any = None
+    _on_cancel: Callable[[BatchedCall], None] | None = None
+    _span: Any = None
     """The caller's, if it is traced."""
 
     def cancel(self, msg: Any | None = None) -> bool:
         cancelled = super().cancel(msg)
-        if cancelled and self.on_cancel is not None:
-            self.on_cancel(self)
+        if cancelled and self._on_cancel is not None:
+            self._on_cancel(self)
         return cancelled
 
 
@@ -107,7 +135,7 @@ class _Stale(BaseException):
     """A caller went while the batch waited for its thread. No wrapper takes this for a failure."""
 
 
-class Line:
+class BatchOrder:
     """Keeps one function's batches in order, although one is slow to stage or starts over."""
 
     def __init__(self) -> None:
@@ -137,24 +165,29 @@ class Batch:
     """The runs of some calls that started together."""
 
     def __init__(
-        self, batched: Batched, fn: Callable[..., Any], loans: Loans, line: Line, group: Group
+        self,
+        options: Options,
+        fn: Callable[..., Any],
+        guard: OutputGuard,
+        order: BatchOrder,
+        group: Group,
     ) -> None:
-        self._batched, self._fn, self._loans, self._group = batched, fn, loans, group
-        self._line = line
+        self._options, self._fn, self._guard, self._group = options, fn, guard, group
+        self._order = order
         self._error: Exception | None = None
         """Of the last run."""
         self._digests: dict[object, int | None] = {}
         """Of the objects that the first run shared with each call, and with the whole group."""
 
     async def run(self, calls: list[BatchedCall]) -> None:
-        isolation = Isolation(self._attempt, _fail, attrgetter("client"))
-        self._number = self._line.join()
+        isolation = Isolation(self._attempt, _fail, attrgetter("_client"))
+        self._number = self._order.join()
         try:
             await isolation.run(calls)
         finally:
-            self._line.leave(self._number)
+            self._order.leave(self._number)
         if isolation.ran_out_of_memory and isolation.largest_success:
-            self._batched.lower_size(isolation.largest_success)
+            self._options.lower_size(isolation.largest_success)
 
     async def _attempt(self, calls: Sequence[BatchedCall]) -> Exception | None:
         while calls := self._runnable(calls):
@@ -169,7 +202,7 @@ class Batch:
                     calls[0]._fail(self._error)
                 return self._error
             finally:
-                self._loans.repay()
+                self._guard.release()
             break
         return None
 
@@ -181,38 +214,38 @@ class Batch:
                 if not call.done():
                     if call._before_start is not None:
                         call._before_start(call)
-                    if self._error is None and call.borrowed is not None:
-                        call.borrowed.check(self._batched._name)
+                    if self._error is None and call._borrowed is not None:
+                        call._borrowed.check(self._options.name)
             except AiotensorError as error:
                 call._fail(error)
         if self._error is not None:
             intact = self._is_intact(group, group.borrowed.values)
             _fail(
-                (c for c in calls if not (intact and self._is_intact(c, c.item.shared))),
+                (c for c in calls if not (intact and self._is_intact(c, c._item.shared))),
                 self._error,
             )
         elif group.others.shared:
             try:
-                group.borrowed.check(self._batched._name)
+                group.borrowed.check(self._options.name)
             except AiotensorError as error:
                 _fail(calls, error)
         return [call for call in calls if not call.done()]
 
     def _is_intact(self, owner: object, shared: list[Any]) -> bool:
         then = self._digests.get(owner)
-        if shared and then is None and not self._batched.warned_of_no_retry:
-            self._batched.warned_of_no_retry = True
+        if shared and then is None and not self._options.warned_of_no_retry:
+            self._options.warned_of_no_retry = True
             logging.getLogger("aiotensor").warning(
                 "%s failed, and a call was not tried again: it has a %s that is too large or too "
                 "opaque to tell whether the function changed it",
-                self._batched._name,
+                self._options.name,
                 type(shared[0]).__name__,
             )
         return not shared or (then is not None and then == digest(shared, AT_A_RUN))
 
     def _note_inputs(self, calls: Sequence[BatchedCall]) -> None:
         # Any other object beside the item is common to the calls, as it would be to calls in a row.
-        shared = [(self._group, self._group.borrowed.values), *((c, c.item.shared) for c in calls)]
+        shared = [(self._group, self._group.borrowed.values), *((c, c._item.shared) for c in calls)]
         misses = 0
         for owner, objects in shared:
             if objects and misses < _MOST_MISSES:
@@ -224,7 +257,7 @@ class Batch:
             result = await self._compute(calls)
             rows = await result
         if rows.shares_objects:
-            self._loans.take()
+            self._guard.hold()
         large = rows.pinned_bytes > _COPY_ON_LOOP
         values = await background(rows.finish) if large else rows.finish()
         links = downstream(calls)[1] + 1 if rows.shares_objects else 0
@@ -240,38 +273,38 @@ class Batch:
 
     def _recorded(self, calls: Sequence[BatchedCall]) -> AbstractContextManager[None]:
         if API in modules and (recording := recorder()):
-            return recording.batch(self._batched._name, [call.span for call in calls])
+            return recording.batch(self._options.name, [call._span for call in calls])
         return nullcontext()
 
     async def _compute(self, calls: Sequence[BatchedCall]) -> Future[Rows]:
         """Cut the rows before the function's next run can overwrite an output that it reuses."""
         for call in calls:
-            if call.work is not None:
-                call.work.hand_over(wait=True)
+            if call._work is not None:
+                call._work.hand_over(wait=True)
         batch = await self._stage(calls)
-        direct, line, number = is_offloaded(self._fn), self._line, self._number
-        await line.wait(number)
+        direct, order, number = is_offloaded(self._fn), self._order, self._number
+        await order.wait(number)
         if not direct:
-            await self._loans.repaid()
+            await self._guard.released()
         args, kwargs = copy_others(*self._group.others.value).value
         if len(calls) > 1 and self._error is None:
             self._note_inputs(calls)
-        own = [each for call in calls for each in call.item.shared]
-        staged, first = id(batch), calls[0].item.value
+        own = [each for call in calls for each in call._item.shared]
+        staged, first = id(batch), calls[0]._item.value
 
         def still_wanted(_: object) -> None:
             try:
                 for call in calls:
                     if (before_start := call._before_start) is not None:
                         before_start(call)
-                if line.is_first(number) and not any(map(BatchedCall.done, calls)):
+                if order.is_first(number) and not any(map(BatchedCall.done, calls)):
                     return
             except AiotensorError:
                 pass
-            line.behind.add(number)
+            order.behind.add(number)
             raise _Stale
 
-        def guard(future: object) -> None:
+        def check_before_start(future: object) -> None:
             # A wrapper has run by now. It can run again only on inputs that are all copies.
             copies = len(calls) > 1 or self._group.shape is not None or type(first) in ATOMS
             repeatable = direct or (copies and not (own or self._group.borrowed.values))
@@ -280,7 +313,7 @@ class Batch:
 
         def cut(box: list[Any], fresh: bool) -> Rows:
             with default_modes():
-                return Rows(box.pop(), len(calls), self._batched._name, fresh, own)
+                return Rows(box.pop(), len(calls), self._options.name, fresh, own)
 
         def cut_in_turn(box: list[Any], fresh: bool) -> bool:
             box.append(rows := cut(box, fresh))
@@ -292,28 +325,28 @@ class Batch:
 
         if any(map(BatchedCall.done, calls)):  # It went while the batch was staged.
             raise _Stale
-        line.leave(number)
+        order.leave(number)
         batch_sizes[len(calls)] += 1
         if direct:
             offloaded: Future[Rows] = call_directly(self._fn, (batch, *args), kwargs, cut_in_turn)
-            guard(offloaded)
+            check_before_start(offloaded)
             return offloaded
         box = [self._fn(batch, *args, **kwargs)]
         if inspect.iscoroutine(box[0]):
-            box[0] = await self._loans.stepped(box[0], guard)
+            box[0] = await self._guard.stepped(box[0], check_before_start)
         del batch
         if is_pending(box[0]):
-            guard(source := wrap(box.pop()))
+            check_before_start(source := wrap(box.pop()))
             box.append(await source.ordered())
             rows = cut(box, isinstance(source, JobFuture) and source._fresh)
         else:
             rows = cut(box, is_fresh(box))
         if rows.borrows() or rows.shares_objects:
-            self._loans.take()
+            self._guard.hold()
         return ready(rows)
 
     async def _stage(self, calls: Sequence[BatchedCall]) -> Any:
-        items = [call.item.value for call in calls]
+        items = [call._item.value for call in calls]
         first, shape = items[0], self._group.shape
         merge: Callable[[], Any]
         if shape is not None:
@@ -322,7 +355,9 @@ class Batch:
             merge = partial(stacked, items, shape)
         elif len(calls) > 1 and not ATOMS.issuperset(map(type, items)):
             nbytes = sum(map(_host_bytes, calls))
-            merge = partial(listed, [call.item for call in calls], [call.private for call in calls])
+            merge = partial(
+                listed, [call._item for call in calls], [call._private for call in calls]
+            )
         else:
             nbytes, merge = 0, items.copy
         if nbytes > _COPY_ON_LOOP:
@@ -330,15 +365,15 @@ class Batch:
         else:
             with default_modes():
                 batch = merge()
-        device = self._batched.device
+        device = self._options.device
         if device is None:
             return batch
         return await move(batch, device, private=isinstance(batch, torch.Tensor)).ordered()
 
 
 def _host_bytes(call: BatchedCall) -> int:
-    item = call.item.value
-    return item.nbytes if type(item) is numpy.ndarray else call.item.nbytes
+    item = call._item.value
+    return item.nbytes if type(item) is numpy.ndarray else call._item.nbytes
 
 
 def _fail(calls: Iterable[BatchedCall], error: Exception) -> None:

@@ -1,4 +1,8 @@
-"""Which calls may share a batch."""
+"""Which calls may share a batch.
+
+A batch runs with one caller's other arguments, so equal keys must mean that no function could tell
+the arguments apart. That is stricter than `==`. In doubt keys differ, which only costs batching.
+"""
 
 from collections.abc import Hashable, Iterator
 from typing import Any

@@ -1,19 +1,23 @@
-"""`batched`: merging concurrent calls."""
+"""`batched`: a function of a batch that is called with one item.
+
+A call joins its `Batcher` (`queue`), which groups like calls and starts a `Batch` (`batch`). That
+merges the items and cuts the result (`rows`), and on an error finds who caused it (`isolation`).
+Each caller gets what a call with its item alone would have given.
+"""
 
 from __future__ import annotations
 
 import inspect
-import logging
 import math
 from collections.abc import Awaitable, Callable
-from time import monotonic
+from functools import partial
 from types import MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from aiotensor._batching.batch import BatchedCall
+from aiotensor._batching.batch import BatchedCall, Options
 from aiotensor._batching.isolation import OUT_OF_MEMORY
 from aiotensor._batching.queue import Batcher
 from aiotensor._errors import DeviceError, Overloaded
@@ -27,11 +31,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-_LOWERED_FOR = 10.0
-"""Seconds. Long beside a batch, so that trying the full size again costs next to nothing."""
-
 
 class Batched(Wrapper):
+    """A function whose calls join a queue."""
+
     def __init__(
         self, fn: Callable[..., Any], max_size: int, max_wait: float, max_queue: int, device: Any
     ) -> None:
@@ -42,23 +45,9 @@ class Batched(Wrapper):
             raise TypeError(
                 f"{self._name} is a generator, but batched needs one result for a batch"
             )
-        self.max_size, self.max_wait, self.max_queue, self.device = self._settings
-        self.batchers: dict[tuple[Any, int], Batcher] = {}
-        self._lowered = 0, 0.0
-        self.warned_of_no_retry = False
-
-    @property
-    def size(self) -> int:
-        """The most items in a batch that starts now."""
-        size, until = self._lowered
-        return size if size and monotonic() < until else self.max_size
-
-    def lower_size(self, size: int) -> None:
-        """A batch has run out of memory, and one of `size` has not."""
-        if size < self.size:
-            text = "%s ran out of memory: for %g s its batches have at most %d items"
-            logging.getLogger("aiotensor").warning(text, self._name, _LOWERED_FOR, size)
-            self._lowered = size, monotonic() + _LOWERED_FOR
+        self._options = Options(self._name, max_size, max_wait, max_queue, device)
+        self._batchers: dict[tuple[Any, int], Batcher] = {}
+        """By loop, and by the id of a method's object. Each leaves when it is idle."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         return self._call_directly(args, kwargs, None)
@@ -73,12 +62,13 @@ class Batched(Wrapper):
             if len(args) <= skipped:
                 raise TypeError(f"{self._name} needs an item to batch as its first argument")
         key = (call.get_loop(), id(args[0]) if skipped else 0)
-        batcher = self.batchers.get(key)
+        batcher = self._batchers.get(key)
         if batcher is None:
             fn = MethodType(self._fn, args[0]) if skipped else self._fn
-            batcher = self.batchers[key] = Batcher(self, fn, key)
+            on_idle = partial(self._batchers.pop, key, None)
+            batcher = self._batchers[key] = Batcher(self._options, fn, key[0], on_idle)
         if API in modules and (recording := recorder()):
-            call.span = recording.current()
+            call._span = recording.current()
         if finish is None and (adopt := queued_work.get()):
             adopt(call)
         try:

@@ -1,4 +1,9 @@
-"""The queue behind a batched function: which calls run together, and when."""
+"""The queue behind a batched function: which calls run together, and when.
+
+Calls may share a batch only if it can't change their results: like items, equal other arguments,
+and the same modes and device. Each such `Group` waits its turn, so none starves. An item is copied
+at its call, since the caller may reuse its buffer long before the batch runs.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +13,21 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from aiotensor._batching.batch import Batch, BatchedCall, Group, Line, batch_sizes, copy_others
+from aiotensor._batching.batch import (
+    Batch,
+    BatchedCall,
+    BatchOrder,
+    Group,
+    Options,
+    batch_sizes,
+    copy_others,
+)
 from aiotensor._batching.batch_key import argument_key, item_key
-from aiotensor._batching.loans import Loans
+from aiotensor._batching.output_guard import OutputGuard
 from aiotensor._batching.rows import ItemBuffers
 from aiotensor._errors import Overloaded
 from aiotensor._futures.device_value import record_value
@@ -26,16 +39,13 @@ from aiotensor._telemetry import metrics
 from aiotensor._telemetry.registry import Registry
 from aiotensor._tree import ATOMS
 
-if TYPE_CHECKING:
-    from aiotensor._batching.batched import Batched
-
 _IN_FLIGHT = 3
 """One batch being staged, one whose kernels are being launched, and one running."""
 
 _batchers: Registry[Batcher] = Registry()
 
 
-def _figures() -> dict[str, Any]:
+def _metrics() -> dict[str, Any]:
     sizes = dict(sorted(dict(batch_sizes).items()))
     return {
         "batch_queue": sum(batcher._queued for batcher in _batchers.members()),
@@ -45,23 +55,28 @@ def _figures() -> dict[str, Any]:
     }
 
 
-metrics.sources.append(_figures)
+metrics.sources.append(_metrics)
 
 
 class Batcher:
     """The queue of one function, or of one object's method, on one loop. It ends when idle."""
 
-    def __init__(self, batched: Batched, fn: Callable[..., Any], key: tuple[Any, int]) -> None:
-        self._batched, self._fn, self._key = batched, fn, key
-        self._loop: asyncio.AbstractEventLoop = key[0]
+    def __init__(
+        self,
+        options: Options,
+        fn: Callable[..., Any],
+        loop: asyncio.AbstractEventLoop,
+        on_idle: Callable[[], object],
+    ) -> None:
+        self._options, self._fn, self._loop, self._on_idle = options, fn, loop, on_idle
         self._groups: dict[Hashable, Group] = {}
         self._due: OrderedDict[Group, None] = OrderedDict()
         """The groups that may have a batch to give, in the order of their turns."""
         self._queued = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._dispatching = False
-        self._loans = Loans()
-        self._line = Line()
+        self._guard = OutputGuard()
+        self._order = BatchOrder()
         self._buffers = ItemBuffers()
         _batchers.add(self)
 
@@ -73,22 +88,22 @@ class Batcher:
         kwargs: dict[str, Any],
         private: bool,
     ) -> None:
-        batched, state = self._batched, capture()
+        options, state = self._options, capture()
         self._dispatch_soon()
-        if self._queued >= batched.max_queue:
-            raise Overloaded(f"{self._queued} calls are waiting for {batched._name}: retry later")
+        if self._queued >= options.max_queue:
+            raise Overloaded(f"{self._queued} calls are waiting for {options.name}: retry later")
         scope = current_request.get()
-        call.client = id(asyncio.current_task() if scope is None else scope.callee)
-        call.private = private
+        call._client = id(asyncio.current_task() if scope is None else scope.callee)
+        call._private = private
         if private or type(item) in ATOMS:
-            call.item = Snapshot(item, [])
+            call._item = Snapshot(item, [])
         else:
             with default_modes():
                 flat = self._buffers.capture(item) if isinstance(item, torch.Tensor) else None
-                call.item = snapshot(item) if flat is None else Snapshot(flat, [])
-                call.flat = flat is not None
-                if call.item.shared:
-                    call.borrowed = Borrowed(call.item.shared)
+                call._item = snapshot(item) if flat is None else Snapshot(flat, [])
+                call._flat = flat is not None
+                if call._item.shared:
+                    call._borrowed = Borrowed(call._item.shared)
         others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
         key = item_key(item), others, state.modes, state.placement and state.placement[0]
         group = self._groups.get(key)
@@ -96,16 +111,16 @@ class Batcher:
             kept = copy_others(args, kwargs)
             shape = item.shape if isinstance(item, torch.Tensor) else None
             group = Group(key, state, executor_owner.get(), shape, kept, Borrowed(kept.shared))
-        item = call.item.value
+        item = call._item.value
         work = record_value((item, args, kwargs) if args or kwargs else item, False, None)
-        call.work = work if work.arrays else None
+        call._work = work if work.arrays else None
         if not group.waiting:
             self._groups[key] = group
-        group.waiting[call] = monotonic() + batched.max_wait
-        call.on_cancel = lambda call: self._withdraw(group, call)
+        group.waiting[call] = monotonic() + options.max_wait
+        call._on_cancel = lambda call: self._withdraw(group, call)
         self._queued += 1
         self._due[group] = None
-        if batched.max_wait and len(group.waiting) == 1:
+        if options.max_wait and len(group.waiting) == 1:
             self._wake_for(group)
 
     def _withdraw(self, group: Group, call: BatchedCall) -> None:
@@ -133,7 +148,7 @@ class Batcher:
     def _dispatch(self) -> None:
         """A full batch always goes. A smaller one goes only if its group has none running."""
         self._dispatching = False
-        size = self._batched.size
+        size = self._options.size
         while self._due and len(self._tasks) < _IN_FLIGHT:
             group, _ = self._due.popitem(last=False)
             if len(group.waiting) < size:
@@ -150,14 +165,14 @@ class Batcher:
             self._start(group, list(itertools.islice(group.waiting, size)))
             self._due[group] = None
         if not self._groups:
-            self._batched.batchers.pop(self._key, None)
+            self._on_idle()
 
     def _start(self, group: Group, calls: list[BatchedCall]) -> None:
         # A batch belongs to no one caller: it has neither their variables nor their deadlines.
         variables = contextvars.Context()
         variables.run(executor_owner.set, group.executor_owner)
         variables.run(serves_many.set, True)
-        batch = Batch(self._batched, self._fn, self._loans, self._line, group)
+        batch = Batch(self._options, self._fn, self._guard, self._order, group)
         task = start_task(batch.run(calls), group.state, loop=self._loop, context=variables)
         wanted = len(calls)
 
@@ -168,10 +183,10 @@ class Batcher:
 
         def ended(_: object) -> None:
             for call in calls:
-                if call.flat:
-                    self._buffers.give_back(call.item.value)
-                del call.item
-                call.on_cancel = call.borrowed = call.work = call._before_start = None
+                if call._flat:
+                    self._buffers.give_back(call._item.value)
+                del call._item
+                call._on_cancel = call._borrowed = call._work = call._before_start = None
                 call.cancel()
             self._tasks.remove(task)
             group.running -= 1
@@ -180,7 +195,7 @@ class Batcher:
 
         for call in calls:
             del group.waiting[call]
-            call.on_cancel = one_fewer
+            call._on_cancel = one_fewer
         self._queued -= len(calls)
         group.running += 1
         self._tasks.add(task)

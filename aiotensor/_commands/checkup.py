@@ -16,7 +16,7 @@ from rich.text import Text
 import aiotensor as at
 from aiotensor import _device
 from aiotensor._commands.terminal import show
-from aiotensor._futures import timer
+from aiotensor._internals import timer
 from aiotensor._transport import segments
 
 _PATIENCE = 120.0

@@ -1,4 +1,10 @@
-"""A value together with the device work behind it, and the safe way to hand it to a stream."""
+"""A value together with the device work behind it, and the safe way to hand it to a stream.
+
+`record_value` finds a value's tensors, and records an event behind their kernels. `hand_over` is
+the one place where a consumer's streams are made to wait for those events, and where the allocator
+is told that they use the memory. Without the first a consumer reads too early; without the second
+the memory is reused under it. Recording makes no context on a device that has none.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -75,7 +81,7 @@ class DeviceValue:
         return backend.with_streams(around or origin, device, sides)
 
     def extended(self, streams: Iterable[Stream]) -> "DeviceValue":
-        """This outcome, and what is now enqueued on `streams`."""
+        """This value, and what is now enqueued on `streams`."""
         later = {stream: _device.backend.record(stream) for stream in streams}
         return DeviceValue(self.value, self.placement, self.arrays, self.events | later)
 
@@ -102,7 +108,7 @@ def _by_device(value: object) -> tuple[dict[int, list[Any]], bool]:
 
 
 def finished_value(value: Any) -> DeviceValue:
-    """The outcome for a value whose device work is known to be done."""
+    """The `DeviceValue` for a value whose device work is known to be done."""
     return DeviceValue(value, _device.backend.placement(), _by_device(value)[0], NOTHING)
 
 
@@ -140,7 +146,7 @@ def record_value(value: Any, covers_stream: bool, allowed: Sequence[int] | None)
 
 
 def capture_signal(signal: object) -> DeviceValue:
-    """The outcome that waits for a user's event or stream."""
+    """The `DeviceValue` that waits for a user's event or stream."""
     backend = _device.backend
     device, event = backend.adopt(signal)
     return DeviceValue(None, backend.placement(), NOTHING, {(id(event), device, -1): event})

@@ -1,4 +1,8 @@
-"""The ways into a loop: from other threads, and from callbacks without nesting them."""
+"""The ways into a loop: from other threads, and from callbacks without nesting them.
+
+Futures change state only on their loop's thread. Worker threads and torch's callbacks all get there
+through `on_loop`. One future settling the next could overflow the stack, so chains use `in_turn`.
+"""
 
 import asyncio
 import os

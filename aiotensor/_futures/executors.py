@@ -1,4 +1,9 @@
-"""Worker threads, and the order in which offloaded calls take them."""
+"""Worker threads, and the order in which offloaded calls take them.
+
+Running calls one at a time on the host is not enough: their kernels may be on different streams,
+and overlap on the device. So a call's *turn* begins by making its streams wait for those of the
+call before it, and for those of whoever is still reading that call's result.
+"""
 
 import os
 import threading
@@ -44,7 +49,7 @@ class ThreadPool:
 class SerialExecutor:
     """Runs jobs in arrival order. Its threads start on demand and end with it.
 
-    A lane keeps its threads because cuDNN's plans and cuBLAS's handles are per thread.
+    An executor keeps its threads because cuDNN's plans and cuBLAS's handles are per thread.
     """
 
     def __init__(self, threads: int, name: str, offloads: bool = True) -> None:
@@ -125,12 +130,12 @@ _by_owner: dict[int, SerialExecutor] = {}
 
 
 def executor_of(owner: object) -> SerialExecutor:
-    """The one-at-a-time lane of a service or object."""
-    lane = _by_owner.get(id(owner))
-    if lane is None:
+    """The one-at-a-time executor of a service or object."""
+    executor = _by_owner.get(id(owner))
+    if executor is None:
         try:
             weakref.finalize(owner, _by_owner.pop, id(owner), None)
         except TypeError:  # It has `__slots__`, and no `__weakref__` among them.
             return executor_of(type(owner))
-        lane = _by_owner.setdefault(id(owner), SerialExecutor(1, type(owner).__name__))
-    return lane
+        executor = _by_owner.setdefault(id(owner), SerialExecutor(1, type(owner).__name__))
+    return executor

@@ -14,9 +14,7 @@ and plain signal handlers are left alone. Shared memory is seen to in `_transpor
 """
 
 import asyncio
-import concurrent.futures.thread
 import contextvars
-import gc
 import os
 import select
 import signal
@@ -28,6 +26,7 @@ from contextlib import suppress
 from typing import Any
 
 from aiotensor._futures import poller
+from aiotensor._internals.asyncio_objects import descriptors_of, forget_executor_threads
 from aiotensor._state import loop_hooks as hooks
 
 _sockets: weakref.WeakKeyDictionary[socket.socket, None] = weakref.WeakKeyDictionary()
@@ -85,8 +84,7 @@ def _in_child() -> None:
         _reset_signals()
         _close_descriptors()
         _leave_request()
-        # Otherwise a child of an executor's thread tries to join itself at exit, and fails.
-        concurrent.futures.thread._threads_queues.clear()  # type: ignore[attr-defined]
+        forget_executor_threads()
     finally:
         _after()
 
@@ -115,13 +113,7 @@ def _cut_off(loop: Any) -> None:
     """Replace a loop's epoll set, and all that wakes it."""
     loop.call_soon_threadsafe = lambda *args, context=None: None
     loop.shutdown_default_executor = lambda *_: asyncio.sleep(0)  # It would wait to be woken.
-    held = *gc.get_referents(loop), *vars(loop).values()  # uvloop's are C fields.
-    descriptors = {each.fileno() for each in held if isinstance(each, socket.socket)}
-    with suppress(AttributeError):
-        descriptors.add(loop._get_backend_id())
-    with suppress(AttributeError):
-        descriptors.add(loop._selector.fileno())
-    for descriptor in descriptors:
+    for descriptor in descriptors_of(loop):
         _replace(descriptor)
 
 

@@ -1,24 +1,29 @@
-"""The future that knows about devices."""
+"""The future that knows about devices: the consumer's half.
+
+A tensor is handed over long before its kernels have run. To use it safely on other streams takes
+two things: those streams must wait for the producer's events, and the allocator must be told not to
+reuse the memory while they may still read it. Every way of reading a `Future` (`await`, `result`,
+`ordered`, `then`) sees to both, through `DeviceValue.hand_over`. `promise` has the producer's half.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-import sys
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
 from aiotensor import _device
-from aiotensor._device import Stream
 from aiotensor._errors import DeviceError
-from aiotensor._futures import interop as bridges
+from aiotensor._futures import interop
 from aiotensor._futures.device_value import DeviceValue, record_value
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.streams import Context
-from aiotensor._futures.waiters import Unshared, is_shields
+from aiotensor._futures.waiters import Unshared
+from aiotensor._internals.asyncio_objects import is_shields
 from aiotensor._state import State, capture, hooked_loops
 
 if TYPE_CHECKING:
@@ -44,43 +49,11 @@ class Future(Promise[T]):
     """
 
     _awaited = False
+    """Some task has been suspended at it."""
     _yielding = False
+    """The next `add_done_callback` is the awaiting task's own, which needs no `record_stream`."""
     _step: _Step | None = None
     """For a child of `then`, until its function is called."""
-
-    def _follow(self, source: object, also: Iterable[Stream] = ()) -> None:
-        """Take the result of `source`, flattened to any depth; it may be a plain value.
-
-        The result also waits for what is enqueued on the streams `also`.
-        """
-        if source is self:
-            self._fail(TypeError("a future can't wait for itself"))
-        elif not bridges.is_pending(source):
-            self.set_result(source)  # type: ignore[arg-type]
-        else:
-            try:
-                inner = wrap(source, loop=self._loop)
-            except Exception as error:
-                self._fail(error)
-            else:
-                self._producers_references = 1  # In the listener.
-                self._pass_cancel_to(Unshared(inner, self))
-                inner._when_set(lambda _: self._take(inner, source, also))
-
-    def _take(self, inner: Future[Any], source: object, also: Iterable[Stream]) -> None:
-        if self.done() or self._inherit_failure(inner):
-            return
-        outcome = inner._device_value
-        assert outcome is not None
-        if outcome.value is inner:
-            self._follow(self)
-        elif outcome.value is not source and bridges.is_pending(outcome.value):
-            self._follow(outcome.value, also)
-        else:  # Many clients and pools give themselves back when awaited: flattening ends there.
-            try:
-                self._publish(outcome.extended(also) if also else outcome)
-            except DeviceError as error:
-                self._fail(error)
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
@@ -97,14 +70,16 @@ class Future(Promise[T]):
                 raise
             if not (in_runtime and self._loop in hooked_loops):  # A runtime has done this already.
                 backend.place(placement)
+            if not self.done():
+                raise RuntimeError("await wasn't used with future")
         try:
             value: T = _Base.result(self)
         except BaseException:
             del self
             raise
-        outcome = self._device_value
-        if outcome is not None and outcome.arrays:
-            outcome.hand_over(wait=False)
+        device_value = self._device_value
+        if device_value is not None and device_value.arrays:
+            device_value.hand_over(wait=False)
         return value if self._read is None else self._read(value)
 
     __iter__ = __await__
@@ -134,10 +109,14 @@ class Future(Promise[T]):
             # cycle, and the awaiter's variables would last until the next collection.
             del self
             raise
-        outcome = self._device_value
+        device_value = self._device_value
         # A task that is being woken asks too, from outside its own streams.
-        if outcome is not None and outcome.arrays and (not self._awaited or _in_task(self._loop)):
-            outcome.hand_over(wait=False)
+        if (
+            device_value is not None
+            and device_value.arrays
+            and (not self._awaited or _in_task(self._loop))
+        ):
+            device_value.hand_over(wait=False)
         return value if self._read is None else self._read(value)
 
     async def ordered(self) -> T:
@@ -151,12 +130,12 @@ class Future(Promise[T]):
             self._when_set(lambda _: arrival._set_host_result(None))
             arrival._pass_cancel_to(Unshared(self, arrival))
             await arrival
-        outcome = self._device_value
-        if outcome is None or self.done():
+        device_value = self._device_value
+        if device_value is None or self.done():
             return self.result()
         self._handed_on = True
-        outcome.hand_over(wait=True)
-        value: T = outcome.value
+        device_value.hand_over(wait=True)
+        value: T = device_value.value
         return value
 
     @overload
@@ -200,42 +179,44 @@ class Future(Promise[T]):
         self._step, self._producers_references = None, 0
         if self.done() or self._inherit_failure(parent):
             return
-        outcome = parent._device_value
-        assert outcome is not None
+        device_value = parent._device_value
+        assert device_value is not None
         try:
             placement = (
-                outcome.side_placement(state.placement) if context is None else context._placement
+                device_value.side_placement(state.placement)
+                if context is None
+                else context._placement
             )
-            variables.run(state.placed(placement).call, self._call, fn, outcome)
+            variables.run(state.placed(placement).call, self._call, fn, device_value)
         except BaseException as error:
             self._fail(error)
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
 
-    def _call(self, fn: Callable[[Any], Any], outcome: DeviceValue) -> None:
-        outcome.hand_over(wait=True)
-        result = fn(outcome.value)
-        if not bridges.is_pending(result):
+    def _call(self, fn: Callable[[Any], Any], device_value: DeviceValue) -> None:
+        device_value.hand_over(wait=True)
+        result = fn(device_value.value)
+        if not interop.is_pending(result):
             self._publish(record_value(result, True, None))
             return
         placement = _device.backend.placement()
-        self._follow(result, () if placement is None else (placement[1][placement[0]],))
+        interop.follow(self, result, () if placement is None else (placement[1][placement[0]],))
 
     def to_torch(self) -> torch.futures.Future[T]:
         """A CUDA-aware torch future. Its `wait` blocks, so call that on another thread."""
-        return bridges.to_torch(self)
+        return interop.to_torch(self)
 
     @property
     def context(self) -> Context:
         """The device and streams that were current at *set*."""
-        return Context(self._require_outcome().placement)
+        return Context(self._require_value().placement)
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
         """The devices that hold the value's tensors."""
-        return tuple(map(_device.backend.device, sorted(self._require_outcome().arrays)))
+        return tuple(map(_device.backend.device, sorted(self._require_value().arrays)))
 
-    def _require_outcome(self) -> DeviceValue:
+    def _require_value(self) -> DeviceValue:
         if self._device_value is None:
             raise asyncio.InvalidStateError("the future has no value: await it, or its ordered()")
         return self._device_value
@@ -276,7 +257,5 @@ def wrap(source: object, *, loop: asyncio.AbstractEventLoop | None = None) -> Fu
     if isinstance(source, Future) and source._loop is loop:
         return source
     future: Future[Any] = Future(loop=loop)
-    before = sys.getrefcount(future)
-    bridges.feed(future, source)
-    future._producers_references = sys.getrefcount(future) - before
+    interop.feed(future, source)
     return future

@@ -1,30 +1,35 @@
-"""Between our futures and other people's."""
+"""Taking the result of anything that can be waited for, and giving ours to torch.
+
+torch futures, `dist.Work`, events, `concurrent.futures` and awaitables each tell of their end on a
+thread and streams of their own. `feed` hears each where its kernels are, so that the events that
+our future records really cover them. `follow` repeats that until the result is a plain value.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import inspect
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed
 
 from aiotensor import _device
+from aiotensor._device import Stream
 from aiotensor._errors import DeviceError
 from aiotensor._futures.device_value import DeviceValue, capture_signal
 from aiotensor._futures.entry import on_loop
+from aiotensor._futures.promise import Promise, cancel_message
 from aiotensor._futures.streams import Context
 from aiotensor._futures.waiters import Unshared
 from aiotensor._futures.work import follow_work
 from aiotensor._state import State, capture, start_task
-
-if TYPE_CHECKING:
-    from aiotensor._futures.future import Future
 
 T = TypeVar("T")
 
@@ -45,8 +50,14 @@ def is_pending(value: object) -> bool:
     )
 
 
-def feed(future: Future[Any], source: Any) -> None:
-    """Make `future` take the result of `source`."""
+def feed(future: Promise[Any], source: Any) -> None:
+    """Make a new `future` take the result of `source`."""
+    before = sys.getrefcount(future)
+    _listen(future, source)
+    future._producers_references = sys.getrefcount(future) - before
+
+
+def _listen(future: Promise[Any], source: Any) -> None:
     if not is_pending(source):
         raise TypeError(
             f"can't wait for a {type(source).__name__}: wrap takes a future, an awaitable, a "
@@ -63,7 +74,7 @@ def feed(future: Future[Any], source: Any) -> None:
     elif isinstance(source, _WORK):
         follow_work(source, future, partial(settle, future))
     elif isinstance(source, concurrent.futures.Future):
-        future._pass_cancel_to(source)
+        future._pass_cancel_to(_Cancels(source))
         source.add_done_callback(partial(_copy_result, future, capture()))
     elif asyncio.isfuture(source):
         loop = source.get_loop()
@@ -75,7 +86,59 @@ def feed(future: Future[Any], source: Any) -> None:
         future._pass_cancel_to(task)
 
 
-def settle(future: Future[Any], get: Callable[[], Any]) -> None:
+class _Cancels:
+    """A `concurrent.futures` future is cancelled without a message."""
+
+    def __init__(self, source: concurrent.futures.Future[Any]) -> None:
+        self._source = source
+
+    def cancel(self, msg: object) -> None:
+        self._source.cancel()
+
+
+def follow(future: Promise[Any], source: object, also: Iterable[Stream] = ()) -> None:
+    """Give `future` the result of `source`, flattened to any depth; it may be a plain value.
+
+    The result also waits for what is enqueued on the streams `also`.
+    """
+    if source is future:
+        future._fail(TypeError("a future can't wait for itself"))
+    elif not is_pending(source):
+        future.set_result(source)
+    else:
+        loop = future.get_loop()
+        if isinstance(source, Promise) and source.get_loop() is loop:
+            inner = source
+        else:
+            try:
+                feed(inner := Promise(loop=loop), source)
+            except Exception as error:
+                future._fail(error)
+                return
+        future._producers_references = 1  # In the listener.
+        future._pass_cancel_to(Unshared(inner, future))
+        inner._when_set(lambda _: _take(future, inner, source, also))
+
+
+def _take(
+    future: Promise[Any], inner: Promise[Any], source: object, also: Iterable[Stream]
+) -> None:
+    if future.done() or future._inherit_failure(inner):
+        return
+    device_value = inner._device_value
+    assert device_value is not None
+    if device_value.value is inner:
+        follow(future, future)
+    elif device_value.value is not source and is_pending(device_value.value):
+        follow(future, device_value.value, also)
+    else:  # Many clients and pools give themselves back when awaited: flattening ends there.
+        try:
+            future._publish(device_value.extended(also) if also else device_value)
+        except DeviceError as error:
+            future._fail(error)
+
+
+def settle(future: Promise[Any], get: Callable[[], Any]) -> None:
     """Give `future` what `get` returns or raises, flattened, from any thread."""
     try:
         value = get()
@@ -85,16 +148,16 @@ def settle(future: Future[Any], get: Callable[[], Any]) -> None:
         _resolve(future, value, None)
 
 
-def _resolve(future: Future[Any], value: Any, awaited: object) -> None:
+def _resolve(future: Promise[Any], value: Any, awaited: object) -> None:
     if value is not awaited and is_pending(value):
-        on_loop(future.get_loop(), capture().call, future._follow, value)
+        on_loop(future.get_loop(), capture().call, follow, future, value)
     else:
         future.set_result(value, covers_stream=awaited is not None)
 
 
-def _copy_result(future: Future[Any], state: State, source: Any) -> None:
+def _copy_result(future: Promise[Any], state: State, source: Any) -> None:
     if source.cancelled():
-        on_loop(future.get_loop(), future.cancel)
+        on_loop(future.get_loop(), future.cancel, cancel_message(source))
     elif isinstance(source, concurrent.futures.Future):
         # On the thread that made the value, whose streams hold its kernels.
         settle(future, source.result)
@@ -103,7 +166,7 @@ def _copy_result(future: Future[Any], state: State, source: Any) -> None:
         state.call(settle, future, source.result)
 
 
-async def _await(future: Future[Any], source: Awaitable[Any]) -> None:
+async def _await(future: Promise[Any], source: Awaitable[Any]) -> None:
     try:
         value = await source
     except Exception as error:
@@ -113,9 +176,9 @@ async def _await(future: Future[Any], source: Awaitable[Any]) -> None:
         _resolve(future, value, source)
 
 
-def _abandon(future: Future[Any], source: object, task: asyncio.Task[None]) -> None:
+def _abandon(future: Promise[Any], source: object, task: asyncio.Task[None]) -> None:
     if task.cancelled():
-        future.cancel()
+        future.cancel(cancel_message(task))
         if inspect.iscoroutine(source):
             source.close()  # It may never have started.
     elif (error := task.exception()) is not None:
@@ -125,8 +188,8 @@ def _abandon(future: Future[Any], source: object, task: asyncio.Task[None]) -> N
 class _Box:
     """A finished value, which torch can't look into: it finds a value's tensors by pickling it."""
 
-    def __init__(self, outcome: DeviceValue) -> None:
-        self.outcome = outcome
+    def __init__(self, device_value: DeviceValue) -> None:
+        self.device_value = device_value
 
     def __reduce__(self) -> Any:
         return tuple, ()
@@ -150,18 +213,18 @@ class _TorchFuture(torch.futures.Future[T]):
 
     def _open(self, value: Any) -> T:
         if type(value) is _Box:
-            value.outcome.hand_over(wait=False)
-            value = value.outcome.value
+            value.device_value.hand_over(wait=False)
+            value = value.device_value.value
         return cast(T, value)
 
 
-def to_torch(future: Future[T]) -> torch.futures.Future[T]:
+def to_torch(future: Promise[T]) -> torch.futures.Future[T]:
     """See `Future.to_torch`."""
     backend = _device.backend
     bridged: _TorchFuture[Any] = _TorchFuture()
 
-    def is_covered(outcome: DeviceValue) -> bool:
-        return all(device in bridged.covers for device in outcome.arrays)
+    def is_covered(device_value: DeviceValue) -> bool:
+        return all(device in bridged.covers for device in device_value.arrays)
 
     def when_done(_: object) -> None:
         # torch sets the device that is current now, whenever it runs a callback.
@@ -182,18 +245,18 @@ def to_torch(future: Future[T]) -> torch.futures.Future[T]:
                 bridged.set_result(_Box(future._device_value))
 
     def hand_on(_: object) -> None:
-        outcome = future._device_value
+        device_value = future._device_value
         if future.done():
             when_done(future)
         elif (
-            outcome
-            and type(outcome.value) is torch.Tensor
-            and outcome.arrays
-            and is_covered(outcome)
+            device_value
+            and type(device_value.value) is torch.Tensor
+            and device_value.arrays
+            and is_covered(device_value)
         ):
-            with Context(outcome.side_placement(None)), backend.on_active_device():
-                outcome.hand_over(wait=True)
-                bridged.set_result(outcome.value)
+            with Context(device_value.side_placement(None)), backend.on_active_device():
+                device_value.hand_over(wait=True)
+                bridged.set_result(device_value.value)
         else:
             # torch's future covers only the tensors that it finds by pickling the value.
             future.add_done_callback(when_done)

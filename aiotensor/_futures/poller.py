@@ -1,10 +1,19 @@
-"""One poller for each loop, which tells futures that their events have fired."""
+"""Finding out when device events fire, without holding the loop or burning its core.
+
+A device can't wake an event loop: a CUDA host callback stalls its stream, and a thread that blocks
+on each event costs two wake-ups. So each loop has one `Poller`, which queries events between the
+loop's other work. `PollSchedule` decides, from a stream's recent waits, whether to spin or to nap.
+
+Invariant: a watcher is told exactly once, on the loop, after its event has fired or its device has
+faulted. Until then the poller keeps it, and so its tensors, even if its future was cancelled.
+"""
 
 import asyncio
 import contextvars
 import threading
 from collections import deque
 from contextlib import suppress
+from math import sqrt
 from time import perf_counter, thread_time
 from typing import Protocol
 
@@ -13,8 +22,7 @@ from aiotensor._device import Backend, Event, Stream
 from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.executors import at_work
-from aiotensor._futures.pace import PollSchedule
-from aiotensor._futures.timer import FineTimer
+from aiotensor._internals.timer import FineTimer
 from aiotensor._telemetry import lag, metrics
 from aiotensor._telemetry.registry import Registry
 
@@ -22,7 +30,82 @@ _BUSY = 45e-6
 """A loop that spends this much CPU between two polls is awake anyway, so polling it is cheap."""
 
 _GENTLE = 500e-6
-"""The shortest sleep while an offloaded function needs the GIL."""
+"""The shortest sleep while an offloaded function runs: each look takes the GIL from it."""
+
+SPIN = 25e-6
+"""Waits this short are polled without sleeping: going to sleep and waking costs as much."""
+
+_SHORT = 600e-6
+"""Four naps. A stream whose recent waits were all shorter is polled without sleeping."""
+
+_NAP = 150e-6
+"""From a sleep up to this long a core wakes on time; a longer one costs five times the CPU."""
+
+_FAR = 2.5e-3
+"""Only an end this far off is worth a longer sleep, which also leaves the core's caches cold."""
+
+_TICK = 1.6e-3
+"""Times the square root of a wait's age, the sleep between looks: 50 µs after 1 ms. Lag grows with
+that sleep and CPU use with age / sleep, so the root is where their sum is least."""
+
+_LONG = 0.05
+"""Past this age a sleep is `_LAG_SHARE` of the wait so far, up to `_LONGEST_SLEEP`."""
+_LAG_SHARE, _LONGEST_SLEEP = 0.02, 2e-3
+
+_REMEMBERED = 12
+"""Recent waits: enough to drop one outlier, few enough to follow a change of model quickly."""
+
+_JITTER = 1.5
+"""A wait that runs this many times over a recent one is taken to be of another kind."""
+
+
+class PollSchedule:
+    """When to look at one stream again, from how long its recent waits took.
+
+    Each wait is known only to lie between the last look that found it pending and the look that
+    found it done. So both are kept: the first is a safe guess of how late it may end, and the
+    second of how early.
+    """
+
+    __slots__ = ("_ends", "_late", "_looked", "_waits")
+
+    def __init__(self) -> None:
+        self._waits: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED)
+        self._ends: list[float] | None = []
+        """The ages at which recent waits were found done, sorted. None if out of date."""
+        self._late = self._looked = 0.0
+
+    def observe(self, age: float) -> None:
+        """The head of the stream, still pending at the last look, has fired by `age`."""
+        self._waits.append((self._looked, age))
+        self._ends, self._looked = None, 0.0
+
+    def delay(self, age: float) -> float:
+        """The sleep before the next look at an event that has been the head for `age`; 0 spins."""
+        self._looked = age
+        if age < SPIN:
+            return 0.0
+        if self._ends is None:
+            pending, self._ends = map(sorted, zip(*self._waits, strict=True))
+            self._late = pending[-2 if len(pending) > 8 else -1]  # With enough, drop an outlier.
+        late = self._late
+        # Short waits are spun through, and so is the start of a stream's first.
+        if late < _SHORT and age < max(_JITTER * late + SPIN, 0 if self._ends else _SHORT):
+            return 0.0
+        if age < _LONG:
+            tick = min(_TICK * sqrt(age), _NAP)
+        else:
+            tick = min(age * _LAG_SHARE, _LONGEST_SLEEP)
+        early = next((end for end in self._ends if _JITTER * end > age), 0.0)
+        ahead = min(early, late) - age
+        if ahead > _FAR:
+            # Wake well before the end. At most 3 * age, so an unusually short kernel is seen soon.
+            return min(max(3 * age, _NAP), ahead - _FAR / 4)
+        if ahead > 2 * SPIN:
+            return min(ahead - SPIN, _NAP)
+        if late - early < 2 * tick and age < max(early, late) + SPIN:
+            return 0.0  # Recent waits agree that the end is now.
+        return tick
 
 
 class Watcher(Protocol):
@@ -34,12 +117,12 @@ class Watcher(Protocol):
 class _Queue:
     """A stream's events fire in order, so only the head is queried."""
 
-    __slots__ = ("entries", "head_since", "pace")
+    __slots__ = ("entries", "head_since", "schedule")
 
-    def __init__(self, pace: PollSchedule, now: float) -> None:
+    def __init__(self, schedule: PollSchedule, now: float) -> None:
         self.entries: deque[tuple[Event, Watcher, float]] = deque()
         self.head_since = now
-        self.pace = pace
+        self.schedule = schedule
 
 
 class Poller:
@@ -49,7 +132,7 @@ class Poller:
         self.loop = loop
         self.backend = backend
         self._queues: dict[Stream, _Queue] = {}
-        self._paces: dict[int | Stream, PollSchedule] = {}
+        self._schedules: dict[int | Stream, PollSchedule] = {}
         self._context = contextvars.Context()
         self._timer: FineTimer | None = None
         self._due = self._retired = False
@@ -61,10 +144,10 @@ class Poller:
         now = perf_counter()
         queue = self._queues.get(stream)
         if queue is None:
-            # A user's event has a stream of its own, with a negative type: those share a pace.
+            # A user's event has a stream of its own, with a negative type: those share a schedule.
             key = stream if stream[2] >= 0 else stream[1]
-            pace = self._paces.get(key) or self._paces.setdefault(key, PollSchedule())
-            queue = self._queues[stream] = _Queue(pace, now)
+            schedule = self._schedules.get(key) or self._schedules.setdefault(key, PollSchedule())
+            queue = self._queues[stream] = _Queue(schedule, now)
         if not self._due:
             self._poll_soon()
         queue.entries.append((event, watcher, now))
@@ -106,7 +189,7 @@ class Poller:
                 entries = queue.entries
                 try:
                     if query(entries[0][0]):
-                        queue.pace.observe(now - queue.head_since)
+                        queue.schedule.observe(now - queue.head_since)
                         queue.head_since = now
                         finished.append((entries.popleft()[1], None))
                         while entries and query(entries[0][0]):
@@ -117,7 +200,7 @@ class Poller:
                 if not entries:
                     del self._queues[stream]
                 else:
-                    delay = min(delay, queue.pace.delay(now - queue.head_since))
+                    delay = min(delay, queue.schedule.delay(now - queue.head_since))
         for watcher, error in finished:
             watcher._event_fired(error)
         if not self._queues:
@@ -140,7 +223,7 @@ class Poller:
 _alive: Registry[Poller] = Registry()
 
 
-def _figures() -> dict[str, float]:
+def _metrics() -> dict[str, float]:
     pending = [poller.pending() for poller in _alive.members() if not poller.loop.is_closed()]
     return {
         "pending_events": sum(count for count, _ in pending),
@@ -148,7 +231,7 @@ def _figures() -> dict[str, float]:
     }
 
 
-metrics.sources.append(_figures)
+metrics.sources.append(_metrics)
 lag.loop_sources.append(lambda: [poller.loop for poller in _alive.members()])
 
 

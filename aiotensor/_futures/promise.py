@@ -1,6 +1,15 @@
-"""The producer's half of a future: being set, becoming done, failing and being cancelled."""
+"""The producer's half of a future: being set, becoming done, failing and being cancelled.
+
+    pending --set_result--> set --its events fire--> done
+    pending or set --an error or a cancellation--> done
+
+asyncio knows only *pending* and *done*, and its callbacks run at *done*. What must act at *set*,
+such as `then`, is a *listener*. All state changes happen on the loop's thread, and cancellation
+flows to *dependents*: a future's children, and the source that it follows.
+"""
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
@@ -13,11 +22,20 @@ from aiotensor._futures.device_value import NOTHING, DeviceValue, finished_value
 from aiotensor._futures.entry import in_turn, on_loop, running_loop
 from aiotensor._futures.poller import poller_of
 from aiotensor._futures.tracebacks import drop_frames
+from aiotensor._internals.asyncio_objects import hide_own_frames
 
 T = TypeVar("T")
 
 _Base: Any = asyncio.Future
 _get_running_loop = asyncio._get_running_loop
+
+
+def cancel_message(cancelled: Any) -> Any:
+    """The `msg` with which a future was cancelled."""
+    try:
+        cancelled.result()
+    except BaseException as error:
+        return error.args[0] if error.args else None
 
 
 class Promise(asyncio.Future[T]):
@@ -37,12 +55,19 @@ class Promise(asyncio.Future[T]):
     _producers_references = 0
     """How many references to this pending future are held by whatever will set it."""
     _shielded = False
+    """`asyncio.shield` waits for it, so its maker's cancellation spares it."""
     _allowed: list[int] | None = None
+    """The devices that it was declared for."""
     _claimed = False
+    """`set_result` or `set_exception` was called, and may still be on its way to the loop."""
     _unfired = 0
     _handed_on = False
+    """Work was ordered after its events, and will report their fault."""
+    _maker: int | None = None
+    """The thread that made it, if its loop was not running there."""
     _listeners: dict[Callable[[Any], object], None] | None = None
     _consumers: set[Stream] | None = None
+    """The streams of those who added a callback before *set*."""
     _dependents: dict[Any, None] | None = None
     """What cancellation reaches: children, and the source that this future follows."""
 
@@ -51,7 +76,13 @@ class Promise(asyncio.Future[T]):
         devices: Iterable[torch.device | str | int] | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        _Base.__init__(self, loop=loop or _get_running_loop() or running_loop("a future"))
+        running = _get_running_loop()
+        loop = loop or running or running_loop("a future")
+        _Base.__init__(self, loop=loop)
+        if loop is not running:
+            self._maker = threading.get_ident()
+        if loop.get_debug():
+            hide_own_frames(self)
         if devices is not None:
             named = [devices] if isinstance(devices, str | int | torch.device) else devices
             self._allowed = [i for i in map(_device.backend.index, named) if i is not None]
@@ -64,11 +95,18 @@ class Promise(asyncio.Future[T]):
         """
         self._claim()
         try:
-            outcome = record_value(result, covers_stream, self._allowed)
+            device_value = record_value(result, covers_stream, self._allowed)
         except Exception as error:
             on_loop(self._loop, self._fail, error)
         else:
-            on_loop(self._loop, self._publish, outcome)
+            if self._maker is not None and self._is_before_its_loop() and not device_value.events:
+                self._publish(device_value)
+            else:
+                on_loop(self._loop, self._publish, device_value)
+
+    def _is_before_its_loop(self) -> bool:
+        """Whether its maker is setting it while the loop is stopped, as asyncio allows."""
+        return self._maker == threading.get_ident() and not self._loop.is_running()
 
     def _set_host_result(self, result: T) -> None:
         """Like `set_result`, on the loop's thread, for a value with no device memory or work."""
@@ -89,7 +127,10 @@ class Promise(asyncio.Future[T]):
             raise TypeError(f"set_exception takes an exception, not {type(error).__name__}")
         self._claim()
         drop_frames(error)  # Now: this thread's next job may need the memory.
-        on_loop(self._loop, self._fail, error)
+        if self._is_before_its_loop():
+            self._fail(error)
+        else:
+            on_loop(self._loop, self._fail, error)
 
     def _claim(self) -> None:
         if (
@@ -98,17 +139,17 @@ class Promise(asyncio.Future[T]):
             raise asyncio.InvalidStateError("the future is already set")
         self._claimed = True
 
-    def _publish(self, outcome: DeviceValue) -> None:
-        """Be set now, and done once the events of `outcome` have fired."""
+    def _publish(self, device_value: DeviceValue) -> None:
+        """Be set now, and done once the events of `device_value` have fired."""
         if self._device_value is not None:
             return
-        self._device_value = outcome
-        if self._consumers and outcome.arrays:
+        self._device_value = device_value
+        if self._consumers and device_value.arrays:
             try:
-                outcome.keep_for(self._consumers)
+                device_value.keep_for(self._consumers)
             except Exception as error:  # The events are still watched, which holds the memory.
                 self._fail(error)
-        if events := outcome.events:
+        if events := device_value.events:
             self._unfired = len(events)
             poller = poller_of(self._loop)
             for stream in events:
@@ -128,19 +169,19 @@ class Promise(asyncio.Future[T]):
             self._finish()
 
     def _finish(self) -> None:
-        outcome = self._device_value
-        assert outcome is not None
+        device_value = self._device_value
+        assert device_value is not None
         self._dependents = None
         if self.done():
             self._device_value = None
             return
-        outcome.events = NOTHING
-        _Base.set_result(self, outcome.value)
+        device_value.events = NOTHING
+        _Base.set_result(self, device_value.value)
 
     def _fail(self, error: BaseException) -> None:
         """Like `set_exception`, but also after *set*, and ignored once done."""
         if isinstance(error, asyncio.CancelledError):
-            self.cancel()
+            self.cancel(*error.args[:1])
         elif not self.done():
             if isinstance(error, StopIteration):  # asyncio refuses it, as coroutines do.
                 cause, error = error, RuntimeError("the function raised StopIteration")
@@ -153,7 +194,7 @@ class Promise(asyncio.Future[T]):
     def _inherit_failure(self, source: "Promise[Any]") -> bool:
         """Fail or be cancelled as `source` was, if it was."""
         if source.cancelled():
-            self.cancel()
+            self.cancel(cancel_message(source))
         elif source.done() and (error := source.exception()) is not None:
             self._fail(error)
         else:
@@ -166,14 +207,14 @@ class Promise(asyncio.Future[T]):
             return False
         dependents, self._dependents = self._dependents, None
         for dependent in dependents or ():
-            in_turn(dependent.cancel)
+            in_turn(dependent.cancel, msg)
         self._tell_listeners()
         return True
 
     def _pass_cancel_to(self, other: Any) -> None:
-        """Call `other.cancel()` if this future is, or gets, cancelled."""
+        """Call `other.cancel(msg)` if this future is, or gets, cancelled."""
         if self.cancelled():
-            in_turn(other.cancel)
+            in_turn(other.cancel, cancel_message(self))
         elif self._dependents is not None:
             self._dependents[other] = None
         elif not self.done():

@@ -1,4 +1,8 @@
-"""The device and streams as a value, and side streams."""
+"""The current device and streams as a value, and side streams.
+
+torch's own stream contexts order nothing, and leave `record_stream` to the user. A block of
+`stream` forks from the current stream and joins it again, so what crosses either end is safe.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,10 @@
-"""Blocking code on worker threads, in the caller's state."""
+"""Blocking code on worker threads: `to_thread` and `offload`.
+
+torch's modes, device and streams belong to a thread, so a plain executor silently drops them. A
+`Job` enters its caller's state on the worker, and records events there, so that its future covers
+the kernels that it launched. If its result may be memory that the function reuses, it keeps its
+executor's turn until the result has been read: see `freshness` and `turns`.
+"""
 
 import asyncio
 import contextvars
@@ -23,8 +29,10 @@ from aiotensor._state import State, StateRunner, capture, default_modes
 P = ParamSpec("P")
 T = TypeVar("T")
 
-executor_owner: contextvars.ContextVar[object] = contextvars.ContextVar("lane owner", default=None)
-"""The service or object whose lane an offloaded function joins when it is called."""
+executor_owner: contextvars.ContextVar[object] = contextvars.ContextVar(
+    "executor owner", default=None
+)
+"""The service or object whose executor an offloaded function joins when it is called."""
 
 serves_many: contextvars.ContextVar[bool] = contextvars.ContextVar("serves many", default=False)
 """True in handlers and batches, where one thread's `sys.exit` must not end everyone's loop."""
@@ -38,6 +46,7 @@ running_job: contextvars.ContextVar["Job | None"] = contextvars.ContextVar("job"
 """The job of the worker thread on whose behalf the running code acts."""
 
 _THREADS = max(32, 2 * (os.cpu_count() or 1))
+"""Threads start on demand and mostly wait, so there may be more of them than cores."""
 _users = SerialExecutor(_THREADS, "thread", offloads=False)
 _ours = SerialExecutor(_THREADS, "background", offloads=False)
 
@@ -54,27 +63,27 @@ class JobFuture(Future[T]):
 class Job:
     """One call on a worker thread. It lets go of its arguments before it looks at its result."""
 
-    __slots__ = ("_call", "_covers_stream", "_finish", "_handovers", "_lane", "future")
+    __slots__ = ("_call", "_covers_stream", "_executor", "_finish", "_handovers", "future")
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        lane: SerialExecutor,
+        executor: SerialExecutor,
         call: Callable[[], Any],
         covers_stream: bool = True,
         finish: Finish | None = None,
     ) -> None:
         self.future: JobFuture[Any] = JobFuture(loop=loop)
-        self._lane, self._call, self._finish = lane, [call], finish
+        self._executor, self._call, self._finish = executor, [call], finish
         self._covers_stream = covers_stream
 
     def submit(self, enter: Callable[..., None]) -> JobFuture[Any]:
         """Queue the job. `enter(fn)` calls `fn` in the job's state and context variables."""
-        if self._lane.offloads:
-            self._lane.called_by(asyncio.current_task())
-        self._handovers = self._lane.handovers
+        if self._executor.offloads:
+            self._executor.called_by(asyncio.current_task())
+        self._handovers = self._executor.handovers
         try:
-            self._lane.submit(self._start, enter)
+            self._executor.submit(self._start, enter)
         except BaseException:
             self.future.cancel()  # No thread could start, but a later one would find the job.
             raise
@@ -91,16 +100,16 @@ class Job:
             self._finish = None
 
     def _take_turn(self) -> None:
-        lane = self._lane
+        executor = self._executor
         running_job.set(self)
-        lane.begin_turn()
+        executor.begin_turn()
         try:
             if self.future.cancelled():
                 return
             if (before_start := self.future._before_start) is not None:
                 before_start(self.future)
-            box = [self._call.pop()()]
-            fresh = not lane.offloads or is_fresh(box)
+            box = [self._call.pop()()]  # Only the list holds it: `is_fresh` counts references.
+            fresh = not executor.offloads or is_fresh(box)
             if self._finish is not None:
                 fresh = self._finish(box, fresh)
         except (SystemExit, KeyboardInterrupt) as error:
@@ -112,17 +121,18 @@ class Job:
             _device.backend.check()  # torch's error for a fault is one of these.
             raise
         finally:
-            lane.end_turn()
+            executor.end_turn()
         if fresh:
-            self.future._fresh = lane.offloads
+            self.future._fresh = executor.offloads
             self.future.set_result(box[0], covers_stream=self._covers_stream)
             return
-        outcome, loop = record_value(box[0], True, None), self.future.get_loop()
-        lane.keep_turn((turn := Turn(loop, lane, self._handovers)).wait)
-        on_loop(loop, turn.deliver, self.future, outcome)
+        device_value, loop = record_value(box[0], True, None), self.future.get_loop()
+        executor.keep_turn((turn := Turn(loop, executor, self._handovers)).wait)
+        on_loop(loop, turn.deliver, self.future, device_value)
 
 
 def _entering(state: State) -> Callable[..., None]:
+    """What calls a function in `state`, and in the caller's context variables."""
     run: Callable[..., None] = contextvars.copy_context().run
     return functools.partial(run, state.call)
 
@@ -158,7 +168,7 @@ def background(fn: Callable[..., T], *args: Any) -> Future[T]:
 
 
 class _Offloaded(Wrapper):
-    """A function whose calls take turns on a lane."""
+    """A function whose calls take turns on an executor."""
 
     def __init__(self, fn: Callable[..., Any], concurrency: int | None) -> None:
         super().__init__("offload", fn, concurrency)
@@ -169,7 +179,7 @@ class _Offloaded(Wrapper):
         _require_blocking(fn, "offload")
         self._concurrency = concurrency
         self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
-        self._lane = SerialExecutor(concurrency or 1, self._name)
+        self._executor = SerialExecutor(concurrency or 1, self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call_directly(args, kwargs, None)
@@ -177,27 +187,27 @@ class _Offloaded(Wrapper):
     def _call_directly(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish | None
     ) -> Any:
-        lane = self._choose_lane(args)
+        executor = self._choose_executor(args)
         if self._generates:
-            return _iterate(lane, self._fn(*args, **kwargs), StateRunner(capture()))
+            return _iterate(executor, self._fn(*args, **kwargs), StateRunner(capture()))
         call = functools.partial(self._fn, *args, **kwargs)
-        job = Job(self._callers_loop(), lane, call, finish=finish)
+        job = Job(self._callers_loop(), executor, call, finish=finish)
         job.future._arguments = [*map(id, args), *map(id, kwargs.values())]
         if finish is None and (adopt := queued_work.get()):
             adopt(job.future)
         return job.submit(_entering(capture()))
 
-    def _choose_lane(self, args: tuple[Any, ...]) -> SerialExecutor:
+    def _choose_executor(self, args: tuple[Any, ...]) -> SerialExecutor:
         if self._concurrency is not None:
-            return self._lane
+            return self._executor
         if self._is_method_call(args):
             return executor_of(args[0])
         owner = executor_owner.get()
-        if owner is not None and (lane := executor_of(owner)) is not self._lane:
+        if owner is not None and (executor := executor_of(owner)) is not self._executor:
             # Local calls follow it there, so the function never overlaps with itself.
-            lane.after(self._lane)
-            self._lane = lane
-        return self._lane
+            executor.after(self._executor)
+            self._executor = executor
+        return self._executor
 
 
 class _End:
@@ -205,17 +215,19 @@ class _End:
 
 
 async def _iterate(
-    lane: SerialExecutor, generator: Generator[T, None, Any], strand: StateRunner
+    executor: SerialExecutor, generator: Generator[T, None, Any], runner: StateRunner
 ) -> AsyncGenerator[T, None]:
     """Each step takes a turn of its own, and none runs ahead of the consumer."""
     variables, alone = contextvars.copy_context(), threading.Lock()
 
     def enter(take_turn: Callable[[], None]) -> None:
-        with alone:  # On a lane of several threads, the cleanup could overtake a cancelled step.
-            variables.run(strand.step, take_turn)
+        with (
+            alone
+        ):  # On an executor of several threads, the cleanup could overtake a cancelled step.
+            variables.run(runner.step, take_turn)
 
     def step(fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        return Job(asyncio.get_running_loop(), lane, functools.partial(fn, *args)).submit(enter)
+        return Job(asyncio.get_running_loop(), executor, functools.partial(fn, *args)).submit(enter)
 
     try:
         while (item := await step(next, generator, _End)) is not _End:

@@ -24,7 +24,8 @@ from aiotensor._futures.device_value import DeviceValue, record_value
 from aiotensor._futures.executors import SerialExecutor
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.snapshots import ARRAYS, AT_A_RUN, bytes_in, digest, is_data, snapshot
-from aiotensor._futures.waiters import AnyFuture, callbacks_of, downstream
+from aiotensor._futures.waiters import downstream
+from aiotensor._internals.asyncio_objects import AnyFuture, callbacks_of
 from aiotensor._state import capture, default_modes
 from aiotensor._tree import Tree
 
@@ -39,7 +40,7 @@ _kept: WeakKeyDictionary[AnyFuture, list["Turn"]] = WeakKeyDictionary()
 
 
 class _Lent(DeviceValue):
-    """An outcome that notes the streams to which it is handed."""
+    """A value that notes the streams to which it is handed."""
 
     __slots__ = ("readers",)
 
@@ -62,10 +63,10 @@ class Turn:
     """Made on the worker thread, which later waits for it. The rest runs on the loop."""
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, lane: SerialExecutor, handovers: int
+        self, loop: asyncio.AbstractEventLoop, executor: SerialExecutor, handovers: int
     ) -> None:
-        """`handovers` is the lane's count when the call was made."""
-        self._loop, self._lane, self._handovers = loop, lane, handovers
+        """`handovers` is the executor's count when the call was made."""
+        self._loop, self._executor, self._handovers = loop, executor, handovers
         self._readers: set[Stream] = set()
         self._over = threading.Event()
         self._holders = 0
@@ -81,11 +82,13 @@ class Turn:
             pass
         return set(self._readers)
 
-    def deliver(self, future: Promise[Any], outcome: DeviceValue) -> None:
+    def deliver(self, future: Promise[Any], device_value: DeviceValue) -> None:
         """Set `future`, and end the turn when its waiters have seen the result."""
-        lent = _Lent(outcome.value, outcome.placement, outcome.arrays, outcome.events)
+        lent = _Lent(
+            device_value.value, device_value.placement, device_value.arrays, device_value.events
+        )
         lent.readers = self._readers
-        if outcome.arrays:
+        if device_value.arrays:
             self._readers.update(future._consumers or ())
         self._future, future._read = ref(future), self._read
         self._was_read = bool(future._listeners)
@@ -129,8 +132,8 @@ class Turn:
                 _kept[task].remove(self)
         try:
             if not self._was_read and (future := self._future()) is not None:
-                if self._lane.handovers == self._handovers:
-                    self._lane.unread[future] = self._back_up
+                if self._executor.handovers == self._handovers:
+                    self._executor.unread[future] = self._back_up
                 else:
                     self._back_up({})
         finally:
@@ -144,16 +147,16 @@ class Turn:
         on_its_loop = asyncio._get_running_loop() is self._loop
         if self._was_read or future is None or future._device_value is None or not on_its_loop:
             return
-        outcome = future._device_value
-        if not is_data(outcome.value):
+        device_value = future._device_value
+        if not is_data(device_value.value):
             return  # Such an object is meant to be shared, and to change.
         self._at_risk = True
-        # On the streams that made it, which the lane's next call waits for.
-        with capture().placed(outcome.placement).entered(), default_modes():
-            self._digest = digest(outcome.value, AT_A_RUN)
-            if id(outcome.value) not in copies:
-                copies[id(outcome.value)] = _copy_of(outcome)
-        self._backup = copies[id(outcome.value)]
+        # On the streams that made it, which the executor's next call waits for.
+        with capture().placed(device_value.placement).entered(), default_modes():
+            self._digest = digest(device_value.value, AT_A_RUN)
+            if id(device_value.value) not in copies:
+                copies[id(device_value.value)] = _copy_of(device_value)
+        self._backup = copies[id(device_value.value)]
 
     def _read(self, value: Any) -> Any:
         """What a reader of the future gets: the result itself, unless that is no longer safe."""
@@ -171,7 +174,9 @@ class Turn:
             )
         # A graph's replay, or a call that is running, writes without any trace of it so far.
         known = (
-            self._digest is not None and not future._device_value.arrays and self._lane.is_idle()
+            self._digest is not None
+            and not future._device_value.arrays
+            and self._executor.is_idle()
         )
         if backup is None or (unchanged and known):
             return value
@@ -179,13 +184,15 @@ class Turn:
         return backup.value
 
 
-def _copy_of(outcome: DeviceValue) -> DeviceValue | None:
-    arrays = Tree(outcome.value, ARRAYS).leaves
+def _copy_of(device_value: DeviceValue) -> DeviceValue | None:
+    arrays = Tree(device_value.value, ARRAYS).leaves
     if sum(map(bytes_in, arrays)) > _LARGEST_COPY:
         return None
     try:
-        copied = snapshot(outcome.value, records=True)
-        return None if copied.value is outcome.value else record_value(copied.value, False, None)
+        copied = snapshot(device_value.value, records=True)
+        return (
+            None if copied.value is device_value.value else record_value(copied.value, False, None)
+        )
     except (MemoryError, RuntimeError, AiotensorError):  # The device is full, or has faulted.
         return None
 

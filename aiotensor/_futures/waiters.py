@@ -1,42 +1,32 @@
 """Who waits for a future, and who else holds it.
 
-asyncio has no public answer. But all that waits for a future, be it a task, `gather`, `wait_for` or
-`shield`, has left a callback on it, and that callback holds the future which it will complete.
+Two promises rest on this. A result that its function may overwrite stays intact until all who wait
+for it have run (`turns`). And cancelling one caller never cancels a future that others share.
+
+The answers follow done callbacks from future to future, as `_internals.asyncio_objects` reads them.
 """
 
 import asyncio
-import gc
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any
 from weakref import KeyedRef, getweakrefs, ref
 
 from aiotensor._futures.entry import on_loop
-
-AnyFuture: TypeAlias = asyncio.Future[Any]
-
-
-def callbacks_of(future: AnyFuture) -> list[Any]:
-    """What is called when `future` is done."""
-    return [callback for callback, _ in future._callbacks or ()]
+from aiotensor._internals.asyncio_objects import (
+    AnyFuture,
+    callbacks_of,
+    futures_in,
+    is_shields_cleanup,
+    move_wakeup,
+)
+from aiotensor._internals.asyncio_objects import awaited_by as awaited_by
+from aiotensor._internals.asyncio_objects import is_shields as is_shields
 
 
 def _waits_on(future: AnyFuture) -> list[Any]:
     """Its callbacks, and those of ours that are called as soon as it is set."""
     return [*callbacks_of(future), *(getattr(future, "_listeners", None) or ())]
-
-
-def _futures_in(callback: Any) -> Iterator[AnyFuture]:
-    cells = getattr(callback, "__closure__", None) or ()
-    held = getattr(callback, "__self__", None), *getattr(callback, "args", ())
-    for each in (*held, *gc.get_referents(*cells)):
-        if isinstance(each, asyncio.Future):
-            yield each
-        elif type(each).__module__.startswith(("asyncio.", "anyio.")):
-            # A task group wakes its parent with a future, and `as_completed` through a queue.
-            waiter = getattr(each, "_on_completed_fut", None)
-            getters = getattr(getattr(each, "_done", each), "_getters", ())
-            yield from filter(None, (waiter, *getters))
 
 
 def downstream(futures: Iterable[AnyFuture]) -> tuple[set[AnyFuture], int]:
@@ -48,20 +38,16 @@ def downstream(futures: Iterable[AnyFuture]) -> tuple[set[AnyFuture], int]:
     level = [*found]
     while callbacks := [callback for future in level for callback in _waits_on(future)]:
         links += 1
-        level = [*{each for callback in callbacks for each in _futures_in(callback)} - found]
+        level = [*{each for callback in callbacks for each in futures_in(callback)} - found]
         found.update(level)
     return found, links
-
-
-def is_shields(callback: object) -> bool:
-    """Whether `asyncio.shield` left this callback."""
-    return getattr(callback, "__qualname__", "").startswith("shield.")
 
 
 def is_private(box: list[Any]) -> bool:
     """Whether only its producer holds the future in `box`. The caller must hold it nowhere else."""
     if KeyedRef in map(type, getweakrefs(box[0])):  # It is in a WeakValueDictionary.
         return False
+    # Two references are the box's and the argument of `getrefcount`.
     return sys.getrefcount(box[0]) - 2 <= _producers_references(box[0])
 
 
@@ -69,13 +55,8 @@ def _producers_references(future: object) -> int:
     if (known := getattr(future, "_producers_references", None)) is not None:
         return int(known)
     if type(future) is asyncio.Future:  # `run_in_executor`'s holds itself, in its callback.
-        return any(future in _futures_in(callback) for callback in callbacks_of(future))
+        return any(future in futures_in(callback) for callback in callbacks_of(future))
     return isinstance(future, asyncio.Future)  # A task's first step does, or `gather`'s callback.
-
-
-def awaited_by(task: object) -> AnyFuture | None:
-    """The future at which a task is suspended."""
-    return getattr(task, "_fut_waiter", None)
 
 
 def has_other_waiters(awaited: AnyFuture, task: AnyFuture | None) -> bool:
@@ -83,8 +64,8 @@ def has_other_waiters(awaited: AnyFuture, task: AnyFuture | None) -> bool:
     return any(
         other not in (task, awaited) and not other.done()
         for callback in _waits_on(awaited)
-        if getattr(callback, "__name__", "") != "_outer_done_callback"  # It holds what it shields.
-        for other in _futures_in(callback)
+        if not is_shields_cleanup(callback)
+        for other in futures_in(callback)
     )
 
 
@@ -94,12 +75,12 @@ class Unshared:
     def __init__(self, source: AnyFuture, waiter: AnyFuture) -> None:
         self._source, self._waiter = source, ref(waiter)
 
-    def cancel(self) -> None:
-        on_loop(self._source.get_loop(), self._cancel)
+    def cancel(self, msg: Any = None) -> None:
+        on_loop(self._source.get_loop(), self._cancel, msg)
 
-    def _cancel(self) -> None:
+    def _cancel(self, msg: Any) -> None:
         if not has_other_waiters(self._source, self._waiter()):
-            self._source.cancel()
+            self._source.cancel(msg)
 
 
 def cancel_alone(task: AnyFuture) -> None:
@@ -110,8 +91,5 @@ def cancel_alone(task: AnyFuture) -> None:
         return
     # The task is woken by a cancelled stand-in, as it would have been by the future itself.
     stand_in = task.get_loop().create_future()
-    for callback, context in awaited._callbacks:
-        if getattr(callback, "__self__", None) is task:
-            awaited.remove_done_callback(callback)
-            stand_in.add_done_callback(callback, context=context)
+    move_wakeup(task, awaited, stand_in)
     stand_in.cancel()

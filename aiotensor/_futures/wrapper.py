@@ -1,4 +1,8 @@
-"""What `offload` and `batched` share: standing in for a function or a method."""
+"""What `offload` and `batched` share: standing in for a function or a method.
+
+Both return an object, since they have state. It must still bind, pickle and report its name as the
+function would, also under other decorators, or a method's calls would go to the wrong queue.
+"""
 
 import asyncio
 import functools

@@ -7,9 +7,8 @@ import pytest
 import uvloop
 
 import aiotensor as at
-from aiotensor._futures import timer
-from aiotensor._futures.pace import SPIN, PollSchedule
-from aiotensor._futures.poller import poller_of
+from aiotensor._futures.poller import SPIN, PollSchedule, poller_of
+from aiotensor._internals import timer
 from aiotensor.testing import SimulatedDevices
 
 

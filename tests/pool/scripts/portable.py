@@ -7,7 +7,7 @@ import signal
 import torch
 
 import aiotensor as at
-from aiotensor._futures import timer
+from aiotensor._internals import timer
 from aiotensor.testing import SimulatedDevices
 
 service = at.Service()

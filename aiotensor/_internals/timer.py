@@ -1,4 +1,9 @@
-"""A timer finer than the loop's own, whose steps are a millisecond."""
+"""A timer finer than the loop's own, whose steps are a millisecond.
+
+Most kernels end sooner than that, so libc's `timerfd` buys the poller naps of some 100 µs in place
+of a spin. `os` has these calls only from Python 3.13. The check is whether libc has them: without,
+the loop's own timer is used.
+"""
 
 import asyncio
 import ctypes

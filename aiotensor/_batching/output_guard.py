@@ -11,30 +11,30 @@ from typing import Any
 from aiotensor._futures.turns import keep_turns
 
 
-class Loans:
+class OutputGuard:
     """The batches whose rows are still in memory that their function may write again."""
 
     def __init__(self) -> None:
-        self._borrowers: dict[object, Callable[[], None]] = {}
-        self._repaid = asyncio.Event()
+        self._holders: dict[object, Callable[[], None]] = {}
+        self._released = asyncio.Event()
 
-    def take(self) -> None:
+    def hold(self) -> None:
         """Count the running task's batch among them."""
-        if (task := asyncio.current_task()) not in self._borrowers:
-            self._borrowers[task] = keep_turns()
-        self._repaid.clear()
+        if (task := asyncio.current_task()) not in self._holders:
+            self._holders[task] = keep_turns()
+        self._released.clear()
 
-    def repay(self) -> None:
-        """Undo the running task's `take`, if there was one."""
-        if release := self._borrowers.pop(asyncio.current_task(), None):
+    def release(self) -> None:
+        """Undo the running task's `hold`, if there was one."""
+        if release := self._holders.pop(asyncio.current_task(), None):
             release()
-        if not self._borrowers:
-            self._repaid.set()
+        if not self._holders:
+            self._released.set()
 
-    async def repaid(self) -> None:
+    async def released(self) -> None:
         """Return at a moment when there are none."""
-        while self._borrowers:
-            await self._repaid.wait()
+        while self._holders:
+            await self._released.wait()
 
     @types.coroutine
     def stepped(
@@ -54,6 +54,6 @@ class Loans:
                     yield awaited
                 except Exception as raised:
                     error = raised
-                yield from self.repaid().__await__()
+                yield from self.released().__await__()
             except BaseException as interruption:
                 error = interruption
