@@ -15,13 +15,12 @@ from weakref import KeyedRef, getweakrefs, ref
 from aiotensor._futures.entry import on_loop
 from aiotensor._internals.asyncio_objects import (
     AnyFuture,
+    awaited_by,
     callbacks_of,
     futures_in,
     is_shields_cleanup,
     move_wakeup,
 )
-from aiotensor._internals.asyncio_objects import awaited_by as awaited_by
-from aiotensor._internals.asyncio_objects import is_shields as is_shields
 
 
 def _waits_on(future: AnyFuture) -> list[Any]:

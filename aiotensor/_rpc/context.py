@@ -17,14 +17,8 @@ from aiotensor._errors import DeadlineExceeded
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.threads import Job, running_job
-from aiotensor._futures.waiters import (
-    awaited_by,
-    callbacks_of,
-    cancel_alone,
-    has_other_waiters,
-    is_private,
-    is_shields,
-)
+from aiotensor._futures.waiters import cancel_alone, has_other_waiters, is_private
+from aiotensor._internals.asyncio_objects import awaited_by, callbacks_of, is_shields
 from aiotensor._rpc.messages import Request
 
 if TYPE_CHECKING:
