@@ -136,27 +136,47 @@ class _Stale(BaseException):
 
 
 class BatchOrder:
-    """Keeps one function's batches in order, although one is slow to stage or starts over."""
+    """Keeps one function's batches in order, although one is slow to stage or starts over.
+
+    One that starts over goes to the back of its thread's queue. So the younger ones that are
+    queued there must start over too, when their turn comes.
+    """
 
     def __init__(self) -> None:
         self.behind: set[int] = set()
         """The numbers of the batches whose function is yet to be called. Any thread may add one."""
+        self._too_early: dict[int, bool] = {}
+        """For each running batch: whether an older one has been queued behind it."""
         self._numbers = itertools.count()
         self._moved = asyncio.Event()
 
     def join(self) -> int:
         self.behind.add(number := next(self._numbers))
+        self._too_early[number] = False
         return number
 
-    def is_first(self, number: int) -> bool:
+    def _is_first(self, number: int) -> bool:
         return min([number, *self.behind]) == number
 
+    def may_start(self, number: int) -> bool:
+        """On the worker thread. It reads in the opposite order to that in which `queued` writes."""
+        return self._is_first(number) and not self._too_early.get(number)
+
     async def wait(self, number: int) -> None:
-        while not self.is_first(number):
+        while not self._is_first(number):
             self._moved.clear()
             await self._moved.wait()
 
+    def queued(self, number: int) -> None:
+        """Its function is called now, which may put it in a thread's queue."""
+        self._too_early[number] = False
+        if number in self.behind:
+            self._too_early.update({other: True for other in self._too_early if other > number})
+        self.behind.discard(number)
+        self._moved.set()
+
     def leave(self, number: int) -> None:
+        del self._too_early[number]
         self.behind.discard(number)
         self._moved.set()
 
@@ -297,7 +317,7 @@ class Batch:
                 for call in calls:
                     if (before_start := call._before_start) is not None:
                         before_start(call)
-                if order.is_first(number) and not any(map(BatchedCall.done, calls)):
+                if order.may_start(number) and not any(map(BatchedCall.done, calls)):
                     return
             except AiotensorError:
                 pass
@@ -325,7 +345,7 @@ class Batch:
 
         if any(map(BatchedCall.done, calls)):  # It went while the batch was staged.
             raise _Stale
-        order.leave(number)
+        order.queued(number)
         batch_sizes[len(calls)] += 1
         if direct:
             offloaded: Future[Rows] = call_directly(self._fn, (batch, *args), kwargs, cut_in_turn)

@@ -54,6 +54,6 @@ def _stand_in(frame: FrameType) -> FrameType:
         co_qualname=real.co_qualname,
         co_firstlineno=real.co_firstlineno,
     )
-    names = {name: frame.f_globals.get(name) for name in ("__name__", "__loader__")}
+    names = {name: frame.f_globals.get(name) for name in ("__name__", "__loader__", "__spec__")}
     stand_in: FrameType = FunctionType(code, {**names, _MARK: True})().gi_frame
     return stand_in

@@ -262,3 +262,25 @@ async def test_a_cancellation_neither_reorders_batches_nor_repeats_a_wrappers_wr
         go.clear()
         assert rows == [n * (1 if make is int else 2) for n in (1, 3, 4, 5, 6)]
     assert seen[:5] == [1, 3, 4, 5, 6]
+
+
+async def test_a_batch_that_starts_over_still_runs_before_those_queued_behind_it():
+    seen, gates = [], [threading.Event(), threading.Event()]
+
+    @at.offload
+    def run(items):
+        if isinstance(items, threading.Event):
+            return items.wait(30)
+        seen.extend(items)
+        return items
+
+    batched, calls = at.batched(2)(run), []
+    for gate, numbers in zip(gates, ([1, 2], [3, 4]), strict=True):
+        calls += [run(gate), *map(batched, numbers)]
+        await asyncio.sleep(0.02)
+    calls.pop(2).cancel()
+    for gate in gates:  # The first batch is back in the thread's queue before the second's turn.
+        gate.set()
+        await asyncio.sleep(0.05)
+    await asyncio.gather(*calls)
+    assert seen == [1, 3, 4]
