@@ -50,10 +50,19 @@ def _may_be_data(cls: type) -> bool:
 def _field_hints(cls: type) -> Iterator[Any]:
     for base in filter(_may_be_data, cls.__mro__):
         scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
-        annotations = inspect.get_annotations(base).values()
+        annotations = _annotations(base)
         yield from _resolve(annotations, scope, {base.__name__: base, **_nested(base)})
         for generic in vars(base).get("__orig_bases__", ()):
             yield from typing.get_args(generic)
+
+
+def _annotations(owner: Any) -> Iterable[Any]:
+    if sys.version_info >= (3, 14):
+        # They are evaluated only now, and may name what is imported only for type checkers.
+        from annotationlib import Format
+
+        return inspect.get_annotations(owner, format=Format.FORWARDREF).values()
+    return inspect.get_annotations(owner).values()
 
 
 def _nested(cls: type) -> dict[str, type]:
@@ -76,7 +85,7 @@ def signature_hints(fn: Any) -> Iterator[Any]:
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             with suppress(ValueError):  # Not assigned yet.
                 closure[name] = cell.cell_contents
-        yield from _resolve(inspect.get_annotations(fn).values(), fn.__globals__, closure)
+        yield from _resolve(_annotations(fn), fn.__globals__, closure)
 
 
 def _resolve(

@@ -8,14 +8,20 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
+from aiotensor._internals.bytecode import MARK
+
 MAIN = ("__main__", "__mp_main__")
 """A child of `multiprocessing` runs the script again, under the second name."""
 
 CACHED = type(functools.cache(len))
-MARK = "__assigned_"
-"""Starts the name of the global by which a worker notes that it has assigned to another."""
 
-_GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
+_GLOBAL_OPS = {
+    "LOAD_GLOBAL",
+    "STORE_GLOBAL",
+    "DELETE_GLOBAL",
+    "LOAD_NAME",
+    "LOAD_FROM_DICT_OR_GLOBALS",
+}
 
 
 def namespace() -> dict[str, Any]:

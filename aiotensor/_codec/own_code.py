@@ -11,6 +11,7 @@ import functools
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -128,14 +129,27 @@ def _codes(value: Any) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def _digest(code: CodeType) -> bytes:
-    # A class's body holds its line number from Python 3.13, and a set's order differs by process.
-    constants = [
-        _digest(c) if type(c) is CodeType else sorted(map(repr, c)) if type(c) is frozenset else c
-        for c in code.co_consts
-        if "__firstlineno__" not in code.co_names or c != code.co_firstlineno
-    ]
-    parts = code.co_code, constants, code.co_names, code.co_varnames, code.co_exceptiontable
+    parts: object
+    if "__firstlineno__" in code.co_names:
+        # From Python 3.13 a class's body stores its line number: as a constant, which moves the
+        # others, or from 3.14 as an operand.
+        steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
+        parts = [
+            (step.opname, _stable(step.argval))
+            for step, following in pairwise(steps)
+            if following.argval != "__firstlineno__"
+        ]
+    else:
+        constants = [_stable(constant) for constant in code.co_consts]
+        parts = code.co_code, constants, code.co_names, code.co_varnames, code.co_exceptiontable
     return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _stable(constant: object) -> object:
+    """A constant in a form whose `repr` is the same in every process. A set's order is not."""
+    if type(constant) is CodeType:
+        return _digest(constant)
+    return sorted(map(repr, constant)) if type(constant) is frozenset else constant
 
 
 def _own(name: str, depth: int, fingerprint: bytes) -> Any:

@@ -15,8 +15,8 @@ from weakref import WeakValueDictionary
 from torch import UntypedStorage
 
 from aiotensor._codec.namespace import globals_used, is_scripts, namespace
+from aiotensor._internals.bytecode import was_assigned, watched, watched_setattr
 from aiotensor._pool import shallow
-from aiotensor._pool.assignments import was_assigned, watched, watched_setattr
 from aiotensor._pool.mirror import HERE, SPACE, Key, Member, Record, Route, original_by_key, walking
 from aiotensor._pool.shallow import Shallow
 

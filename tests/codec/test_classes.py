@@ -252,3 +252,15 @@ def test_a_class_is_a_value_only_between_trusted_peers():
     assert carry([int, Key, type(None)], trusted=True) == [int, Key, type(None)]
     with pytest.raises(CodecError, match=r"the class .*Key at value"):
         carry(Key, allow=[Key])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_an_undefined_name_in_a_deferred_annotation_hides_no_other():
+    class Known:
+        other: Undefined  # noqa: F821
+
+    def handler(first: Undefined, second: list[Known]): ...  # noqa: F821
+
+    codec = Codec()
+    codec.allow_signature(handler)
+    assert list(codec.allowed.values()) == [Known]

@@ -16,6 +16,10 @@ def count():
     return calls
 def scaled(x):
     return x * scale, __name__
+def with_a_class():
+    class Local:
+        size = 300
+    return scale
 both = lambda: (count(), scale)
 """
 
@@ -39,6 +43,12 @@ def carry(monkeypatch):
 def test_a_function_that_the_receiver_has_too_is_its_own(carry):
     both, receiver = carry("both", SCRIPT.format(scale=3))
     assert (both(), receiver.calls) == ((1, 2), 1)
+
+
+@pytest.mark.parametrize("lines", [1, 300])
+def test_a_function_is_the_same_on_another_line(carry, lines):
+    function, receiver = carry("with_a_class", "\n" * lines + SCRIPT.format(scale=3))
+    assert function is receiver.with_a_class
 
 
 @pytest.mark.parametrize("script", ["", "scale = 3\ndef scaled(x): return 0"])

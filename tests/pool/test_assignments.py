@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from aiotensor._codec.namespace import codes_in
-from aiotensor._pool.assignments import was_assigned, watched
+from aiotensor._internals.bytecode import was_assigned, watched
 
 SOURCE = """
 def run(n):

@@ -1,8 +1,11 @@
-"""Noticing that a worker has assigned to a global or to a class attribute.
+"""Rewriting a function's bytecode so that it marks the globals and class attributes that it sets.
 
-A comparison misses `LEVEL = 1` where it was 1 already, and Python has no hook for such a store. So
-in a worker, the script's code gets a few instructions before each one, which leave a mark. Jumps,
-handlers and line numbers move with them; the formats are in CPython's `InternalDocs`.
+A pool's worker must not overwrite a variable that its own code has assigned. Comparing values
+misses `LEVEL = 1` where it was 1 already, and Python has no hook for such a store. So the script's
+code gets a few instructions before each store, which leave a mark, and otherwise does what it did.
+
+Jumps, exception handlers and line numbers move with the instructions. Their formats, described in
+CPython's `InternalDocs`, may change in any release, so a rewritten function is run at import.
 """
 
 import dis
@@ -12,7 +15,10 @@ from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from aiotensor._codec.namespace import MARK
+from aiotensor._internals import startup_check
+
+MARK = "__assigned_"
+"""Starts the name of the global that says that another has been assigned."""
 
 _GLOBAL_STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]}
 _assigned: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
@@ -62,18 +68,22 @@ def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction, bytes]
             start = end
 
 
-_CONTAINS = next(
-    _encode(step.opname) + caches
-    for _, step, caches in _instructions(compile("a in b", "", "eval"))
-    if step.opname == "CONTAINS_OP"
-)
+def _as_compiled(source: str, opname: str) -> tuple[int, bytes]:
+    """The argument and the caches that this Python gives the first such instruction."""
+    steps = _instructions(compile(source, "", "exec"))
+    return next((step.arg or 0, caches) for _, step, caches in steps if step.opname == opname)
 
 
 def _tell_stores(constant: int, name: int) -> bytes:
-    """Given where its constants and names start. The object is on top of the stack, and stays."""
+    """Bytecode for `from <this module> import stores; (obj, attribute) in stores`.
+
+    `constant` and `name` are where its constants and names start. `obj` is on top of the stack,
+    and stays there.
+    """
     steps = [
         *(("COPY", 1), ("LOAD_CONST", constant), ("BUILD_TUPLE", 2)),
-        *(("LOAD_CONST", constant + 1), ("LOAD_CONST", constant + 2), ("IMPORT_NAME", name)),
+        *(("LOAD_CONST", constant + 1), ("LOAD_CONST", constant + 2)),
+        ("IMPORT_NAME", name * _IMPORT_STRIDE),
         *(("IMPORT_FROM", name + 1), ("SWAP", 2), ("POP_TOP", 0)),
     ]
     return b"".join(_encode(*step) for step in steps) + _CONTAINS + _encode("POP_TOP")
@@ -108,6 +118,7 @@ def watched(code: CodeType, attributes: set[str]) -> CodeType:
 def _insert(
     code: CodeType, steps: list[tuple[int, dis.Instruction, bytes]], marks: list[bytes]
 ) -> CodeType:
+    """`code`, with each of `marks` before the instruction of the same index."""
     # Every jump gets as many prefixes as the longest can need, so that no size depends on another.
     prefixes = (3 * len(code.co_code) + sum(map(len, marks))).bit_length() // 8
     pieces = [
@@ -143,7 +154,7 @@ def _insert(
         co_code=b"".join(pieces),
         co_linetable=bytes(lines),
         co_exceptiontable=bytes(handlers),
-        co_stacksize=code.co_stacksize + 3,
+        co_stacksize=code.co_stacksize + 3,  # The pair, and the import's two operands.
     )
 
 
@@ -154,3 +165,42 @@ def _digits(number: int) -> list[int]:
 
 def _varint(digits: list[int]) -> bytes:
     return bytes([*(digit | 64 for digit in digits[:-1]), digits[-1]])
+
+
+_SAMPLE = """
+def run(Box):
+    global total, never
+    total = 0
+    for n in range(3):
+        try:
+            total += 2 // n
+        except ZeroDivisionError as error:
+            Box.line = error.__traceback__.tb_lineno
+    if not total:
+        never = 1
+    return total, Box.line
+"""
+
+
+def _check() -> None:
+    """Run a rewritten function that has a loop, a handler and both kinds of store."""
+    code = watched(compile(_SAMPLE, "<check>", "exec"), {"line"})
+    # The interpreter trusts its operands, and a wrong one would crash it. `dis` raises.
+    (body,) = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    imports = [s.argval for s in dis.get_instructions(body) if s.opname.startswith("IMPORT_")]
+    if imports != [__name__, "stores"]:
+        raise ValueError(f"the inserted code imports {imports}")
+    names: dict[str, Any] = {}
+    exec(code, names)
+    box = type("Box", (), {})
+    result = names["run"](box)
+    marks = was_assigned(names, "total"), was_assigned(box, "line"), was_assigned(names, "never")
+    if result != (3, 7) or marks != (True, True, False):
+        raise ValueError(f"a rewritten function returned {result} and left the marks {marks}")
+
+
+with startup_check("CPython's bytecode format"):
+    _CONTAINS = _encode("CONTAINS_OP") + _as_compiled("a in b", "CONTAINS_OP")[1]
+    # The argument for name 1. From Python 3.15 it is 4: the two low bits are for lazy imports.
+    _IMPORT_STRIDE = _as_compiled("a; import b", "IMPORT_NAME")[0]
+    _check()
