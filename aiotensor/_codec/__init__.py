@@ -1,8 +1,13 @@
-"""Values to bytes and tensors, and back. No I/O."""
+"""Values to bytes and tensors, and back. No I/O.
+
+A value arrives exactly or is refused, and an untrusted message can build only allowed classes.
+Start at `codec`. `wire` has the format and `core` the walk over a value. Each other module
+registers with `core` how one kind of value is packed into a node, and built from one.
+"""
 
 from aiotensor._codec.codec import Codec
+from aiotensor._codec.core import register
 from aiotensor._codec.errors import format_error
-from aiotensor._codec.registry import register
 from aiotensor._codec.wire import MAX_BODY, Part
 
 __all__ = [

@@ -1,4 +1,8 @@
-"""NumPy and CuPy arrays, and NumPy's scalars and dtypes."""
+"""NumPy and CuPy arrays, and NumPy's scalars and dtypes.
+
+Elements travel as bytes only if the dtype is nothing but a layout of them. An array of objects
+travels item by item, and no message can turn bytes into pointers.
+"""
 
 import copyreg
 import sys
@@ -11,11 +15,10 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from aiotensor._codec import wire
-from aiotensor._codec.dense import element_count
-from aiotensor._codec.plain import build_items, pack_items
+from aiotensor._codec.containers import build_items, pack_items
+from aiotensor._codec.core import OR_TRUST, Reader, Writer, builds, describe_type, packs
 from aiotensor._codec.plans import set_state
-from aiotensor._codec.walk import OR_TRUST, Reader, Writer, builds, describe_type, packs
-from aiotensor._codec.wire import Node, Refusal, part_of
+from aiotensor._codec.wire import Node, Refusal, element_count, part_of
 
 _SCALAR, _ROW_MAJOR, _COLUMN_MAJOR, _CUPY = range(4)
 
@@ -114,7 +117,7 @@ def _new_array(writer: Writer, array: Any, depth: int) -> Node:
     by_column = array.flags.fnc
     if not _holds_objects(array.dtype):
         return _pack_elements(writer, array, _COLUMN_MAJOR if by_column else _ROW_MAJOR)
-    if not array.flags.forc:  # It may be a broadcast, and is about to be spelled out.
+    if not array.flags.forc:  # It may be a broadcast, and is about to be expanded.
         writer.spend(array.nbytes if 0 in array.strides else array.size)
     items = pack_items(writer, list((array.T if by_column else array).flat), depth)
     return [array.shape, by_column, items, wire.OBJECT_ARRAY]

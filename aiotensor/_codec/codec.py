@@ -1,21 +1,25 @@
-"""The codec: its limits, the types that it allows, and the outermost step of each direction."""
+"""`Codec`: the limits, the allowed classes, and the outermost step of each direction.
+
+Encoding tries up to three ways, the fastest first: with shortcuts, without them, and between
+trusted peers by pickle. Whatever goes wrong comes out as an error that says whose fault it is:
+the value's, the machine's, a user's function's, or, only if none of those, a damaged message's.
+"""
 
 import copy
+import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from aiotensor._codec import (
-    known,  # noqa: F401  (they fill the tables)
-    objects,  # noqa: F401  (they fill the tables)
+    objects,  # noqa: F401  (it fills the dispatch tables)
 )
-from aiotensor._codec.allow import classes_in, signature_hints
-from aiotensor._codec.causes import machine_fault, users_function
+from aiotensor._codec.classes import classes_in, signature_hints
+from aiotensor._codec.containers import pack_call
+from aiotensor._codec.core import Packer, Reader, Retry, TooDeep, Writer, machine_fault, name_of
 from aiotensor._codec.errors import has_controls, pack_raised, raisable, summarize
 from aiotensor._codec.pickled import pack_pickled
-from aiotensor._codec.plain import pack_call
-from aiotensor._codec.size import TooLarge, dump_within
-from aiotensor._codec.walk import Packer, Reader, Retry, TooDeep, Writer, name_of
 from aiotensor._codec.wire import (
     CALL,
     MAX_BODY,
@@ -24,7 +28,9 @@ from aiotensor._codec.wire import (
     Buffers,
     Part,
     Refusal,
+    TooLarge,
     dump,
+    dump_within,
     parse,
     parse_long,
     part_of,
@@ -37,13 +43,15 @@ _NO_ARGUMENTS = dump([None, CALL])
 _NONE = dump(None)
 _SPILLED = dump([SPILLED])
 _ERROR_DEPTH = 128
+"""The default `max_depth`. An error must arrive even where the user has set a lower one."""
 
 
 class Codec:
     """Turns values into a body and parts, and back. Any thread may use one at any time.
 
     `allow` lists the classes that `decode` may build. `trusted` adds pickle, in both directions.
-    `landed` promises that device buffers are complete, not just ordered on the current streams.
+    `landed` promises that the copies into device buffers have finished, and are not just ordered
+    before the current streams' later work.
     """
 
     reducer: Callable[[Any, Any], Any] | None = None
@@ -131,17 +139,17 @@ class Codec:
     def _encode_again(
         self, value: Any, packer: Packer, depth: int, error: Exception
     ) -> tuple[bytes, list[Part]]:
-        """After `error`: carefully if a shortcut failed, then by pickle if that is allowed."""
+        """After `error`: without shortcuts if one of them failed, then by pickle if allowed."""
         # MessagePack finds the integers and strings that it can't hold only as it writes them.
         if isinstance(error, Retry | OverflowError | UnicodeEncodeError):
             try:
-                return self._write(Writer(self).take_care(), packer, value, depth)
+                return self._write(Writer(self).without_shortcuts(), packer, value, depth)
             except Exception as again:
                 error = again
         final = isinstance(error, TooDeep | TooLarge | CodecError) or machine_fault(error, "")
         if self.trusted and not final:
             try:
-                return self._write(Writer(self).take_care(), pack_pickled, value, depth)
+                return self._write(Writer(self).without_shortcuts(), pack_pickled, value, depth)
             except Exception as again:
                 error = again
         if fault := machine_fault(error, "encode a value"):
@@ -239,8 +247,21 @@ def _explain(error: Exception, origin: str) -> tuple[AiotensorError, BaseExcepti
     if isinstance(error, Refusal):
         return CodecError(f"can't receive {error.explain(origin)}"), error.__cause__
     text = printable(f"{type(error).__name__}: {error!s:.300}")
-    if function := users_function(error):
+    if function := _users_function(error):
         return CodecError(f"can't receive {message}: {function} raised {text}"), error
     if isinstance(error, RecursionError):
         return CodecError(f"can't receive {TooDeep().explain(origin)}"), None
     return CodecError(f"{message} is damaged: {text}"), None
+
+
+_LIBRARIES = sys.stdlib_module_names | {"aiotensor", "torch", "numpy", "cupy"}
+"""The packages that the codec itself calls on what a message says."""
+
+
+def _users_function(error: BaseException) -> str | None:
+    """The name of the user's function that `error` came out of, such as a `__setstate__`."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "__main__" or package not in _LIBRARIES:
+            return frame.f_code.co_qualname
+    return None

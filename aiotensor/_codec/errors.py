@@ -16,22 +16,22 @@ from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any
 
-from aiotensor._codec.names import build_class, find_class, pack_class
-from aiotensor._codec.plain import build_attributes, pack_attributes
-from aiotensor._codec.plans import is_native
-from aiotensor._codec.registry import describe
-from aiotensor._codec.walk import (
+from aiotensor._codec.classes import build_class, find_class, pack_class
+from aiotensor._codec.containers import build_attributes, pack_attributes
+from aiotensor._codec.core import (
     OR_TRUST,
     SCALARS,
     Reader,
     Writer,
     builds,
+    describe,
     describe_type,
     name_of,
     packs,
 )
 from aiotensor._codec.wire import ERROR, MAX_BODY, RAISED, SUMMARY, Node, Refusal, printable
 from aiotensor._errors import AiotensorError, PeerLost, RemoteError
+from aiotensor._internals.serialization import is_native
 
 # Raised in the caller, these would end its generator, or can't be set on a future. So would
 # everything that is not an `Exception`: its process would exit, or its task seem cancelled.
@@ -42,8 +42,10 @@ _CONTROL_FLOW = (StopIteration, StopAsyncIteration)
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\udc80-\udc9f\u202a-\u202e\u2066-\u2069]")
 
 SUMMARY_ROOM = MAX_BODY - 4096
+"""A summary must fit in a body. The margin is for its names, headers and marks of clipping."""
 _TRACE_ROOM = SUMMARY_ROOM * 3 // 8
 _TRACE_FIELD, _MISSING_FIELD = 3, 4
+"""Indices in the node that `summarize` returns."""
 _UNICODE_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
 
 
@@ -106,12 +108,12 @@ def _trace(error: BaseException, size: int = _TRACE_ROOM) -> str:
     return "<unprintable>"
 
 
-def _history(error: BaseException) -> str | None:
+def _traceback_text(error: BaseException) -> str | None:
     """The text that stands for a traceback and causes, if there are any."""
     return _trace(error) if error.__traceback__ or error.__cause__ is not None else None
 
 
-def _set_history(error: BaseException, trace: str | None) -> None:
+def _set_traceback_text(error: BaseException, trace: str | None) -> None:
     if trace is not None:
         cause = RemoteTraceback(f"\n{printable(trace).rstrip()}")
         BaseException.__setattr__(error, "__cause__", cause)
@@ -179,7 +181,7 @@ def _fill(error: BaseException, state: tuple[Any, dict[str, Any], str | None]) -
         if name in attributes:
             field.__set__(error, attributes.pop(name))
     vars(error).update(attributes)
-    _set_history(error, trace)
+    _set_traceback_text(error, trace)
 
 
 @lru_cache(maxsize=1024)
@@ -189,22 +191,22 @@ def _overrides_pickling(cls: Any) -> bool:
     return any(is_native(base) or not hooks.isdisjoint(vars(base)) for base in own)
 
 
-def _has_recipe(cls: Any) -> bool:
+def _has_reduce(cls: Any) -> bool:
     return _overrides_pickling(cls) or cls in copyreg.dispatch_table
 
 
 def reduce_error(error: BaseException) -> Any:
     """How an exception is pickled. The standard way calls its constructor, with `args`."""
     cls = type(error)
-    if not _has_recipe(cls):
-        state = error.args, _attributes(error), _history(error)
+    if not _has_reduce(cls):
+        state = error.args, _attributes(error), _traceback_text(error)
         return _new, (cls, *_group(error)), state, None, None, _fill
-    recipe = (copyreg.dispatch_table.get(cls) or (lambda error: error.__reduce_ex__(5)))(error)
-    if isinstance(recipe, str) or len(recipe) > 3:
-        return recipe
-    # Most recipes only repeat the constructor's arguments, and forget what was added later.
+    reduced = (copyreg.dispatch_table.get(cls) or (lambda error: error.__reduce_ex__(5)))(error)
+    if isinstance(reduced, str) or len(reduced) > 3:
+        return reduced
+    # Most reductions only repeat the constructor's arguments, and forget what was added later.
     added = {k: v for k, v in vars(error).items() if k == "__notes__" or type(v) in SCALARS}
-    return *recipe[:2], ((*recipe, None)[2], added, _history(error)), None, None, _complete
+    return *reduced[:2], ((*reduced, None)[2], added, _traceback_text(error)), None, None, _complete
 
 
 def _complete(error: Any, state: tuple[Any, dict[str, Any], str | None]) -> None:
@@ -213,14 +215,14 @@ def _complete(error: Any, state: tuple[Any, dict[str, Any], str | None]) -> None
         error.__setstate__(own)
     if isinstance(error, BaseException):
         vars(error).update(added | vars(error))
-        _set_history(error, trace)
+        _set_traceback_text(error, trace)
 
 
 def _rebuild(
     reader: Reader, cls: Any, group: Any, args: Any, attributes: dict[str, Any], message: str
 ) -> Any:
     """An exception, or None if an untrusted peer's can't be kept from driving a terminal."""
-    for group_, args_, attributes_ in _tamer((group, args, attributes), message):
+    for group_, args_, attributes_ in _safer_versions((group, args, attributes), message):
         error = _new(cls, *group_)
         _fill(error, (args_, attributes_, None))
         if reader.codec.trusted or not has_controls(error):
@@ -228,7 +230,7 @@ def _rebuild(
     return None
 
 
-def _tamer(parts: tuple[Any, ...], message: str) -> Iterator[tuple[Any, ...]]:
+def _safer_versions(parts: tuple[Any, ...], message: str) -> Iterator[tuple[Any, ...]]:
     """An exception's parts as they are, and then ever less exact but surer to print safely."""
     yield parts
     yield _convert(parts, PeerText, 3)
@@ -259,7 +261,7 @@ def _remote_error(name: str, message: str) -> RemoteError:
 @packs(BaseException, subclasses=True)
 def _pack(writer: Writer, error: BaseException, depth: int) -> Node:
     cls = type(error)
-    if writer.codec.trusted and _has_recipe(cls):
+    if writer.codec.trusted and _has_reduce(cls):
         raise Refusal(describe_type(cls), "it is for pickle")
     if _native_base(cls).__new__ is not _built_in_base(cls).__new__:
         raise Refusal(describe_type(cls), f"it is not data; send its message, {OR_TRUST}")
@@ -277,7 +279,7 @@ def _pack_new(writer: Writer, error: BaseException, depth: int) -> Node:
         name_of(type(error)),
         pack_class(writer, type(error)),
         _message(error, MAX_BODY),
-        _history(error),
+        _traceback_text(error),
         pack_attributes(writer, {"group": _group(error), "args": error.args}, depth + 1),
         pack_attributes(writer, _attributes(error), depth),
         ERROR,
@@ -300,7 +302,7 @@ def _build(reader: Reader, node: Node, depth: int) -> BaseException:
     )
     if error is None:
         error = _remote_error(name, message)
-    _set_history(error, trace)
+    _set_traceback_text(error, trace)
     reader.made.append(error)
     return error
 
@@ -312,7 +314,7 @@ def pack_raised(writer: Writer, error: BaseException, depth: int) -> Node:
     """The summary, and the exception as a message of its own, which takes all the parts."""
     summary = summarize(writer, error, depth)
     scalars = SCALARS.issuperset(map(type, (*error.args, *_attributes(error).values())))
-    if scalars and not (summary[_MISSING_FIELD] or _has_recipe(type(error))):
+    if scalars and not (summary[_MISSING_FIELD] or _has_reduce(type(error))):
         return summary  # It is exact, as for most exceptions.
     try:
         body, parts = writer.codec.encode(error)
@@ -329,7 +331,7 @@ def _build_raised(reader: Reader, node: Node, depth: int) -> Any:
     with suppress(AiotensorError):
         error = reader.codec.decode(body, buffers, reader.origin)
         if isinstance(error, BaseException):
-            _set_history(error, summary[_TRACE_FIELD])
+            _set_traceback_text(error, summary[_TRACE_FIELD])
             return error
     return reader.build(summary, depth)
 
@@ -346,7 +348,7 @@ def summarize(writer: Writer, error: BaseException, depth: int, room: int = SUMM
             missing.append(f"{len(error.exceptions) - len(kept)} members")
     left = room // 2
 
-    def aside(what: str, value: Any) -> bytes | None:
+    def separately(what: str, value: Any) -> bytes | None:
         nonlocal left
         with suppress(AiotensorError):
             # Less depth at each level also ends a chain of exceptions that hold each other.
@@ -357,14 +359,14 @@ def summarize(writer: Writer, error: BaseException, depth: int, room: int = SUMM
         missing.append(what)
         return None
 
-    arguments = None if members else aside("args", error.args)
-    definition = aside("the class", cls) if writer.codec.trusted else None
+    arguments = None if members else separately("args", error.args)
+    definition = separately("the class", cls) if writer.codec.trusted else None
     packed = {}
     for name, value in _attributes(error).items():
         # Short enough for the 80 bytes that each attribute is allowed beside its value.
         if not (type(name) is str and name.isidentifier() and len(name) < 20 + 44 * name.isascii()):
             missing.append(repr(name))
-        elif (body := aside(name, value)) is not None:
+        elif (body := separately(name, value)) is not None:
             packed[name] = body
     return [
         _clip(name_of(cls), 200),
@@ -387,7 +389,7 @@ def _build_summary(reader: Reader, node: Node, depth: int) -> BaseException:
     group = message, [raisable(reader.build(member, depth)) for member in members]
     missing = [lost] if lost else []
 
-    def aside(what: str, body: bytes | None, default: Any) -> Any:
+    def separately(what: str, body: bytes | None, default: Any) -> Any:
         try:
             if body is not None:
                 return reader.codec.decode(body, (), reader.origin, depth // 4 - 1)
@@ -397,9 +399,11 @@ def _build_summary(reader: Reader, node: Node, depth: int) -> BaseException:
 
     error: Any = None
     with suppress(Exception):
-        cls = build_class(reader, aside("the class", definition, name), BaseException)
-        state = {k: v for k, body in attributes.items() if (v := aside(k, body, node)) is not node}
-        for args in (group if members else aside("args", arguments, None), (message,)):
+        cls = build_class(reader, separately("the class", definition, name), BaseException)
+        state = {
+            k: v for k, body in attributes.items() if (v := separately(k, body, node)) is not node
+        }
+        for args in (group if members else separately("args", arguments, None), (message,)):
             with suppress(Exception):
                 candidate = _rebuild(reader, cls, group, args, state, message)
                 str(candidate)  # One that lacks what its `__str__` needs is of no use.
@@ -409,7 +413,7 @@ def _build_summary(reader: Reader, node: Node, depth: int) -> BaseException:
         error = _remote_error(name, message)
     if missing:
         trace += f"Left out, as they could not travel: {', '.join(missing)}"
-    _set_history(error, trace)
+    _set_traceback_text(error, trace)
     return error  # type: ignore[no-any-return]
 
 

@@ -1,20 +1,186 @@
-"""Tensors that are not strided arrays of elements, each as a few tensors that are.
+"""A tensor's elements, in each layout. `tensors` adds its class, attributes and gradient flag.
 
-torch's kernels trust indices and offsets, so these are checked on arrival.
+A strided tensor is copied into the body if it is small and on the host, and is otherwise a part.
+Every other layout is a few strided tensors. torch's kernels trust shapes, indices and offsets, so
+no tensor is handed out before these have been checked against the bytes that came.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aiotensor import _device
-from aiotensor._codec.dense import DTYPES, build_dense, element_count, pack_dense
-from aiotensor._codec.walk import Reader, Writer, builds
-from aiotensor._codec.whole import finished, is_pending
-from aiotensor._codec.wire import LAYOUT, Node, Refusal
+from aiotensor._codec.core import Reader, Writer, builds
+from aiotensor._codec.wire import (
+    FULL_TENSOR,
+    LAYOUT,
+    REF,
+    TENSOR,
+    Node,
+    Part,
+    Refusal,
+    element_count,
+)
+from aiotensor._errors import CodecError
+from aiotensor._internals.address_space import ADDRESS_SPACE, INTEGERS
+from aiotensor._internals.serialization import is_dtensor, is_pending, is_sharded
 from aiotensor._tree import find_arrays
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DENSE_NAMES = {dtype: name for name, dtype in DTYPES.items() if not name.startswith("q")}
+"""Quantized dtypes are left out: such a tensor is more than its elements."""
+
+_DENSE = {name: (dtype, dtype.itemsize) for dtype, name in DENSE_NAMES.items()}
+
+
+def pack_dense(
+    writer: Writer, tensor: torch.Tensor, share: bool = True, apart: bool = False
+) -> Node:
+    """The node of a strided tensor that needs no gradient. An identical view is a reference.
+
+    With `apart`, another object for that view arrives as another object, on the same memory.
+    """
+    dtype = tensor.dtype
+    shape = tensor.shape
+    address = tensor.data_ptr()
+    nbytes = tensor.nbytes
+    device = None
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu:
+        device = _device.backend.device_of(tensor)
+        if device is None and not tensor.is_cpu:
+            raise Refusal(f"a tensor on {tensor.device}", "no backend drives it; send its .cpu()")
+    simple = tensor.is_contiguous() and not (
+        tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+    )
+    key: Any
+    placed = address > tensor.storage_offset() * dtype.itemsize
+    if not (placed and share and nbytes):
+        if nbytes and not placed and type(tensor) is torch.Tensor:
+            raise Refusal("a tensor", "its storage holds no memory; send a materialized one")
+        key = (id(tensor),) if share else object()
+    elif simple:
+        key = address, dtype, shape, device
+    else:
+        key = address, dtype, shape, device, tensor.stride(), tensor.is_neg(), tensor.is_conj()
+    seen = writer.seen
+    entry = seen.get(key)
+    if entry is not None:
+        node = [entry[0], REF]
+        if apart and entry[1] is not tensor:
+            return writer.shared(tensor, lambda *_: [node, None, 0, {}, FULL_TENSOR], 0)
+        return node
+
+    inline = device is None and nbytes <= writer.room
+    order = None
+    elements = tensor
+    lazy = False
+    if not simple:
+        elements, order = _in_memory_order(tensor)
+        shape = elements.shape
+        lazy = tensor.is_conj() or tensor.is_neg()
+        if inline:
+            elements = _contiguous(_resolved(elements))
+            address = elements.data_ptr()
+    source: Node
+    if inline:
+        writer.room -= nbytes
+        source = ADDRESS_SPACE[address - 1 : address - 1 + nbytes] if nbytes else b""
+    elif lazy:
+        source = writer.defer(partial(_resolved, elements), nbytes, device)
+    else:
+        source = len(writer.parts)
+        writer.parts.append(Part(elements, nbytes, device))
+    seen[key] = writer.count, tensor, elements
+    writer.count += 1
+    return [DENSE_NAMES[dtype], shape, source, order, TENSOR]
+
+
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int] | None]:
+    """A contiguous permutation of `tensor` and the one that undoes it, if there is any."""
+    strides = tensor.stride()
+    dims = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    permuted = tensor.permute(dims)
+    if not permuted.is_contiguous():
+        return tensor, None
+    return permuted, sorted(range(len(dims)), key=dims.__getitem__)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits in row-major order, as integers: some dtypes have no copy kernel."""
+    return tensor.view(INTEGERS.get(tensor.itemsize, tensor.dtype)).contiguous()
+
+
+@builds(TENSOR)
+def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
+    name, shape, source, order = node
+    dtype, itemsize = _DENSE[name]
+    memory: Any = bytearray(source) if type(source) is bytes else reader.take(source)
+    nbytes = len(memory) if type(memory) is bytearray else memory.nbytes
+    flat = shape == [nbytes / itemsize]
+    if not flat and element_count(shape) * itemsize != nbytes:
+        raise ValueError(f"a {name} tensor of shape {shape!r:.80} came with {nbytes} bytes")
+    # No result is a view, since autograd restricts what is done to those.
+    tensor: torch.Tensor
+    if type(memory) is not bytearray and type(memory) is not memoryview:
+        tensor = memory.view(dtype) if nbytes else memory.new_empty(0, dtype=dtype)
+        tensor = (tensor if flat else tensor.view(shape)).detach()
+    elif not nbytes:
+        tensor = torch.empty(shape, dtype=dtype)
+    else:
+        tensor = torch.frombuffer(memory, dtype=dtype)
+        if not flat:
+            tensor.resize_(*shape or [()])
+    if order is not None:
+        tensor = tensor.permute(order).detach()
+    reader.made.append(tensor)
+    return tensor
+
+
+# Tensors that are not all here: a collective still writes them, or other ranks hold the rest
+
+
+def finished(pending: Any) -> Tensor:
+    """The collective's result. Like any other use, this waits; on a GPU only the stream does."""
+    try:
+        result: Tensor = pending.trigger_wait()
+    except RuntimeError as error:
+        # No `Refusal`, which pickle would try again: torch reports a failure only once.
+        raise CodecError(f"can't send the result of a collective that failed: {error}") from error
+    return result
+
+
+def check_whole(tensor: Any) -> None:
+    """Refuse a distributed tensor of which this rank holds only a piece, or a partial sum."""
+    if is_dtensor(tensor):
+        mesh = tensor.device_mesh
+        spread = (
+            mesh.size(n) > 1 and not p.is_replicate() for n, p in enumerate(tensor.placements)
+        )
+        if any(spread) or mesh.get_coordinate() is None:
+            raise Refusal(
+                f"a DTensor with placements {tensor.placements}",
+                "this rank doesn't hold all of it; call .full_tensor() on every rank and send "
+                "that, or send .to_local() for this rank's piece",
+            )
+    elif is_sharded(tensor):
+        raise Refusal(
+            "a ShardedTensor",
+            "this rank doesn't hold all of it; .gather() it, or send its .local_tensor()",
+        )
+
+
+# Other layouts, each as a few strided tensors
 
 _COMPRESSED = {"sparse_csr", "sparse_bsr", "sparse_csc", "sparse_bsc"}
 _MKLDNN = "_mkldnn"
@@ -61,7 +227,7 @@ def _take_apart(tensor: Any) -> tuple[str, Any, list[Tensor]]:
 
 
 @builds(LAYOUT)
-def _build(reader: Reader, node: Node, depth: int) -> Tensor:
+def _build_layout(reader: Reader, node: Node, depth: int) -> Tensor:
     kind, facts, nodes = node
     if kind == "jagged":
         pieces = [reader.build(piece, 0) for piece in nodes]

@@ -1,4 +1,8 @@
-"""The namespace of this process's script or notebook, and what its code uses of it."""
+"""The globals of this process's script or notebook, and which of them its code uses.
+
+Another process can't import `__main__`, so its code can't be pickled by name. Jobs (`own_code`)
+and pools (`_pool.pickling`) each solve that in their own way, and share these tools.
+"""
 
 import dis
 import functools

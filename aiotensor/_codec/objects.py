@@ -1,43 +1,49 @@
-"""Instances of Python classes: dataclasses, named tuples, enums and the like.
+"""x"""
 
-An instance is the built-in value that it extends, if any, and its attributes. It is rebuilt
-without a constructor: the only code of the class that a message reaches is `__setstate__`.
-"""
-
+import datetime as dt
 import enum
 from collections import defaultdict
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any
+from uuid import UUID, SafeUUID
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import torch
 
 from aiotensor._codec.arrays import is_cupy_array, pack_cupy
-from aiotensor._codec.names import build_class, pack_class
-from aiotensor._codec.plain import build_attributes, pack_attributes
+from aiotensor._codec.classes import build_class, pack_class
+from aiotensor._codec.containers import build_attributes, pack_attributes
+from aiotensor._codec.core import (
+    OR_TRUST,
+    SMALL,
+    Reader,
+    TooDeep,
+    Writer,
+    builds,
+    describe,
+    describe_type,
+    name_of,
+    packs,
+)
 from aiotensor._codec.plans import (
     BASES,
     IMMUTABLE,
-    Plan,
+    ClassPlan,
     attributes_in,
+    check_reduce,
     contents_of,
     differs,
     fill,
-    is_native,
     new_instance,
     plan_of,
     set_contents,
     set_state,
 )
-from aiotensor._codec.recipes import check_recipe
-from aiotensor._codec.walk import (
-    LIGHT,
-    OR_TRUST,
-    Reader,
-    TooDeep,
-    Writer,
-    builds,
-    describe_type,
-    name_of,
-    packs,
-)
 from aiotensor._codec.wire import MEMBER, OBJECT, Node, Refusal
+from aiotensor._internals.serialization import is_native
 
 _FACTORIES: dict[str | None, Any] = {None: None} | {
     cls.__name__: cls for cls in (bool, int, float, str, list, tuple, dict, set)
@@ -51,7 +57,7 @@ def _pack(writer: Writer, value: Any, depth: int) -> Node:
         return pack_cupy(writer, value, depth)
     plan = plan_of(cls)
     if writer.codec.trusted:
-        # The annotated classes are spelled out, for a receiver that takes no pickle.
+        # The allowed classes travel as attributes, for a receiver that takes no pickle.
         unknown = plan.prefers_pickle and name_of(cls) not in writer.codec.allowed
         # Only pickle keeps one object for a key and for its other mentions.
         if unknown or (writer.in_key and plan.mutable and not plan.shared):
@@ -60,7 +66,7 @@ def _pack(writer: Writer, value: Any, depth: int) -> Node:
         if plan.shared:
             return writer.shared(value, _new, depth)
         # One that can change is numbered however small it is, so that it arrives shared.
-        return writer.immutable(value, _new, depth, LIGHT + 1 if plan.mutable else 1)
+        return writer.immutable(value, _new, depth, SMALL + 1 if plan.mutable else 1)
     except TooDeep:
         if writer.codec.trusted and plan.prefers_pickle:  # As it would be, had it no annotation.
             raise Refusal(describe_type(cls), "it is for pickle") from None
@@ -70,8 +76,8 @@ def _pack(writer: Writer, value: Any, depth: int) -> Node:
 def _new(writer: Writer, value: Any, depth: int) -> Node:
     cls = type(value)
     plan = plan_of(cls)
-    if plan.has_recipe:
-        honor_recipe(writer, value, plan)
+    if plan.has_reduce:
+        refuse_custom_reduce(writer, value, plan)
     contents = setting = None
     name = pack_class(writer, cls)
     if plan.base is not object:
@@ -86,14 +92,14 @@ def _new(writer: Writer, value: Any, depth: int) -> Node:
     return [name, plan.shared, setting, contents, pack_state(writer, value, plan, depth), OBJECT]
 
 
-def honor_recipe(writer: Writer, value: Any, plan: Plan) -> None:
-    """Refuse, unless the attributes of `value` will do in place of its class's recipe."""
+def refuse_custom_reduce(writer: Writer, value: Any, plan: ClassPlan) -> None:
+    """Refuse, unless the attributes of `value` will do in place of its class's `__reduce__`."""
     if writer.codec.trusted:
         raise Refusal(describe_type(type(value)), "it is for pickle")
-    check_recipe(value, plan)
+    check_reduce(value, plan)
 
 
-def pack_state(writer: Writer, value: Any, plan: Plan, depth: int) -> Node:
+def pack_state(writer: Writer, value: Any, plan: ClassPlan, depth: int) -> Node:
     """A map of attributes, or a list of the one argument of `__setstate__`."""
     try:
         state: Any = plan.getstate(value)
@@ -106,7 +112,7 @@ def pack_state(writer: Writer, value: Any, plan: Plan, depth: int) -> Node:
     return node
 
 
-def build_state(reader: Reader, value: Any, plan: Plan, node: Node, depth: int) -> None:
+def build_state(reader: Reader, value: Any, plan: ClassPlan, node: Node, depth: int) -> None:
     if type(node) is not list:
         fill(value, plan, build_attributes(reader, node, depth))
     elif plan.setstate is None:
@@ -118,7 +124,7 @@ def build_state(reader: Reader, value: Any, plan: Plan, node: Node, depth: int) 
 def reduce_container(value: Any) -> Any:
     """How a subclass of a built-in value is pickled, so that it arrives as it does without pickle.
 
-    The standard recipes call constructors and `__setitem__`, and some forget the attributes.
+    The standard reductions call constructors and `__setitem__`, and some forget the attributes.
     """
     cls = type(value)
     if is_native(cls) or isinstance(value, enum.Enum):
@@ -127,7 +133,7 @@ def reduce_container(value: Any) -> Any:
         plan = plan_of(cls)
     except Refusal:
         return NotImplemented
-    if plan.has_recipe:
+    if plan.has_reduce:
         return NotImplemented
     base, contents, state = plan.base, contents_of(value, plan), value.__getstate__()
     if base in IMMUTABLE:
@@ -183,3 +189,70 @@ def _build_member(reader: Reader, node: Node, depth: int) -> Any:
     if (key := reader.fresh(key, 0, str)) not in cls.__members__:
         raise differs(cls, f"it has the member {key!r:.60}")
     return cls.__members__[key]
+
+
+# The value types of Python, torch and NumPy that every receiver builds
+
+
+def _add(cls: Any, form: type, to_plain: Callable[[Any], Any], make: Any = None) -> None:
+    describe(cls, to_plain, make or cls, name_of(cls), form)
+
+
+def _add_record(cls: Any, *fields: str, make: Any = None) -> None:
+    """A class whose constructor takes these attributes, in order."""
+    _add(
+        cls,
+        tuple,
+        lambda value: tuple(getattr(value, field) for field in fields),
+        lambda plain: (make or cls)(*plain),
+    )
+
+
+def _range(start: int, stop: int, step: int) -> range:
+    if step.bit_length() > 4096:  # A range divides by its step, in quadratic time.
+        raise ValueError("a range's step has over 4096 bits")
+    return range(start, stop, step)
+
+
+def _zone_key(zone: ZoneInfo) -> str:
+    if zone.key is None:
+        raise Refusal("a ZoneInfo", "it was read from a file; use ZoneInfo(key)")
+    return zone.key
+
+
+def _folded(cls: Any) -> Callable[..., Any]:
+    return lambda *fields: cls(*fields[:-1], fold=fields[-1])
+
+
+_DATE = "year", "month", "day"
+_TIME = "hour", "minute", "second", "microsecond", "tzinfo", "fold"
+
+_add_record(complex, "real", "imag")
+_add_record(range, "start", "stop", "step", make=_range)
+_add_record(slice, "start", "stop", "step")
+_add_record(type(...))
+_add_record(dt.date, *_DATE)
+_add_record(dt.time, *_TIME, make=_folded(dt.time))
+_add_record(dt.datetime, *_DATE, *_TIME, make=_folded(dt.datetime))
+_add_record(dt.timedelta, "days", "seconds", "microseconds")
+_add(dt.timezone, tuple, lambda zone: zone.__getinitargs__(), lambda plain: dt.timezone(*plain))
+_add(ZoneInfo, str, _zone_key)
+_add(
+    UUID,
+    tuple,
+    lambda uuid: (uuid.bytes, SafeUUID(uuid.is_safe).value),
+    lambda plain: UUID(bytes=plain[0], is_safe=SafeUUID(plain[1])),
+)
+for _cls in (Decimal, PosixPath, PurePosixPath, PureWindowsPath, torch.device):
+    _add(_cls, str, str)
+
+_add(np.str_, str, lambda text: "".join(str.__iter__(text)))
+_add(np.bytes_, str, lambda data: bytes.hex(data), lambda text: np.bytes_(bytes.fromhex(text)))
+_add(torch.Size, tuple, tuple)
+
+for _kind in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
+    _constants = {str(value): value for value in vars(torch).values() if type(value) is _kind}
+    _add(_kind, str, str, _constants.__getitem__)
+
+for _result in torch.return_types.all_return_types:
+    _add(_result, tuple, tuple)

@@ -4,6 +4,8 @@ What a `def` or `class` statement of the script has named travels by that name, 
 uses its own, after checking that it is the same code. In a job, the script's other functions travel
 by value without their globals, so no call works on a copy of a global. Any other trusted peer may
 run another program. What it lacks brings copies of its globals, and so may not assign to them.
+
+A pool's workers don't run the script, so `_pool.pickling` sends them its code and its globals.
 """
 
 import dis

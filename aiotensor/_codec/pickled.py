@@ -1,4 +1,9 @@
-"""Any object, between trusted peers: one pickle of the whole value, with its tensors kept out."""
+"""Any object, between trusted peers: one pickle of the whole value, with its tensors kept out.
+
+One pickle keeps all sharing and cycles. Tensors, arrays and handles are nodes beside it (its
+leaves), so they are not copied into it and arrive as they do without pickle. An untrusted
+receiver refuses the node before reading any of the pickle.
+"""
 
 import io
 import pickle
@@ -12,19 +17,27 @@ import numpy as np
 import torch
 
 from aiotensor._codec.arrays import is_cupy_array, is_plain_dtype, reduce_array
-from aiotensor._codec.causes import machine_fault
+from aiotensor._codec.classes import build_class, find_class, is_importable
+from aiotensor._codec.core import (
+    HANDLES,
+    OR_TRUST,
+    Reader,
+    Writer,
+    builds,
+    describe_type,
+    machine_fault,
+    name_of,
+    packs,
+)
 from aiotensor._codec.errors import reduce_error
-from aiotensor._codec.names import build_class, find_class, is_importable
+from aiotensor._codec.layouts import check_whole
 from aiotensor._codec.objects import reduce_container
 from aiotensor._codec.own_code import to_any_peer
 from aiotensor._codec.plans import BASES, plan_of, set_state
-from aiotensor._codec.registry import HANDLES
-from aiotensor._codec.size import TooLarge
 from aiotensor._codec.tensors import is_torchs_own, is_wrapper, pack_tensor
-from aiotensor._codec.walk import OR_TRUST, Reader, Writer, builds, describe_type, name_of, packs
-from aiotensor._codec.whole import check_whole, is_pending
-from aiotensor._codec.wire import CLASS, PICKLE, Node, Refusal, printable
+from aiotensor._codec.wire import CLASS, PICKLE, Node, Refusal, TooLarge, printable
 from aiotensor._errors import CodecError
+from aiotensor._internals.serialization import is_pending
 
 
 def _leaf(index: int) -> Any:
@@ -69,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if is_torchs_own(value) or is_pending(value):
                 return self._beside(pack_tensor(writer, value, self.depth))
             plan = plan_of(cls)
-            if not (plan.has_recipe or is_wrapper(value) or _is_packed(value)):
+            if not (plan.has_reduce or is_wrapper(value) or _is_packed(value)):
                 node = pack_tensor(writer, value, self.depth, with_state=False)
                 return *self._beside(node), plan.getstate(value), None, None, set_state
         elif (
@@ -99,7 +112,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_array(self, array: Any) -> Any:
         reduced = reduce_array(array)
-        # Its own recipe spells a broadcast out before any of it is written.
+        # Its own `__reduce__` expands a broadcast before any of it is written.
         if reduced is NotImplemented and array.nbytes > self.writer.codec.max_bytes:
             raise TooLarge(array.nbytes)
         return reduced

@@ -1,21 +1,28 @@
-"""What a Python class's instances are made of, and how a new one is given its attributes."""
+"""What a class's instances are made of, and how one is made again without its constructor.
 
+A constructor may do anything, and its arguments can't be told from an instance. So an instance is
+taken as the built-in value that it extends, and its attributes. A `ClassPlan` works that out once
+for each class, and refuses a class whose instances hold more.
+"""
+
+import copy
 import copyreg
 import dataclasses
 import enum
 import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterator, MappingView
+from collections.abc import Awaitable, Callable, Hashable, Iterator, MappingView
 from functools import lru_cache
-from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from aiotensor._codec.names import ALWAYS_ALLOWED
-from aiotensor._codec.walk import OR_TRUST, describe_type, name_of
+from aiotensor._codec.classes import ALWAYS_ALLOWED
+from aiotensor._codec.core import OR_TRUST, SCALARS, describe_type, name_of
 from aiotensor._codec.wire import Refusal
+from aiotensor._internals.serialization import PICKLE_CONSTRUCTORS, is_native, view_base
 
 # For each base that can be extended: the type of its contents, and how they are copied out.
 BASES: dict[type, tuple[type, Callable[[Any], Any]]] = {
@@ -39,15 +46,7 @@ IMMUTABLE = (tuple, frozenset, str, bytes, int, float)
 
 _PICKLING = frozenset({"__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__"})
 _STOCK = (Counter, torch.Tensor, torch.nn.Parameter)
-"""Their recipes for pickle say no more than their contents and attributes do."""
-
-_HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
-
-
-def is_native(cls: type) -> bool:
-    """Whether a class is compiled code, whose instances may hold state that Python can't see."""
-    flags = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANCES)
-    return flags != _HEAP_TYPE or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
+"""Their `__reduce__` says no more than their contents and attributes do."""
 
 
 def _remedy(cls: type) -> str:
@@ -76,7 +75,7 @@ def _overrides_pickling(cls: Any, base: type) -> bool:
     return True  # It may hand out an instance that it keeps.
 
 
-class Plan:
+class ClassPlan:
     """What is known about a class before any instance is seen."""
 
     def __init__(self, cls: Any) -> None:
@@ -86,7 +85,9 @@ class Plan:
             raise Refusal(describe_type(cls), f"it is not data; {_remedy(cls)}")
         self._cls = cls
         self.base: Any = natives[0]
+        """The built-in class that it extends."""
         self.shared = cls.__hash__ in (None, object.__hash__)
+        """It doesn't hash by its contents, so any mention of it may be a reference."""
         self.slots = {
             name: member
             for base in reversed(cls.__mro__)
@@ -119,15 +120,15 @@ class Plan:
         """An instance is its items, its slots or its `__dict__`, and nothing else."""
 
     @property
-    def has_recipe(self) -> bool:
+    def has_reduce(self) -> bool:
         """Whether the class tells pickle how to rebuild it. It may register that at any time."""
         return self._overrides or self._cls in copyreg.dispatch_table
 
 
-plan_of: Callable[[Any], Plan] = lru_cache(maxsize=1024)(Plan)
+plan_of: Callable[[Any], ClassPlan] = lru_cache(maxsize=1024)(ClassPlan)
 
 
-def contents_of(value: Any, plan: Plan) -> tuple[Any, Any]:
+def contents_of(value: Any, plan: ClassPlan) -> tuple[Any, Any]:
     """A copy of the built-in value that `value` extends, and what else that base is told."""
     base = plan.base
     setting = None
@@ -187,7 +188,7 @@ def attributes_in(state: Any) -> dict[str, Any]:
     return attributes or {}
 
 
-def fill(value: Any, plan: Plan, attributes: dict[str, Any]) -> None:
+def fill(value: Any, plan: ClassPlan, attributes: dict[str, Any]) -> None:
     cls = type(value)
     if plan.getstate is object.__getstate__ and not plan.field_names <= attributes.keys():
         for field in plan.fields:
@@ -211,3 +212,114 @@ def differs(cls: type, how: str) -> Refusal:
     return Refusal(
         describe_type(cls), f"the sender's class differs ({how}); use one version on both ends"
     )
+
+
+# Classes with their own `__reduce__`, on their way to a receiver that takes no pickle
+#
+# Such a receiver calls no `__reduce__` result: it copies attributes. Often that gives the same, as
+# for a `Fraction`. It doesn't for a singleton, a handle, or views that a constructor ties together.
+# So the sender compares the two ways, and refuses the value unless they agree.
+
+
+def _reduce(value: Any) -> Any:
+    """What pickle would be told: a global's name, or a function, its arguments and a state."""
+    reduce: Any = copyreg.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced
+    return tuple(list(step) if isinstance(step, Iterator) else step for step in reduced)
+
+
+def check_reduce(value: Any, plan: ClassPlan) -> None:
+    """Refuse `value` unless a copy of its attributes is what pickle would make."""
+    why = (
+        "its class pickles in a way of its own, and a copy of its attributes would differ; "
+        f"send what describes it, {OR_TRUST}"
+    )
+    try:
+        agree = _agree(value, plan)
+    except Exception as error:
+        raise Refusal(describe_type(type(value)), why) from error
+    if not agree:
+        raise Refusal(describe_type(type(value)), why)
+
+
+def _agree(value: Any, plan: ClassPlan) -> bool:
+    cls: Any = type(value)
+    # With a finalizer it owns something outside its attributes, which a copy would release.
+    if hasattr(cls, "__del__") or isinstance(reduced := _reduce(value), str):
+        return False
+    state = plan.getstate(value)
+    if not isinstance(value, torch.Tensor):
+        # `__reduce__` must draw on nothing but what a copy has.
+        copied = new_instance(cls, plan.base, *contents_of(value, plan))
+        fill(copied, plan, dict(attributes_in(object.__getstate__(value))))
+        if not same(reduced, _reduce(copied)):
+            return False
+    make, arguments, *rest = reduced
+    if make is cls or make in PICKLE_CONSTRUCTORS or getattr(make, "__self__", None) is cls:
+        made = make(*arguments)
+        if made is value or type(made) is not cls:
+            return False
+        copy.copy(_Reduced(lambda: made, *rest))
+        return _remade(made, value, plan)
+    # Any other function may do anything, so it is not run. It must be given every attribute, and
+    # not be a look-up of an object that counts by its identity.
+    given = [*arguments, *rest]
+    if not any(item is cls for item in given) and cls.__eq__ is object.__eq__:
+        return False
+    wanted = [state] if plan.setstate else attributes_in(state).values()
+    given += [item for each in given if type(each) is dict for item in each.values()]
+    return all(any(same(item, other) for other in given) for item in wanted)
+
+
+class _Reduced:
+    """Has `copy.copy` apply a reduction's state and items to what `make` returns."""
+
+    def __init__(self, make: Callable[[], Any], *rest: Any) -> None:
+        self._reduced = make, (), *rest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _remade(made: Any, value: Any, plan: ClassPlan) -> bool:
+    """Whether `value` has all that pickle made of it. What it gained since may travel too."""
+    tensor = isinstance(value, torch.Tensor)
+    if not (tensor or same(contents_of(made, plan), contents_of(value, plan))):
+        return False
+    if plan.setstate:
+        return same(plan.getstate(made), plan.getstate(value))
+    new, old = attributes_in(plan.getstate(made)), attributes_in(plan.getstate(value))
+    gained = [old[name] for name in old.keys() - new.keys()]
+    # A remembered hash is wrong in another process.
+    if isinstance(value, Hashable) and any(
+        type(item) is int and item == hash(value) for item in gained
+    ):
+        return False
+    return all(name in old and same(item, old[name]) for name, item in new.items())
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two values would arrive alike. In doubt, they wouldn't."""
+    if first is second:
+        return True
+    cls = type(first)
+    if cls is not type(second) or isinstance(first, type | FunctionType):
+        return False
+    if cls in SCALARS or cls in (bytes, set, frozenset):
+        return bool(first == second or (first != first and second != second))
+    if cls in (list, tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    if cls is dict:
+        return same(list(first.items()), list(second.items()))
+    # A view that `__reduce__` makes shares memory with another attribute. Sent, it would not.
+    if isinstance(first, torch.Tensor):
+        views = view_base(first) is not None or view_base(second) is not None
+        return not views and first.dtype == second.dtype and torch.equal(first, second)
+    if isinstance(first, np.ndarray) and not (first.flags.owndata and second.flags.owndata):
+        return False
+    try:
+        return same(_reduce(first), _reduce(second))
+    except (TypeError, RecursionError):  # It can't be pickled, or holds itself.
+        return False

@@ -1,4 +1,8 @@
-"""What a tensor has beside its elements: its class, its attributes, its place in autograd."""
+"""What a tensor has beside its elements: its class, its attributes, its place in autograd.
+
+These arrive as they were, but for a graph, which stays with the sender. A tensor that had one
+arrives with a node whose backward raises, so that a gradient is never silently lost.
+"""
 
 from typing import Any, NoReturn
 
@@ -7,16 +11,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from aiotensor import _device
-from aiotensor._codec.dense import DENSE_NAMES, pack_dense
-from aiotensor._codec.layouts import pack_layout
-from aiotensor._codec.names import build_class, pack_class
-from aiotensor._codec.objects import build_state, honor_recipe, pack_state
-from aiotensor._codec.plain import build_attributes, pack_attributes
-from aiotensor._codec.plans import attributes_in, plan_of
-from aiotensor._codec.recipes import same
-from aiotensor._codec.walk import OR_TRUST, Reader, Writer, builds, describe_type, packs
-from aiotensor._codec.whole import check_whole, finished, is_pending
-from aiotensor._codec.wire import DRESSED, WRAPPER, Node, Refusal
+from aiotensor._codec.classes import build_class, pack_class
+from aiotensor._codec.containers import build_attributes, pack_attributes
+from aiotensor._codec.core import OR_TRUST, Reader, Writer, builds, describe_type, packs
+from aiotensor._codec.layouts import DENSE_NAMES, check_whole, finished, pack_dense, pack_layout
+from aiotensor._codec.objects import build_state, pack_state, refuse_custom_reduce
+from aiotensor._codec.plans import attributes_in, plan_of, same
+from aiotensor._codec.wire import FULL_TENSOR, WRAPPER, Node, Refusal
+from aiotensor._internals.serialization import clear_cached_sizes, is_pending
 
 _NO_GRAD, _LEAF, _GRAPH = range(3)
 _STRIDED = torch.strided
@@ -54,30 +56,36 @@ def pack_tensor(writer: Writer, tensor: Tensor, depth: int, with_state: bool = T
     if not tensor.requires_grad and (own or (type(tensor) is Tensor and not tensor.__dict__)):
         return _pack_bare(writer, tensor, depth, apart=True)
 
-    def dress(writer: Writer, tensor: Tensor, depth: int) -> Node:
+    def pack_new(writer: Writer, tensor: Tensor, depth: int) -> Node:
         cls = type(tensor)
         grad = _NO_GRAD if not tensor.requires_grad else _LEAF if tensor.is_leaf else _GRAPH
         if cls is not Parameter:
             if is_pending(tensor):
-                return [writer.pack(finished(tensor).detach(), depth + 1), None, grad, {}, DRESSED]
+                return [
+                    writer.pack(finished(tensor).detach(), depth + 1),
+                    None,
+                    grad,
+                    {},
+                    FULL_TENSOR,
+                ]
             check_whole(tensor)
         if own:
-            return [_pack_bare(writer, tensor.detach(), depth), None, grad, {}, DRESSED]
+            return [_pack_bare(writer, tensor.detach(), depth), None, grad, {}, FULL_TENSOR]
         plan = plan_of(cls)
         if is_wrapper(tensor):
-            if writer.codec.trusted and (plan.has_recipe or plan.setstate):
+            if writer.codec.trusted and (plan.has_reduce or plan.setstate):
                 raise Refusal(describe_type(cls), "it is for pickle")
             bare, added = _pack_wrapper(writer, tensor, depth)
-            return [bare, None, grad, pack_attributes(writer, added, depth), DRESSED]
-        if plan.has_recipe:
-            honor_recipe(writer, tensor, plan)
+            return [bare, None, grad, pack_attributes(writer, added, depth), FULL_TENSOR]
+        if plan.has_reduce:
+            refuse_custom_reduce(writer, tensor, plan)
         plain = tensor if cls in (Tensor, Parameter) else Tensor.as_subclass(tensor, Tensor)
         bare = _pack_bare(writer, plain.detach(), depth)
         name = None if cls is Tensor else pack_class(writer, cls)
         state = pack_state(writer, tensor, plan, depth) if with_state else {}
-        return [bare, name, grad, state, DRESSED]
+        return [bare, name, grad, state, FULL_TENSOR]
 
-    return writer.shared(tensor, dress, depth)
+    return writer.shared(tensor, pack_new, depth)
 
 
 def _pack_bare(writer: Writer, tensor: Tensor, depth: int, apart: bool = False) -> Node:
@@ -103,7 +111,7 @@ def _pack_wrapper(writer: Writer, tensor: Any, depth: int) -> tuple[Node, dict[s
         tensor.stride(),
         WRAPPER,
     ]
-    tensor._clear_non_serializable_cached_data()
+    clear_cached_sizes(tensor)
     rebuilt = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
     had, has = (attributes_in(object.__getstate__(each)) for each in (tensor, rebuilt))
     return node, {k: v for k, v in had.items() if k not in has or not same(v, has[k])}
@@ -136,7 +144,7 @@ class SentWithoutItsGraph(torch.autograd.Function):
         )
 
 
-@builds(DRESSED)
+@builds(FULL_TENSOR)
 def _build(reader: Reader, node: Node, depth: int) -> Tensor:
     bare, name, grad, attributes = node
     # A new object: an earlier mention of the same elements keeps its own class and flags.

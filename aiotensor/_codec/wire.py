@@ -1,16 +1,20 @@
-"""The body format: one MessagePack tree in which each array ends with a tag that says what it is.
+"""The format of a message: a body, and large buffers (parts) that travel beside it uncopied.
 
-Scalars and maps with string keys stand for themselves. docs/values.md lists each tag's fields.
+The body is one MessagePack tree, so that C code writes and parses it. MessagePack has few types,
+so each array in the tree, a node, ends with a tag that says what it is. Scalars and maps with
+string keys stand for themselves. docs/values.md lists each tag's fields.
 """
 
-import ctypes
 import gc
+import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NoReturn, TypeAlias
 
 import msgspec
-import numpy as np
 import torch
+
+from aiotensor._internals.serialization import uninitialized_bytearray, writable_alias
 
 Node: TypeAlias = Any
 Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
@@ -30,8 +34,8 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     BYTES,
     BYTEARRAY,
     BIG_INT,
-    ROUGH_STR,
-    DRESSED,
+    SURROGATE_STR,
+    FULL_TENSOR,
     LAYOUT,
     ARRAY,
     OBJECT,
@@ -44,14 +48,17 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     OBJECT_ARRAY,
     NUMPY_DTYPE,
     ROWS,
-    KEPT,
+    NUMBERED,
     TABLE,
     SUMMARY,
     RAISED,
 ) = range(31)
 
 INLINE_BUDGET = 48 << 10
-"""The most bytes of tensors, arrays and long bytes objects that are copied into one body."""
+"""The most bytes of tensors, arrays and long bytes objects that are copied into one body.
+
+Three quarters of `MAX_BODY`, which leaves the rest for the tree around them.
+"""
 
 MAX_BODY = 64 << 10
 """The longest body of a value. A longer tree travels as the last part."""
@@ -73,11 +80,7 @@ class Part:
 
 def part_of(data: bytes | bytearray | memoryview) -> Part:
     """A part that borrows `data`, and keeps it from being resized meanwhile."""
-    # torch warns about read-only memory, although nothing writes to a part.
-    owner = np.frombuffer(data, np.uint8)
-    alias: Any = (ctypes.c_char * len(data)).from_address(owner.ctypes.data)
-    alias.owner = owner
-    return Part(torch.frombuffer(alias, dtype=torch.uint8), len(data))
+    return Part(torch.frombuffer(writable_alias(data), dtype=torch.uint8), len(data))
 
 
 class Refusal(Exception):
@@ -94,6 +97,16 @@ class Refusal(Exception):
         if len(steps) > 16:
             steps[8:-8] = ["..."]
         return f"{self.what} at value{''.join(steps)}{source}: {self.why}"
+
+
+def element_count(shape: Node) -> int:
+    """The number of elements in a shape that a message declares."""
+    if type(shape) is not list or len(shape) > 1024:
+        raise ValueError("a shape is missing, or has over 1024 dimensions")
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise ValueError(f"a shape has the size {size!r:.40}")
+    return int(math.prod(shape))
 
 
 def printable(text: str) -> str:
@@ -126,3 +139,76 @@ def parse_long(body: bytes | memoryview) -> Node:
         return parse(body)
     finally:
         gc.enable()
+
+
+# Writing a tree without passing a limit
+#
+# A string is written at each mention, so a small value can unfold to any size. Adding the lengths
+# up first would cost as much as the writing. Instead the tree is written into a buffer that can't
+# grow, and is measured only once it has overflowed a large one. So a value past the limit is
+# refused after 64 MiB at most, or a few times its own size.
+
+_GROWTH = 32
+"""From one buffer to the next: 64 KiB, 2 MiB, 64 MiB. What overflowed is written again."""
+
+_MEASURED_FROM = MAX_BODY * _GROWTH**2
+_LEAST_PER_ITEM, _MOST_PER_ITEM = 32, 512
+"""Bytes of room for each item: the larger while that is cheap, so that little is written twice."""
+
+_REUSED = 30 << 20
+"""glibc reuses blocks of up to 32 MiB. It maps larger ones anew, with a fault for each page."""
+
+_WIDEST_SCALAR = 9
+"""MessagePack's bytes for a float, which no other scalar or header exceeds."""
+
+_TEXTS = frozenset({str, bytes, bytearray, memoryview})
+
+_dump_into = msgspec.msgpack.Encoder().encode_into
+
+
+class TooLarge(Exception):
+    """A value would take at least `size` bytes, which is past the limit."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+def dump_within(tree: Node, limit: int, spent: int, cells: int) -> bytes | bytearray:
+    """The MessagePack of `tree`, unless that and `spent` bytes are more than `limit`.
+
+    `cells` is a rough count of its items.
+    """
+    left = limit - spent
+    room = MAX_BODY
+    if cells:
+        room += max(_LEAST_PER_ITEM * cells, min(_MOST_PER_ITEM * cells, _REUSED))
+    while left > 0:
+        buffer: bytearray = uninitialized_bytearray(None, room if room < left else left)
+        try:
+            with memoryview(buffer):  # An exported buffer can't be resized.
+                _dump_into(tree, buffer)
+            # It may wait in a queue, so a copy leaves the spare room behind.
+            return bytes(buffer) if 2 * len(buffer) < room <= _MEASURED_FROM else buffer
+        except BufferError:
+            del buffer
+        if room < min(left, _MEASURED_FROM):
+            room = min(room * _GROWTH, _MEASURED_FROM)
+            continue
+        items, text = _measure(tree)
+        if room >= left or items + text > left:
+            raise TooLarge(spent + max(items + text, left + 1))
+        room = max(2 * room, _WIDEST_SCALAR * items + text)
+    raise TooLarge(spent + 1)
+
+
+def _measure(tree: Node) -> tuple[int, int]:
+    """The number of items in a tree, and the sum of the lengths of its strings and binaries."""
+    items = text = 0
+    level: list[Any] = [tree]
+    while level:
+        items += len(level)
+        text += sum([len(item) for item in level if type(item) in _TEXTS])
+        containers = [item for item in level if isinstance(item, list | dict)]
+        level = [*chain.from_iterable(containers)]
+        level += chain.from_iterable([each.values() for each in containers if type(each) is dict])
+    return items, text

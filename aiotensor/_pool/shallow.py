@@ -28,8 +28,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from aiotensor._codec.arrays import is_cupy_array
+from aiotensor._codec.core import HANDLES
 from aiotensor._codec.namespace import CACHED, is_scripts, namespace, reduce_cached
-from aiotensor._codec.registry import HANDLES
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = SCALARS | {tuple, frozenset, CodeType}

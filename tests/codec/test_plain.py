@@ -99,7 +99,7 @@ def test_a_large_immutable_value_travels_once_but_is_spelled_out_in_keys(kind):
 
 
 def test_a_key_that_unfolds_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr("aiotensor._codec.walk._LARGEST_KEY", 1000)
+    monkeypatch.setattr("aiotensor._codec.core._LARGEST_KEY", 1000)
     tower = frozenset()
     for _ in range(40):
         tower = frozenset({tower, (tower,)})

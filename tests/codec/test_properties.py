@@ -167,7 +167,7 @@ BAD = {
         wire.LIST,
     ],
     "reference in a key": [
-        [[1, wire.TUPLE], wire.KEPT],
+        [[1, wire.TUPLE], wire.NUMBERED],
         [[0, wire.REF], wire.SET],
         wire.LIST,
     ],

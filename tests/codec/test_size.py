@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from aiotensor import CodecError
-from aiotensor._codec import Codec, size
+from aiotensor._codec import Codec, wire
 
 from .support import carry, check, size_of
 
@@ -90,7 +90,7 @@ def test_the_limit_is_exact(value):
 
 
 def test_a_value_that_was_measured_and_fits_arrives(monkeypatch):
-    monkeypatch.setattr(size, "_MEASURED_FROM", 1 << 16)
+    monkeypatch.setattr(wire, "_MEASURED_FROM", 1 << 16)
     check({"a": ["🙂" * 100_000] * 9, "b": (DATA, 1.5)})
 
 

@@ -8,7 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from aiotensor import CodecError
 from aiotensor._codec import Codec, layouts
-from aiotensor._codec.dense import DENSE_NAMES
+from aiotensor._codec.layouts import DENSE_NAMES
 
 from .support import bits, carry, check, land, size_of
 

@@ -1,16 +1,20 @@
-"""Python's own containers and scalars."""
+"""Python's own containers and scalars, item by item, and the arguments of a call.
+
+MessagePack alone would turn a tuple into a list, copy a list that is mentioned twice, and reject
+a long integer. These nodes keep types and sharing. When an item is refused, each container adds
+its index or key to the error, which so names the item's place.
+"""
 
 from collections import Counter
 from typing import Any
 
 from aiotensor._codec import wire
-from aiotensor._codec.bulk import BULK, is_plain, pack_rows
-from aiotensor._codec.tables import pack_table
-from aiotensor._codec.walk import MAP, NESTS, Reader, Writer, builds, packs
+from aiotensor._codec.bulk import BULK, is_plain, pack_rows, pack_table
+from aiotensor._codec.core import CONTAINERS, MAP, Reader, Writer, builds, packs
 from aiotensor._codec.wire import Node, Refusal
 
 _LONG = 4096
-"""The length past which a bytes object is worth numbering, and may be a part."""
+"""The length past which a bytes object is worth numbering, and may be a part: one page."""
 
 _STR = frozenset({str})
 _KEY = "[{!r:.60}]"
@@ -36,12 +40,12 @@ def build_items(reader: Reader, nodes: Node, depth: int) -> list[Any]:
     """Replace each of `nodes` by its value."""
     if type(nodes) is not list:
         raise ValueError("a list of nodes is missing")
-    if len(nodes) >= BULK and NESTS.isdisjoint(map(type, nodes)):
+    if len(nodes) >= BULK and CONTAINERS.isdisjoint(map(type, nodes)):
         return nodes
     index = 0
     try:
         for node in nodes:
-            if type(node) in NESTS:
+            if type(node) in CONTAINERS:
                 nodes[index] = reader.build(node, depth)
             index += 1
     except Refusal as refusal:
@@ -68,7 +72,7 @@ def _build_fields(reader: Reader, nodes: Node, depth: int, step: str) -> Any:
     """Replace each value of the dict `nodes` by what it stands for."""
     try:
         for key, node in nodes.items():
-            if type(node) in NESTS:
+            if type(node) in CONTAINERS:
                 nodes[key] = reader.build(node, depth)
     except Refusal as refusal:
         refusal.steps.append(wire.printable(step.format(key)))
@@ -101,7 +105,7 @@ def _build_keys(reader: Reader, keys: Node, depth: int) -> None:
     outer, reader.in_key = reader.in_key, True
     build_items(reader, keys, depth)
     reader.in_key = outer
-    # Many keys of one hash would take quadratic time to insert.
+    # Many keys of one hash would take quadratic time to insert. Allow 256 probes a key, on average.
     if len(keys) > 256 and not reader.codec.trusted and not _STR.issuperset(map(type, keys)):
         hashes = list(map(hash, keys))
         if len(set(hashes)) < len(keys) - 256:
@@ -225,10 +229,10 @@ def _pack_mutable(writer: Writer, value: Any, depth: int) -> Node:
 def _pack_int(writer: Writer, value: int, depth: int) -> Node:
     if -(1 << 63) <= value < 1 << 64:
         return value
-    return writer.once(value, _spell_int)
+    return writer.once(value, _int_node)
 
 
-def _spell_int(value: int) -> Node:
+def _int_node(value: int) -> Node:
     return [value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True), wire.BIG_INT]
 
 
@@ -242,18 +246,18 @@ def _build_int(reader: Reader, node: Node, depth: int) -> Any:
 def _pack_str(writer: Writer, value: str, depth: int) -> Node:
     if value.isascii():
         return value
-    return writer.once(value, _spell_str)
+    return writer.once(value, _str_node)
 
 
-def _spell_str(value: str) -> Node:
+def _str_node(value: str) -> Node:
     try:
         value.encode()
     except UnicodeEncodeError:
-        return [value.encode(errors="surrogatepass"), wire.ROUGH_STR]
+        return [value.encode(errors="surrogatepass"), wire.SURROGATE_STR]
     return value
 
 
-@builds(wire.ROUGH_STR)
+@builds(wire.SURROGATE_STR)
 def _build_str(reader: Reader, node: Node, depth: int) -> Any:
     (data,) = node
     return bytes.decode(data, errors="surrogatepass")

@@ -1,22 +1,30 @@
-"""The state of one encoding and of one decoding, and the tables that they dispatch on.
+"""The walk over a value: `Writer` for one encoding, `Reader` for one decoding, and their tables.
 
-Both sides number shareable objects in the order in which they are completed, so a later
-mention is a `REF` to a number and no message can describe a cycle. What hashes by its contents,
-as a tuple does, is numbered only if it is large, and is never a reference inside a key: hashing
-a tower of references would take exponential time.
+An object that is mentioned twice must arrive as one. So both sides number shareable objects in
+the order in which they are completed: a later mention is a `REF` to a number, and no message can
+describe a cycle. What hashes by its contents, as a tuple does, is numbered only if it is large,
+and is never a reference inside a key: hashing nested references would take exponential time.
 """
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
-from aiotensor._codec.size import TooLarge
-from aiotensor._codec.wire import INLINE_BUDGET, KEPT, REF, Buffers, Node, Part, Refusal, part_of
-
-if TYPE_CHECKING:
-    from aiotensor._codec.codec import Codec
+from aiotensor._codec.wire import (
+    INLINE_BUDGET,
+    NUMBERED,
+    REF,
+    REGISTERED,
+    Buffers,
+    Node,
+    Part,
+    Refusal,
+    TooLarge,
+    part_of,
+)
+from aiotensor._errors import AiotensorError, DeviceError, Overloaded
 
 Packer: TypeAlias = Callable[["Writer", Any, int], Node]
 """Turns a value into its node, given how many more levels may be entered."""
@@ -30,7 +38,7 @@ B = TypeVar("B", bound=Builder)
 PACKERS: dict[type, Packer] = {}
 """By exact type."""
 
-FAMILIES: dict[type, Packer] = {}
+BASE_PACKERS: dict[type, Packer] = {}
 """By base class, for the types that `PACKERS` lacks. `object` is the last resort."""
 
 BUILDERS: dict[int | None, Builder] = {}
@@ -39,32 +47,38 @@ MAP = None
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 _CAREFUL_SCALARS = SCALARS - {int, str}
-NESTS = frozenset({list, dict})
+CONTAINERS = frozenset({list, dict})
 """The types of the nodes that are not their own values."""
 
-LIGHT = 32
+SMALL = 32
 """The most items, at all levels, in an immutable value that travels again at each mention."""
 
 _BYTES_AN_ITEM = 128
-"""With `LIGHT`, text is numbered from 4 KiB, as a bytes object is."""
+"""With `SMALL`, text is numbered from 4 KiB, as a bytes object is."""
 
 _LARGEST_KEY = 1 << 20
-_NOT_YET = torch.empty(0, device="cpu")
+"""Items in one key, whose shared tuples are written at each mention. A choice: far past any use."""
+
+_PLACEHOLDER = torch.empty(0, device="cpu")
 
 OR_TRUST = "or use trusted=True on both ends"
 
 
 def packs(*types: type, subclasses: bool = False) -> Callable[[P], P]:
+    """Register a packer for these types."""
+
     def add(packer: P) -> P:
         PACKERS.update(dict.fromkeys(types, packer))
         if subclasses:
-            FAMILIES.update(dict.fromkeys(types, packer))
+            BASE_PACKERS.update(dict.fromkeys(types, packer))
         return packer
 
     return add
 
 
 def builds(tag: int | None) -> Callable[[B], B]:
+    """Register the builder for nodes with this tag."""
+
     def add(builder: B) -> B:
         BUILDERS[tag] = builder
         return builder
@@ -88,23 +102,57 @@ class TooDeep(Refusal):
         super().__init__("a value", "it is nested deeper than max_depth; flatten it")
 
 
+def machine_fault(error: BaseException | None, doing: str) -> AiotensorError | None:
+    """The error to raise if `error` or its cause is a lack of memory, or a device's fault."""
+    for _ in range(8):  # Bounded, since causes may form a cycle.
+        # torch's host allocator raises a plain RuntimeError.
+        host = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+        if host or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return Overloaded(f"there is no memory to {doing}: {error!r:.500}")
+        if isinstance(error, DeviceError | torch.AcceleratorError):
+            return DeviceError(f"can't {doing}, as the device failed: {error!r:.500}")
+        error = None if error is None else error.__cause__
+    return None
+
+
 class Retry(Exception):
-    """A shortcut turned out not to be exact for this value: encode it again, carefully."""
+    """A shortcut turned out not to be exact for this value: encode it again without any."""
+
+
+class CodecLike(Protocol):
+    """What packers and builders use of the `Codec`, which imports them."""
+
+    allowed: dict[str, type]
+    trusted: bool
+    max_depth: int
+    max_bytes: int
+    landed: bool
+    reducer: Callable[[Any, Any], Any] | None
+
+    def encode(self, value: Any, depth: int | None = None) -> tuple[bytes, list[Part]]: ...
+
+    def decode(
+        self, body: bytes | memoryview, buffers: Buffers, origin: str = "", depth: int | None = None
+    ) -> Any: ...
+
+    def within(self, max_bytes: int) -> "CodecLike": ...
 
 
 class Writer:
     """One encoding. The class holds the initial values, which makes an instance cheap."""
 
     careful = False
+    """Whether shortcuts are off."""
     scalars = SCALARS
     """The types whose values are their own nodes."""
     room = INLINE_BUDGET
+    """Bytes that may still be copied into the body."""
     count = 0
     """How many objects are numbered."""
     unnumbered: frozenset[int] | set[int] = frozenset()
     """Ids of the containers inside `PLAIN` nodes."""
     weight = 0
-    """Grows by the items of each immutable value that is spelled out."""
+    """Grows by the items of each immutable value that is written in full."""
     in_key = False
     cells = 0
     """Items of the containers that were taken in bulk."""
@@ -112,13 +160,13 @@ class Writer:
     """Bytes that the walk has copied, and that the message will hold."""
     deferred: list[tuple[Part, Callable[[], torch.Tensor]]] | None = None
 
-    def __init__(self, codec: "Codec") -> None:
+    def __init__(self, codec: CodecLike) -> None:
         self.codec = codec
         self.parts: list[Part] = []
         # Entries hold their object, so that no id or address is reused during the walk.
         self.seen: dict[Any, tuple[Any, ...] | None] = {}
 
-    def take_care(self) -> "Writer":
+    def without_shortcuts(self) -> "Writer":
         """Look at every integer and string, and take no container in bulk."""
         self.careful = True
         self.scalars = _CAREFUL_SCALARS
@@ -133,9 +181,9 @@ class Writer:
         packer = PACKERS.get(kind)
         if packer is None:
             for base in kind.__mro__:
-                if base in FAMILIES:
+                if base in BASE_PACKERS:
                     break
-            packer = FAMILIES[base]
+            packer = BASE_PACKERS[base]
         return packer(self, value, depth - 1)
 
     def shared(self, value: object, packer: Packer, depth: int, key: object = None) -> Node:
@@ -169,7 +217,7 @@ class Writer:
             self.spend(size if type(value) in (tuple, frozenset) else 1)
         node = packer(self, value, depth)
         weight = self.weight - before
-        if weight <= LIGHT:
+        if weight <= SMALL:
             return node
         if self.in_key:
             if weight - size > _LARGEST_KEY:
@@ -177,7 +225,7 @@ class Writer:
             return node
         self.seen[id(value)] = self.count, value
         self.count += 1
-        return [node, KEPT]
+        return [node, NUMBERED]
 
     def spend(self, nbytes: int) -> None:
         """Count a copy that may be far larger than the value itself."""
@@ -189,21 +237,21 @@ class Writer:
         """Count an immutable value's text, so that a long one is numbered and copied once."""
         if type(contents) is str or type(contents) is bytes:
             self.weight += len(contents) // _BYTES_AN_ITEM
-            if self.in_key and len(contents) > _BYTES_AN_ITEM * LIGHT:
+            if self.in_key and len(contents) > _BYTES_AN_ITEM * SMALL:
                 self.spend(len(contents))
 
-    def once(self, value: object, spell: Callable[[Any], Node]) -> Node:
+    def once(self, value: object, to_node: Callable[[Any], Node]) -> Node:
         """The node of a long scalar. It is written at each mention, but worked out only once."""
-        key = "spelled", id(value)
+        key = "scalar", id(value)
         if (entry := self.seen.get(key)) is None:
-            entry = self.seen[key] = spell(value), value
+            entry = self.seen[key] = to_node(value), value
         return entry[0]
 
     def defer(self, copy: Callable[[], torch.Tensor], nbytes: int, device: int | None) -> int:
         """The index of a part that `copy` makes only once the whole message is known to fit."""
         if self.deferred is None:
             self.deferred = []
-        self.parts.append(Part(_NOT_YET, nbytes, device))
+        self.parts.append(Part(_PLACEHOLDER, nbytes, device))
         self.deferred.append((self.parts[-1], copy))
         return len(self.parts) - 1
 
@@ -224,11 +272,12 @@ class Reader:
     height = 0
     """The longest chain of numbered immutable values inside the one that is being built."""
 
-    def __init__(self, codec: "Codec", buffers: Buffers, origin: str) -> None:
+    def __init__(self, codec: CodecLike, buffers: Buffers, origin: str) -> None:
         self.codec = codec
         self.buffers: list[Any] = [*buffers]
         self.origin = origin
         self.made: list[Any] = []
+        """The numbered objects, by number."""
 
     @cached_property
     def immutables(self) -> dict[int, int]:
@@ -291,13 +340,66 @@ def _build_reference(reader: Reader, node: Node, depth: int) -> Any:
     return value
 
 
-@builds(KEPT)
-def _build_kept(reader: Reader, node: Node, depth: int) -> Any:
+@builds(NUMBERED)
+def _build_numbered(reader: Reader, node: Node, depth: int) -> Any:
     (inner,) = node
-    if inner[-1] in (KEPT, REF):
+    if inner[-1] in (NUMBERED, REF):
         raise ValueError("a value is numbered twice")
     outer, reader.height = reader.height, 0
     value = reader.build(inner, depth + 1)
     reader.keep([value], outer)
     reader.made.append(value)
     return value
+
+
+# Types that travel as the plain data which describes them, and that every receiver builds
+
+T = TypeVar("T")
+
+_FROM_PLAIN: dict[str, tuple[Callable[[Any], Any], type | None]] = {}
+
+HANDLES: set[type] = set()
+"""The registered types that keep their registered form inside a pickle too."""
+
+
+def register(
+    cls: type[T],
+    to_plain: Callable[[T], Any],
+    from_plain: Callable[[Any], T],
+    *,
+    name: str | None = None,
+) -> None:
+    """Carry instances of exactly `cls` as `to_plain(instance)`, in every codec of this process.
+
+    `from_plain` gets whatever an authenticated peer sent, so it must check it. Either may raise
+    `CodecError` to refuse. Classes registered under one `name` share the last `from_plain`.
+    """
+    describe(cls, to_plain, from_plain, name or name_of(cls))
+    HANDLES.add(cls)
+
+
+def describe(
+    cls: type,
+    to_plain: Callable[[Any], Any],
+    from_plain: Callable[[Any], Any],
+    name: str,
+    form: type | None = None,
+) -> None:
+    """`register`, for a type that pickle can carry. `to_plain` makes a new `form`, if given."""
+    _FROM_PLAIN[name] = from_plain, form
+
+    def new(writer: Writer, value: Any, depth: int) -> Node:
+        plain = to_plain(value)
+        writer.copied(plain)
+        return [name, writer.pack(plain, depth), REGISTERED]
+
+    packs(cls)(lambda writer, value, depth: writer.immutable(value, new, depth))
+
+
+@builds(REGISTERED)
+def _build_registered(reader: Reader, node: Node, depth: int) -> Any:
+    name, plain = node
+    if name not in _FROM_PLAIN:
+        raise Refusal(f"a {name!r:.200}", "the receiver does not know that type")
+    make, form = _FROM_PLAIN[name]
+    return make(reader.build(plain, depth) if form is None else reader.fresh(plain, depth, form))

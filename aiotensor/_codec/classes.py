@@ -1,0 +1,194 @@
+"""How a message names a class, how the receiver finds it, and which classes are allowed.
+
+Importing a name that a peer chose would run code. So an untrusted receiver only looks names up
+among the classes that it allows, and imports nothing.
+"""
+
+import enum
+import functools
+import importlib
+import inspect
+import sys
+import typing
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from aiotensor import _errors
+from aiotensor._codec.core import Reader, Writer, name_of
+from aiotensor._codec.wire import Node, Refusal, printable
+
+_MAIN = "__main__."
+
+ALWAYS_ALLOWED = {
+    name_of(cls): cls
+    for cls in (
+        OrderedDict,
+        Counter,
+        defaultdict,
+        deque,
+        SimpleNamespace,
+        torch.nn.Parameter,
+        torch.nn.UninitializedParameter,
+        torch.nn.UninitializedBuffer,
+        *(cls for cls in vars(_errors).values() if isinstance(cls, type)),
+    )
+}
+
+
+def _loaded(module: str, qualname: str) -> type | None:
+    """A class of a module that is already imported. No `__getattr__` runs."""
+    found: Any = sys.modules.get(module)
+    for step in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(step)
+    return found if isinstance(found, type) else None
+
+
+def is_importable(cls: type) -> bool:
+    """Whether any process with the same packages finds `cls` by its name."""
+    main = cls.__module__ in ("__main__", "__mp_main__")
+    return not main and _loaded(cls.__module__, cls.__qualname__) is cls
+
+
+def pack_class(writer: Writer, cls: type) -> Node:
+    """A name. Between trusted peers, a class that can't be imported brings its definition."""
+    if writer.codec.trusted and not is_importable(cls):
+        return writer.pack(cls, 0)
+    return name_of(cls)
+
+
+def find_class(reader: Reader, name: str) -> type | None:
+    """The class called `name`, if this receiver may build it."""
+    allowed = reader.codec.allowed
+    cls = allowed.get(name) or ALWAYS_ALLOWED.get(name)
+    if cls is not None or len(name) > 1000:
+        return cls
+    steps = name.split(".")
+    splits = [(".".join(steps[:n]), ".".join(steps[n:])) for n in range(len(steps) - 1, 0, -1)]
+    for module, qualname in splits:
+        if reader.codec.trusted and module not in sys.modules:
+            with suppress(ImportError):
+                importlib.import_module(module)
+        cls = _loaded(module, qualname)
+        harmless = cls and steps[0] in ("builtins", "torch") and issubclass(cls, BaseException)
+        if cls and (reader.codec.trusted or harmless):
+            return cls
+    # A script is `__main__` to itself, and has its file's name to whoever imports it.
+    if name.startswith(_MAIN):
+        same = {c for c in allowed.values() if c.__qualname__ == name.removeprefix(_MAIN)}
+    else:
+        same = {allowed[_MAIN + qualname] for _, qualname in splits if _MAIN + qualname in allowed}
+    return same.pop() if len(same) == 1 else None
+
+
+def build_class(reader: Reader, node: Node, base: type = object) -> Any:
+    """The subclass of `base` that `node` names."""
+    cls = find_class(reader, node) if type(node) is str else reader.build(node, 0)
+    if cls is None and type(node) is str:
+        name = printable(node[:200]).replace("\n", "\\n")
+        raise Refusal(
+            f"an object of type {name}",
+            "the receiver can't import that type"
+            if reader.codec.trusted
+            else f"the receiver does not allow that type; give it allow=[{name.split('.')[-1]}], "
+            "or name the type in the function's annotations",
+        )
+    if not isinstance(cls, type) or not issubclass(cls, base):
+        raise ValueError(f"a subclass of {base.__name__} is missing")
+    return cls
+
+
+# The classes that annotations mention, and those that theirs mention in turn
+
+_NOT_DATA = {"builtins", "typing", "typing_extensions", "abc", "types", "asyncio", "aiotensor"}
+
+
+def classes_in(hints: Iterable[Any]) -> set[type]:
+    """Every class that a value of these types may be made of."""
+    found: set[type] = set()
+    seen: dict[int, Any] = {}
+    pending = list(hints)
+    while pending:
+        hint = pending.pop()
+        if id(hint) in seen:
+            continue
+        seen[id(hint)] = hint
+        if (origin := typing.get_origin(hint)) is not None:
+            pending += [origin, *typing.get_args(hint)]
+        elif isinstance(hint, enum.Enum):  # Inside a `Literal`.
+            pending.append(type(hint))
+        elif isinstance(hint, type):
+            if _may_be_data(hint):
+                found.add(hint)
+                pending += _field_hints(hint)
+        elif isinstance(hint, typing.TypeVar):
+            pending += [hint.__bound__, *hint.__constraints__]
+        elif isinstance(hint, typing.NewType):
+            pending.append(hint.__supertype__)
+        elif type(hint).__name__ == "TypeAliasType":
+            with suppress(NameError):
+                pending.append(hint.__value__)
+    return found
+
+
+def _may_be_data(cls: type) -> bool:
+    # Before Python 3.12, what `make_dataclass` makes belongs to the module `types`.
+    return cls.__module__.partition(".")[0] not in _NOT_DATA or is_dataclass(cls)
+
+
+def _field_hints(cls: type) -> Iterator[Any]:
+    for base in filter(_may_be_data, cls.__mro__):
+        scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        annotations = _annotations(base)
+        yield from _resolve(annotations, scope, {base.__name__: base, **_nested(base)})
+        for generic in vars(base).get("__orig_bases__", ()):
+            yield from typing.get_args(generic)
+
+
+def _annotations(owner: Any) -> Iterable[Any]:
+    if sys.version_info >= (3, 14):
+        # They are evaluated only now, and may name what is imported only for type checkers.
+        from annotationlib import Format
+
+        return inspect.get_annotations(owner, format=Format.FORWARDREF).values()
+    return inspect.get_annotations(owner).values()
+
+
+def _nested(cls: type) -> dict[str, type]:
+    return {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+
+
+def signature_hints(fn: Any) -> Iterator[Any]:
+    """The annotations of a callable."""
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, functools.partial):
+        yield from signature_hints(fn.func)
+        return
+    if isinstance(fn, type):
+        fn = inspect.getattr_static(fn, "__init__")
+    elif callable(fn) and not inspect.isroutine(fn):
+        fn = type(fn).__call__
+    fn = inspect.unwrap(getattr(fn, "__func__", fn))
+    if inspect.isfunction(fn):
+        closure = {}
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            with suppress(ValueError):  # Not assigned yet.
+                closure[name] = cell.cell_contents
+        yield from _resolve(_annotations(fn), fn.__globals__, closure)
+
+
+def _resolve(
+    annotations: Iterable[Any], scope: dict[str, Any], local: dict[str, Any]
+) -> Iterator[Any]:
+    """One at a time, so that a name imported only for type checkers hides no other."""
+    for annotation in annotations:
+        holder = SimpleNamespace(__annotations__={"hint": annotation})
+        try:
+            yield typing.get_type_hints(holder, scope, local)["hint"]
+        except Exception:
+            yield annotation
