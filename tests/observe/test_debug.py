@@ -1,10 +1,13 @@
 import asyncio
+import contextlib
 import linecache
 import logging
 import re
 import statistics
+import sys
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ import torch.distributed as dist
 
 import aiotensor as at
 from aiotensor import _device
+from aiotensor._telemetry.debug import debugging
 
 
 @pytest.fixture
@@ -171,6 +175,65 @@ async def test_it_nests_keeps_to_its_loop_and_leaves_nothing_behind(rig, reports
     assert [line for line, _ in reports()] == ["x.item()"]
     assert torch_as_it_is() == before
     assert not torch.cuda.is_available() or not torch.cuda.get_sync_debug_mode()
+
+
+async def test_it_replaces_nothing_of_torchs_and_leaves_no_mode_or_profile_function():
+    before, large = torch_as_it_is()[0], torch.ones(1 << 19)
+    async with at.runtime(debug=True):
+        assert torch_as_it_is()[0] == before
+        assert large.to(torch.float64).dtype == torch.float64
+        with pytest.raises(RuntimeError):
+            large.copy_(torch.ones(3))
+        assert not torch.overrides.has_torch_function((large,))
+    assert sys.getprofile() is None
+
+
+async def test_it_leaves_a_running_profiler_alone(caplog):
+    def profiler(frame, event, argument):
+        pass
+
+    sys.setprofile(profiler)
+    try:
+        async with at.runtime(debug=True):
+            pass
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+    assert "A profiler is running" in caplog.text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_cudas_own_ways_to_wait covers it")
+async def test_torchs_explicit_waits_are_seen_even_where_they_fail(reports):
+    async with at.runtime(debug=True):
+        with contextlib.suppress(Exception):
+            torch.cuda.synchronize()
+        with contextlib.suppress(Exception):
+            torch.accelerator.synchronize()
+        with contextlib.suppress(Exception):
+            torch.cuda.Event.synchronize(None)
+        with contextlib.suppress(Exception):
+            torch.cuda.Stream.synchronize(None)
+    assert ["await at.ready()" in advice for _, advice in reports()] == [True] * 4
+
+
+def test_cupys_methods_are_wrapped_and_put_back(reports, monkeypatch):
+    class Event:
+        def synchronize(self):
+            return "waited"
+
+    cuda = SimpleNamespace(Event=Event, Stream=type("Stream", (Event,), {}), ExternalStream=object)
+    before = dict(vars(Event)), dict(vars(cuda.Stream))
+
+    async def main():
+        assert cuda.Stream().synchronize() == "waited"
+
+    with asyncio.Runner() as runner, monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+        with debugging(runner.get_loop()):
+            patch.undo()
+            runner.run(main())
+    assert [line for line, _ in reports()] == ['assert cuda.Stream().synchronize() == "waited"']
+    assert (vars(Event), vars(cuda.Stream)) == before
 
 
 async def test_torch_behaves_as_without_it():
