@@ -1,4 +1,8 @@
-"""The command line. A command imports torch only once its arguments are known to be good."""
+"""The command line: its arguments, and its exit status. `_commands` does the work.
+
+Importing torch takes seconds, which `--help` or a mistyped option should not cost. So a command
+imports it only once its arguments are known to be good. A failure is one line on stderr.
+"""
 
 import sys
 from pathlib import Path
@@ -79,7 +83,7 @@ def serve(
     from aiotensor._commands import serving
 
     serving.run(
-        serving.Plan(service, address, workers, init, devices, allow or [], drain, ssl), debug
+        serving.Arguments(service, address, workers, init, devices, allow or [], drain, ssl), debug
     )
 
 
@@ -96,7 +100,7 @@ def inspect(
     key: Key = None,
     no_tls: NoTls = False,
 ) -> None:
-    """Show a server's signatures and live figures. Exits with 0 only if it can take calls."""
+    """Show a server's signatures and live metrics. Exits with 0 only if it can take calls."""
     ssl = Tls(cert, key, ca, off=no_tls).for_client(tls)
     from aiotensor._commands import inspection
 

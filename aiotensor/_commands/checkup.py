@@ -1,4 +1,9 @@
-"""`aiotensor doctor`: each feature is used once, and its result is checked."""
+"""`aiotensor doctor`: which of aiotensor's features work on this machine.
+
+Where a fast path is missing, aiotensor quietly takes a slower one. So nothing here is inferred from
+versions: each feature is used once, and its result is checked. One that the machine lacks is
+"unavailable", with the reason. Only one that goes wrong has "failed", and the other checks go on.
+"""
 
 import asyncio
 import json
@@ -19,11 +24,12 @@ from aiotensor._commands.terminal import show
 from aiotensor._internals import timer
 from aiotensor._transport import segments
 
-_PATIENCE = 120.0
-"""For one check. A worker's first import of torch may come from a slow disk."""
+_TIMEOUT = 120.0
+"""Seconds for one check. A worker's first import of torch may come from a slow disk."""
 _ECHOES = 100
-"""A pool's slot is asked for by one message, and used by a later one."""
+"""A generous bound. A shared buffer is asked for by one message, and used by a later one."""
 _LARGE = 2 << 20
+"""Bytes: enough for a tensor to travel outside its message's frame, through a shared buffer."""
 _COLOURS = {"works": "green", "unavailable": "yellow", "failed": "red"}
 
 
@@ -70,7 +76,7 @@ async def examine() -> list[Finding]:
 
 async def _try(name: str, check: Callable[[], Awaitable[str]]) -> Finding:
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             return Finding(name, "works", await check())
     except _Unavailable as reason:
         return Finding(name, "unavailable", str(reason))

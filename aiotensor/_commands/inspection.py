@@ -1,4 +1,8 @@
-"""`aiotensor inspect`."""
+"""`aiotensor inspect`: show what a server exposes, and its metrics.
+
+It serves as a health check, so it succeeds only if the server can take calls. The answer is another
+process's word: its shape is checked, and its text is escaped, before anything is printed.
+"""
 
 import asyncio
 import json
@@ -14,7 +18,7 @@ from aiotensor._commands.terminal import show
 from aiotensor._commands.tls import Setting
 from aiotensor._telemetry.metrics import METRICS
 
-Figures = dict[str, int | float | dict[int, int]]
+Metrics = dict[str, int | float | dict[int, int]]
 
 
 class _Exposed(msgspec.Struct):
@@ -28,8 +32,8 @@ class _Report(msgspec.Struct):
     address: str
     ping: float
     exposed: dict[str, _Exposed]
-    stats: Figures
-    workers: list[Figures | None]
+    stats: Metrics
+    workers: list[Metrics | None]
 
 
 def run(address: str, ssl: Setting, timeout: float, as_json: bool) -> None:

@@ -1,4 +1,9 @@
-"""`aiotensor serve`."""
+"""`aiotensor serve`: find the user's service by its name, and serve it until SIGTERM.
+
+Whoever starts a server acts on what it prints and how it exits. So the line "Serving ..." comes
+only once calls and SIGTERM are both handled, and a device fault ends in a failing exit status.
+Signals are `Server.serve_forever`'s: this module sets no handler.
+"""
 
 import asyncio
 import difflib
@@ -21,8 +26,8 @@ from aiotensor._state import refuse_mode_decorated_async
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The command's arguments."""
+class Arguments:
+    """What the command line said; `cli.serve` describes each."""
 
     service: str
     address: str | None
@@ -34,36 +39,37 @@ class Plan:
     ssl: Setting
 
 
-def run(plan: Plan, debug: bool) -> None:
+def run(args: Arguments, debug: bool) -> None:
     if debug:
         os.environ["AIOTENSOR_DEBUG"] = "1"  # The workers inherit it.
     sys.path.insert(0, os.getcwd())
     try:
         # Loading a model may take minutes, so a bad address or a missing secret is found first.
-        at.run(_try_address(plan))
-        module, colon, name = plan.service.rpartition(":")
+        at.run(_try_address(args))
+        module, colon, name = args.service.rpartition(":")
         module, name = (module, name) if colon else (name, "service")
         service = _find(module, name, "an aiotensor.Service", lambda x: isinstance(x, at.Service))
 
-        def beside(spec: str, what: str, fits: Callable[[Any], bool]) -> Any:
+        def find_option(spec: str, what: str, fits: Callable[[Any], bool]) -> Any:
+            """`[MODULE:]NAME`, by default in the service's module."""
             where, _, name = spec.rpartition(":")
             return _find(where or module, name, what, fits)
 
-        init = beside(plan.init, "a function", callable) if plan.init else None
-        allow = [beside(spec, "a class", inspect.isclass) for spec in plan.allow]
-        at.run(_serve(plan, service, init, allow))
+        init = find_option(args.init, "a function", callable) if args.init else None
+        allow = [find_option(spec, "a class", inspect.isclass) for spec in args.allow]
+        at.run(_serve(args, service, init, allow))
     except Exception:
         if debug:
             traceback.print_exc()
         raise
 
 
-async def _try_address(plan: Plan) -> None:
+async def _try_address(args: Arguments) -> None:
     try:
-        server = await at.serve(at.Service(), plan.address, ssl=plan.ssl)
+        server = await at.serve(at.Service(), args.address, ssl=args.ssl)
     except OSError as error:
         reason = error.strerror or str(error)
-        prefix = "" if "can't listen" in reason else f"can't listen on {plan.address}: "
+        prefix = "" if "can't listen" in reason else f"can't listen on {args.address}: "
         raise OSError(prefix + reason) from error
     await server.aclose()
 
@@ -109,15 +115,15 @@ def _users_code(doing: str) -> Iterator[None]:
         ) from error
 
 
-async def _serve(plan: Plan, service: at.Service, init: Any, allow: list[type]) -> None:
-    limits = at.Limits(close_timeout=plan.drain)
-    serve = partial(at.serve, address=plan.address, ssl=plan.ssl, allow=allow, limits=limits)
+async def _serve(args: Arguments, service: at.Service, init: Any, allow: list[type]) -> None:
+    limits = at.Limits(close_timeout=args.drain)
+    serve = partial(at.serve, address=args.address, ssl=args.ssl, allow=allow, limits=limits)
     async with AsyncExitStack() as stack:
-        if plan.workers:
-            names = [name.strip() for name in (plan.devices or "").split(",") if name.strip()]
+        if args.workers:
+            names = [name.strip() for name in (args.devices or "").split(",") if name.strip()]
             devices = [int(name) if name.isdecimal() else name for name in names]
             spawning = at.spawn(
-                plan.workers, service, devices=devices or None, init=init, limits=limits
+                args.workers, service, devices=devices or None, init=init, limits=limits
             )
             with _users_code("starting a worker"):
                 pool = await stack.enter_async_context(spawning)
@@ -125,13 +131,13 @@ async def _serve(plan: Plan, service: at.Service, init: Any, allow: list[type]) 
         else:
             if init is not None:
                 refuse_mode_decorated_async(init)
-                with _users_code(str(plan.init)):
+                with _users_code(str(args.init)):
                     if inspect.isawaitable(result := init()):
                         await result
             server = await serve(service)
             server.healthy = devices_work
         # Whoever reads this line may send SIGTERM at once, so it follows the handler's setting.
-        line = f"Serving {plan.service} at {server.address}"
+        line = f"Serving {args.service} at {server.address}"
         asyncio.get_running_loop().call_soon(partial(print, line, flush=True))
         await server.serve_forever()
     if not devices_work():

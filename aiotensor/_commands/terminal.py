@@ -1,4 +1,8 @@
-"""Text for a terminal. What comes from a peer or an exception never acts on it."""
+"""Text for a terminal.
+
+A peer's names and an exception's message may hold escape sequences, or Rich's markup. Whatever is
+printed through here is shown as it is, and never acts on the terminal.
+"""
 
 import re
 

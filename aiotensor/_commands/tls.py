@@ -1,4 +1,8 @@
-"""The `ssl=` that the command line's TLS options stand for."""
+"""The `ssl=` that the command line's TLS options stand for.
+
+Options that contradict each other, or files that can't be used, are errors of the command line:
+they never mean less protection than was asked for. `cli` needs this before it imports torch.
+"""
 
 import ssl
 from dataclasses import dataclass
@@ -8,6 +12,7 @@ from typing import Literal, NoReturn, TypeAlias
 import typer
 
 Setting: TypeAlias = ssl.SSLContext | Literal[False] | None
+"""False is `--no-tls`. None is no option at all, which is refused off loopback."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,17 @@
-"""Calls between processes: services, servers, peers, streams and remote objects."""
+"""Calls between processes: services, servers, peers, streams and remote objects.
+
+Each module imports only those above it here. `client` shows a call's way through them.
+
+    messages, deadlines, program_order, opening   what both ends build on
+    service, context                              what may be called; the request being served
+    caller, client, remote                        making requests
+    responder, streaming, dispatch                serving them (`streaming` has both ends)
+    peer, server, sync                            keeping connections
+"""
 
 from aiotensor import _transport
-from aiotensor._rpc.caller import Caller
-from aiotensor._rpc.client import Options, Target, ranks_from, rpc_call
+from aiotensor._rpc.caller import Caller, Options
+from aiotensor._rpc.client import Target, ranks_from, rpc_call
 from aiotensor._rpc.context import current_request
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.peer import Peer, connect

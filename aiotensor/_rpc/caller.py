@@ -1,45 +1,79 @@
-"""The calling end of one connection: its requests in flight, each of which settles once."""
+"""The calling end of one connection: its requests in flight.
+
+A reply, an error, a timeout, a cancellation and the loss of the connection may all race to end a
+request. It is in `Caller.pending` from its sending until the first of them takes it out, so it
+settles exactly once, and the others find nothing. A `PeerLost` says that the handler did not run
+only when that is certain.
+
+Requests made before there is a connection are captured and held, and are sent in order by `attach`.
+"""
 
 import asyncio
-import inspect
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Context, ContextVar
+from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
-from weakref import WeakSet
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Protocol
 
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
 from aiotensor._futures.future import Future
+from aiotensor._internals.asyncio_fields import current_task_of, peek_exception
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import current_request
 from aiotensor._rpc.deadlines import Deadlines
-from aiotensor._rpc.messages import REPLY, Body, Buffers, copy_parts, encode_request, on_device
-from aiotensor._rpc.service import Handler, exposed_names
+from aiotensor._rpc.messages import REPLY, Body, Buffers, copy_parts, encode_header, on_device
+from aiotensor._rpc.service import Names, Service
 from aiotensor._state import State, capture, default_modes
 from aiotensor._telemetry import lag, metrics
 from aiotensor._telemetry.registry import Registry
 from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
-    from aiotensor._rpc.client import Target
     from aiotensor._telemetry.spans import Recorder
 
 
+calling_thread: ContextVar[int] = ContextVar("aiotensor.calling_thread", default=0)
+"""Set where a task makes one call on behalf of a thread, whose calls keep their order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """What `with_options` sets. The defaults are those of the manual."""
+
+    timeout: float = 300.0
+    copy: bool | None = True
+    """None is for relays: nobody else can reach the arguments."""
+    window: int = 64
+
+    def __post_init__(self) -> None:
+        if not self.timeout >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, or None, not {self.timeout!r}")
+        if not isinstance(self.window, int) or not 0 < self.window < 2**32:
+            raise ValueError(f"window must be a positive number of items, not {self.window!r}")
+
+
+class Destination(Protocol):
+    """What sending needs to know of a `Target`."""
+
+    _options: Options
+    _service: Service | None
+    _object: int
+
+
 class Call(Future[Any]):
-    """A request's outcome. Cancelling it cancels the handler, which may already have run."""
+    """The future of a request. Cancelling it cancels the handler, which may already have run."""
 
     _caller: "Caller | None" = None
     _channel = 0
     _name = ""
     _timeout = inf
     _trace: dict[str, str] | None = None
-    _producers_references = 1  # Its connection's.
-    deadline = inf
-    stopped = False
+    _producers_references = 1  # That of `Caller.pending`, which is no waiter's.
+    _deadline = inf
+    _stopped = False
     """It is a stream that its reader has given up."""
 
     def _record(self, recorder: "Recorder", fn: object) -> None:
@@ -55,15 +89,14 @@ class Call(Future[Any]):
         asyncio.Future.add_done_callback(self, end, context=Context())
 
     def _failure(self) -> BaseException | None:
-        # `exception()` would count as seeing the error, which then would never be logged.
-        return asyncio.CancelledError() if self.cancelled() else self._exception
+        return asyncio.CancelledError() if self.cancelled() else peek_exception(self)
 
     def cancel(self, msg: Any = None) -> bool:
         if self._caller is not None:
             self._caller.abandon(self._channel)
         return super().cancel(msg)
 
-    def interrupt(self) -> None:
+    def _interrupt(self) -> None:
         """The request on whose behalf this one was made is cancelled."""
         self.cancel()
 
@@ -80,65 +113,8 @@ class Call(Future[Any]):
         """The peer is being closed. A call is waited for."""
 
     def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
+        """An ITEM or END has come, which only a stream may get."""
         raise RemoteError(f"the callee answered {self._name!r} with a message of kind {kind}")
-
-
-class Names:
-    """Also lets a peer's codec build the types in the signatures of the functions that it calls."""
-
-    def __init__(self, codec: Codec) -> None:
-        self.codec = codec
-        self._allowed: WeakSet[Callable[..., Any]] = WeakSet()
-
-    def of(self, fn: object, target: "Target") -> str | None:
-        """The name to send; None if the function itself must travel."""
-        if isinstance(fn, str):
-            return str.__str__(fn)
-        if not callable(fn):
-            if inspect.iscoroutine(fn):
-                fn.close()
-            raise TypeError(
-                f"a call takes a name or a function, not a {type(fn).__name__}: "
-                "write rpc_call(to, fn, x), not rpc_call(to, fn(x))"
-            )
-        name: str | None = getattr(fn, "__name__", None)
-        if not target._object:
-            service = target._service
-            exposed = _exposed_as(fn, name) if service is None else service.name_of(fn)
-            if self.codec.trusted:
-                return exposed
-            name = exposed or name
-        if name is None or name == "<lambda>":
-            raise TypeError(
-                f"{fn!r} has no name, and only a trusted peer takes a function itself: "
-                "expose it, and call it by its name"
-            )
-        self._allow(getattr(fn, "__func__", fn))
-        return name
-
-    def _allow(self, fn: Callable[..., Any]) -> None:
-        if fn not in self._allowed:
-            Handler(fn).allow_in(self.codec)
-            with suppress(TypeError):  # It can't be weakly referenced.
-                self._allowed.add(fn)
-
-
-def _exposed_as(fn: Callable[..., Any], own: str | None) -> str | None:
-    names = exposed_names(fn)
-    if own in names:
-        return own
-    if len(names) > 1:
-        raise TypeError(f"{fn!r} is exposed as each of {sorted(names)}: call it by one of them")
-    return next(iter(names), None)
-
-
-calling_thread: ContextVar[int] = ContextVar("aiotensor.calling_thread", default=0)
-"""Set where a task makes one call on behalf of a thread, whose calls keep their order."""
-
-# Before Python 3.12 the public function is not written in C.
-_current_task = getattr(asyncio.tasks, "_current_tasks", {}).get
-if sys.version_info >= (3, 12):
-    _current_task = asyncio.current_task
 
 
 class _Held(NamedTuple):
@@ -166,11 +142,12 @@ class Caller:
         self.limits = limits
         self.link: Link | None = None
         self.pending: dict[int, Call] = {}
-        self.deadlines = Deadlines(self.loop, self.pending, self._expire)
+        self.deadlines = Deadlines(self.loop, self.pending, attrgetter("_deadline"), self._expire)
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self._names = names
         self._retired = retired
-        self._whose = ""
+        """Tells the target to route no more requests here."""
+        self._error_prefix = ""
         """What the link's errors begin with, if the callee is known by more than its address."""
         self._channel = 0
         self._held: dict[int, _Held] = {}
@@ -185,7 +162,7 @@ class Caller:
         call: Call,
         loop: asyncio.AbstractEventLoop,
         kind: int,
-        target: "Target",
+        target: Destination,
         fn: str | Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -195,21 +172,22 @@ class Caller:
             raise foreign_loop(self.label)
         if self._refusal is not None:
             raise _lost(self._refusal, maybe_ran=False)
-        name = fn if type(fn) is str else self._names.of(fn, target)
+        name = fn if type(fn) is str else self._names.of(fn, target._service, target._object)
         call._name = name or getattr(fn, "__name__", "a function")
         options = target._options
         now = monotonic()
         timeout, trace = options.timeout, call._trace
-        scope, task = current_request.get(), _current_task(loop)
-        maker = calling_thread.get() or id(task)
-        if scope is not None:
-            trace = trace or scope.request.trace  # Passed on even if nothing is traced here.
-            timeout = min(timeout, scope.adopt(call, task, maker) - now)
-            if task is None or task is scope.work:
-                maker = scope.task
+        # A handler's call may inherit its request's deadline, trace and place in program order.
+        parent, task = current_request.get(), current_task_of(loop)
+        order_key = calling_thread.get() or id(task)
+        if parent is not None:
+            trace = trace or parent.header.trace  # Passed on even if nothing is traced here.
+            timeout = min(timeout, parent.adopt(call, task, order_key) - now)
+            if task is None or task is parent.work:
+                order_key = parent.task
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
-        meta = encode_request((name, now, timeout, target._object, options.window, maker, trace))
+        meta = encode_header((name, now, timeout, target._object, options.window, order_key, trace))
         channel = self._channel = self._channel + 1
         link = self.link
         with default_modes():
@@ -218,14 +196,14 @@ class Caller:
                 self._hold(channel, kind, meta, body, parts, options.copy)
             else:
                 link.send(kind, channel, meta, body, parts, options.copy)
-                link.expect()
+                link.expect()  # Poll briefly: waking from sleep may take longer than the reply.
         if parts and target._object:
             # Dropping the handle frees the object, and word of that could overtake the parts.
             call.add_done_callback(lambda _: target)
         call._caller = self
         call._channel = channel
         call._timeout = timeout
-        call.deadline = deadline = now + timeout
+        call._deadline = deadline = now + timeout
         self.pending[channel] = call
         self.deadlines.watch(deadline, channel)
 
@@ -248,10 +226,11 @@ class Caller:
         self._held_bytes += nbytes
 
     def attach(self, link: Link) -> None:
+        """The connection is up: send what was held."""
         self.link = link
         address = str(link.address)
-        self._whose = "" if address in self.label else f"{self.label}: "
-        self.label = f"{self.label} at {address}" if self._whose else address
+        self._error_prefix = "" if address in self.label else f"{self.label}: "
+        self.label = f"{self.label} at {address}" if self._error_prefix else address
         self._send_clock()
         held, self._held = self._held, {}
         for channel, (state, kind, meta, body, parts, _) in held.items():
@@ -259,7 +238,7 @@ class Caller:
                 # Device parts are read on the streams on which they were captured.
                 state.call(link.send, kind, channel, meta, body, parts, None)
             except Exception as error:
-                self._settle(channel, error)
+                self._fail_call(channel, error)
 
     def tell(self, kind: int, channel: int, meta: bytes = b"") -> None:
         """Send a message that has no body. It can't be dropped, unless the link goes with it."""
@@ -282,6 +261,7 @@ class Caller:
         return held is not None
 
     def forget(self, channel: int) -> Call | None:
+        """The request is over. Later messages on its channel are dropped."""
         call = self.pending.pop(channel, None)
         if self._draining and not self.pending:
             self._close()
@@ -296,7 +276,7 @@ class Caller:
             if call is not None and error is not None:
                 call._fail(error)
 
-    def _settle(self, channel: int, error: BaseException) -> None:
+    def _fail_call(self, channel: int, error: BaseException) -> None:
         self.withdraw(channel)
         call = self.forget(channel)
         if call is not None:
@@ -308,7 +288,7 @@ class Caller:
             text += ": there was no connection, and it was not sent"
         call._expire(DeadlineExceeded(text))
 
-    # What the link tells
+    # The link's callbacks
 
     def message_received(
         self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
@@ -319,12 +299,12 @@ class Caller:
         elif call is None:
             return
         elif kind == m.ERROR:
-            if call.stopped and meta != m.CLEANUP:
-                call._streamed(m.END, b"", b"", ())  # It came of items that nobody read.
+            if call._stopped and meta != m.CLEANUP:
+                call._streamed(m.END, b"", b"", ())  # The reader left before this error.
             else:
-                self._settle(channel, self._read_error(meta, body, buffers))
+                self._fail_call(channel, self._read_error(meta, body, buffers))
         elif kind == m.EXPIRED:
-            if monotonic() < call.deadline:  # A clock has jumped, as when a machine is suspended.
+            if monotonic() < call._deadline:  # A clock has jumped, as when a machine is suspended.
                 self._send_clock()
             self._expire(call)
         else:
@@ -355,11 +335,11 @@ class Caller:
         self.abandon(channel, m.undelivered(error))
 
     def send_failed(self, kind: int, channel: int, error: Exception) -> None:
-        self._settle(channel, error)
+        self._fail_call(channel, error)
 
     def link_lost(self, error: PeerLost) -> None:
-        if self._whose:
-            error = _lost(error, maybe_ran=error.maybe_ran, whose=self._whose)
+        if self._error_prefix:
+            error = _lost(error, maybe_ran=error.maybe_ran, prefix=self._error_prefix)
         self.retire(error)
         self.deadlines.close()
         link, calls = self.link, list(self.pending.values())
@@ -383,9 +363,10 @@ class Caller:
         refusal = PeerLost(f"the server at {self.label} is closing")
         self.retire(refusal)
         for channel in [channel for channel in self.pending if channel > last]:
-            self._settle(channel, _lost(refusal, maybe_ran=False))
+            self._fail_call(channel, _lost(refusal, maybe_ran=False))
 
     def drain(self) -> None:
+        """Stop streams, and close once the calls in flight are over."""
         self.retire(closed_peer(self.label))
         self._draining = True
         for call in list(self.pending.values()):
@@ -409,13 +390,13 @@ class Caller:
         """No link could be had."""
         if not isinstance(error, PeerLost):
             for channel in list(self.pending):
-                self._settle(channel, error)
+                self._fail_call(channel, error)
             error = PeerLost(str(error))
         self.link_lost(error)
 
 
-def _lost(cause: PeerLost, *, maybe_ran: bool, whose: str = "") -> PeerLost:
-    error = PeerLost(whose + str(cause), maybe_ran)
+def _lost(cause: PeerLost, *, maybe_ran: bool, prefix: str = "") -> PeerLost:
+    error = PeerLost(prefix + str(cause), maybe_ran)
     error.__cause__ = cause.__cause__
     return error
 

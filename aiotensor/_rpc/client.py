@@ -1,10 +1,25 @@
-"""What a call can be sent to. Peers, remote objects, pools and ranks are all targets."""
+"""Where a call begins: `rpc_call`, and the targets that it can be sent to.
+
+Peers, pools, remote objects and ranks differ only in which connection takes the next request, so
+each is a `Target` with its own `_route`. A request is sent before `rpc_call` returns, which is
+what captures its arguments and keeps program order. It is never sent twice, and whatever goes
+wrong comes at the `await`.
+
+A call's way, with no step back:
+
+    client      rpc_call, request         the target picks a connection
+    caller      Caller.send               encode, send, and watch the deadline
+    dispatch    Callee.message_received   admit, decode, and choose how to run it
+    responder   Responder.run_plain       run the handler (or `run_in_task`)
+                Responder.reply           encode the result, and send it
+    caller      Caller.message_received   decode it, and settle the future
+"""
 
 import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 from time import monotonic
 from types import EllipsisType
@@ -12,7 +27,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from aiotensor._errors import PeerLost
 from aiotensor._futures.future import Future
-from aiotensor._rpc.caller import Call, Caller
+from aiotensor._rpc.caller import Call, Caller, Options
 from aiotensor._rpc.messages import CALL, CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.service import Service
@@ -24,21 +39,8 @@ S = TypeVar("S")
 C = TypeVar("C", bound=Call)
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    timeout: float = 300.0
-    copy: bool | None = True
-    """None is for relays: nobody else can reach the arguments."""
-    window: int = 64
-
-    def __post_init__(self) -> None:
-        if not self.timeout >= 0:
-            raise ValueError(f"timeout must be 0 or more seconds, or None, not {self.timeout!r}")
-        if not isinstance(self.window, int) or not 0 < self.window < 2**32:
-            raise ValueError(f"window must be a positive number of items, not {self.window!r}")
-
-
 def seconds(timeout: float | None) -> float:
+    """A user's timeout as a number: None is no limit."""
     return inf if timeout is None else float(timeout)
 
 
@@ -49,6 +51,7 @@ class Target:
     _service: Service | None = None
     """What the callee exposes, where that is known here."""
     _object = 0
+    """The channel that created the remote object to call; 0 for the service."""
 
     def _route(self) -> Caller:
         """The connection for a request made now, which may still be dialling.
@@ -87,9 +90,9 @@ class Target:
         return monotonic() - began
 
     async def describe(self) -> dict[str, Any]:
-        """The callee's exposed signatures under "exposed", and its figures under "stats".
+        """The callee's exposed signatures under "exposed", and its metrics under "stats".
 
-        A served pool adds each worker's figures under "workers": None for one that is late.
+        A served pool adds each worker's metrics under "workers": None for one that is late.
         """
         description: dict[str, Any] = await request(Call, DESCRIBE, self, "describe", (), {})
         return description
@@ -203,6 +206,7 @@ def request(
         )
     call = make(loop=loop)
     try:
+        # Nothing is traced unless the user has imported OpenTelemetry.
         if API in modules and kind <= CREATE and (recording := recorder()):
             call._record(recording, fn)
         target = to if isinstance(to, Target) else resolve(to)
@@ -212,12 +216,13 @@ def request(
                 caller.send(call, loop, kind, target, fn, args, kwargs)
                 return call
             except PeerLost as refusal:
-                # Nothing was sent. The loop has yet to hear of the loss, so the target has too.
+                # Nothing was sent, so another connection may take it. The target may not have
+                # heard of the loss yet: retiring this connection tells it.
                 caller.retire(refusal)
                 if caller is (caller := target._route()):
                     raise
     except Exception as error:
         call._fail(error)
-    except asyncio.CancelledError:
-        call.interrupt()
+    except asyncio.CancelledError:  # A thread made it, for a request that has been cancelled.
+        call._interrupt()
     return call

@@ -1,8 +1,10 @@
-"""How the end of a request reaches the calls that its handler makes.
+"""The request that a handler is serving, and how its end reaches the calls that it makes.
 
-A call that the handler awaits is cancelled with the handler's task, as anything is in asyncio, so
-`asyncio.shield` protects it. Two kinds of call are beyond that cancellation, and are followed here:
-those that the handler started and left, and those of its threads.
+When a request is cancelled or expires, work done only for it should stop, and work that anybody
+else waits for must go on. A call that the handler awaits is cancelled with the handler's task, as
+anything is in asyncio, so `asyncio.shield` protects it. Two kinds of call are beyond that
+cancellation, and are followed here as the request's children: those that the handler started and
+left, and those that its threads make through `connect_sync`.
 """
 
 import asyncio
@@ -10,7 +12,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from weakref import ref
 
 from aiotensor._errors import DeadlineExceeded
@@ -19,13 +21,18 @@ from aiotensor._futures.future import Future
 from aiotensor._futures.threads import Job, running_job
 from aiotensor._futures.waiters import cancel_alone, has_other_waiters, is_private
 from aiotensor._internals.asyncio_objects import awaited_by, callbacks_of, is_shields
-from aiotensor._rpc.messages import Request
-
-if TYPE_CHECKING:
-    from aiotensor._rpc.caller import Call
-    from aiotensor._rpc.dispatch import Callee
+from aiotensor._rpc.messages import RequestHeader
 
 _Maker: TypeAlias = "asyncio.Task[Any] | Job | None"
+"""What made a call: a task, an offloaded function's job, or something unknown."""
+
+
+class Receiver(Protocol):
+    """The serving end of the connection on which a request came."""
+
+    loop: asyncio.AbstractEventLoop
+    thread: int
+    """The identifier of that loop's thread."""
 
 
 class RequestContext:
@@ -35,6 +42,7 @@ class RequestContext:
     work: "asyncio.Future[Any] | None" = None
     """The task or future that will give the reply."""
     started = False
+    """`work` may be cancelled now: it is past its first step, and not cleaning up."""
     cancelled = False
     """Nobody waits for the reply any more."""
     relays = False
@@ -42,14 +50,15 @@ class RequestContext:
     children: "dict[Future[Any], _Maker] | None" = None
     """The unsettled calls that were made on its behalf, each with what made it, if known."""
     _leftovers: "Sequence[ref[Future[Any]]]" = ()
+    """The children that it had when it was cancelled."""
     _shielding = False
     """When it was cancelled, the handler was waiting under `asyncio.shield`."""
 
     def __init__(
-        self, callee: "Callee", channel: int, deadline: float, nbytes: int, request: Request
+        self, callee: Receiver, channel: int, deadline: float, nbytes: int, header: RequestHeader
     ) -> None:
         self.callee = callee
-        self.request = request
+        self.header = header
         self.nbytes = nbytes
         self.channel = channel
         self.deadline = deadline
@@ -58,7 +67,7 @@ class RequestContext:
     @property
     def task(self) -> int:
         """The caller's task, among those of all connections. The handler's calls count as its."""
-        return hash((id(self.callee), self.request.task)) >> 2
+        return hash((id(self.callee), self.header.task)) >> 2
 
     def check_in_time(self, _: object = None) -> None:
         """For any thread, before it starts work that only this request waits for."""
@@ -68,6 +77,7 @@ class RequestContext:
             )
 
     def _check_if_awaited(self, future: Future[Any]) -> None:
+        """Refuse to start `future` late, if the handler is waiting for it and nobody else is."""
         work = self.work
         if work is None or self.cancelled or awaited_by(work) is not future:
             return
@@ -80,7 +90,7 @@ class RequestContext:
         future._producers_references += 1
         asyncio.Future.add_done_callback(future, children.pop)
 
-    def adopt(self, call: "Call", task: "asyncio.Task[Any] | None", thread: int) -> float:
+    def adopt(self, call: Future[Any], task: "asyncio.Task[Any] | None", thread: int) -> float:
         """Follow a call that `task`, or else `thread`, makes. Give the time when it must end.
 
         A task is told of a cancellation once, and may then make calls to clean up. A thread can't
@@ -91,7 +101,7 @@ class RequestContext:
             own = task is None or task is self.work
             # The call may yet be shielded or shared, so it can't be sent with this deadline.
             return self.deadline if self.relays or (own and monotonic() >= self.deadline) else inf
-        job = running_job.get()
+        job = running_job.get()  # The call is on another loop: it came through `connect_sync`.
         self._follow(call, job)
         if self.cancelled and self._is_abandoned(job):
             raise asyncio.CancelledError("the request that this call serves was cancelled")
@@ -99,6 +109,7 @@ class RequestContext:
         return self.deadline if own or (job is None and monotonic() >= self.deadline) else inf
 
     def cancel(self) -> None:
+        """Cancel the handler. Once that has ended, `cancel_leftovers` follows."""
         if self.cancelled:
             return
         self.cancelled = True
@@ -115,32 +126,35 @@ class RequestContext:
         """The handler's `task` has ended: so do its calls that nobody holds or has shielded."""
         children = self.children or {}
         for reference in self._leftovers:
+            # `is_private` counts references, so the call is held in a list and in no variable.
             box: list[Any] = [reference()]
             if box[0] is None or box[0].done() or box[0].get_loop() is not self.callee.loop:
                 continue
             maker: Any = children.get(box[0])
             gone = maker is None or maker is task or maker.cancelled()
             if gone and not box[0]._shielded and is_private(box):
-                getattr(box[0], "interrupt", box[0].cancel)()
+                getattr(box[0], "_interrupt", box[0].cancel)()
         self._interrupt_threads()
 
     def _interrupt_threads(self) -> None:
         calls: list[tuple[Any, Any]] = list((self.children or {}).items())
         for call, job in calls:
             if call.get_loop() is not self.callee.loop and self._is_abandoned(job):
-                on_loop(call.get_loop(), call.interrupt)
+                on_loop(call.get_loop(), call._interrupt)
 
     def _is_abandoned(self, job: Job | None) -> bool:
+        """Of a cancelled request: whether nobody waits for what this thread is doing."""
         return not self._shielding if job is None else job.future.cancelled()
 
 
 def adopt_work(future: Future[Any]) -> None:
     """Follow an offloaded or batched call that the running handler makes."""
-    scope = current_request.get()
-    if scope is not None and future.get_loop() is scope.callee.loop:
-        scope._follow(future, asyncio.current_task())
+    request = current_request.get()
+    if request is not None and future.get_loop() is request.callee.loop:
+        request._follow(future, asyncio.current_task())
         # The loop cancels a request that expires, but it may be held by something else.
-        future._before_start = scope._check_if_awaited
+        future._before_start = request._check_if_awaited
 
 
-current_request: ContextVar[RequestContext | None] = ContextVar("aiotensor.scope", default=None)
+current_request: ContextVar[RequestContext | None] = ContextVar("aiotensor.request", default=None)
+"""Set in each handler's context, and so inherited by its tasks and offloaded functions."""

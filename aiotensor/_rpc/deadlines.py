@@ -1,4 +1,11 @@
-"""The deadlines of all requests on a connection, under one loop timer."""
+"""Timeouts of requests: one timer for a connection, and deadlines across two clocks.
+
+Nearly every request has a timeout, and nearly none reaches it. A loop timer for each would be made
+and cancelled on every call, so a connection keeps a heap, and one timer for the earliest entry.
+
+A callee must not start a request whose caller has given up, though the two clocks need not agree.
+`CallerClock` translates the deadline, and errs only on the late side.
+"""
 
 import asyncio
 import contextvars
@@ -6,17 +13,16 @@ from collections.abc import Callable, Mapping
 from heapq import heapify, heappop, heappush
 from math import inf
 from time import monotonic
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 _SLACK = 256
-"""Stale heap entries that are tolerated beyond one for each live request."""
+"""Stale heap entries that are tolerated beyond one for each live request.
+
+Any small number would do: it spreads the cost of rebuilding the heap over that many calls.
+"""
 
 
-class Timed(Protocol):
-    deadline: float
-
-
-T = TypeVar("T", bound=Timed)
+T = TypeVar("T")
 
 
 class Deadlines(Generic[T]):
@@ -26,31 +32,43 @@ class Deadlines(Generic[T]):
     another deadline.
     """
 
-    __slots__ = ("_alarm", "_expire", "_heap", "_loop", "_requests", "_room", "_timer")
+    __slots__ = (
+        "_alarm",
+        "_deadline_of",
+        "_expire",
+        "_heap",
+        "_loop",
+        "_max_size",
+        "_requests",
+        "_timer",
+    )
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
         requests: Mapping[int, T],
+        deadline_of: Callable[[T], float],
         expire: Callable[[T], None],
     ) -> None:
         self._loop = loop
         self._requests = requests
+        self._deadline_of = deadline_of
         self._expire = expire
         self._heap: list[tuple[float, int]] = []
-        self._room = _SLACK
+        self._max_size = _SLACK
         self._timer: asyncio.TimerHandle | None = None
         self._alarm = inf
+        """The deadline for which the timer is set."""
 
     def watch(self, deadline: float, channel: int) -> None:
         heap = self._heap
         heappush(heap, (deadline, channel))
         if deadline < self._alarm:
             self._arm(deadline)
-        if len(heap) > self._room:
-            heap[:] = [(request.deadline, key) for key, request in self._requests.items()]
+        if len(heap) > self._max_size:
+            heap[:] = [(self._deadline_of(each), key) for key, each in self._requests.items()]
             heapify(heap)
-            self._room = 2 * len(heap) + _SLACK
+            self._max_size = 2 * len(heap) + _SLACK
 
     def close(self) -> None:
         self._heap.clear()
@@ -64,14 +82,16 @@ class Deadlines(Generic[T]):
         if deadline < inf:
             # uvloop rounds a delay to whole milliseconds, and would spin on a shorter one.
             delay = max(deadline - monotonic(), 0.001)
-            self._timer = self._loop.call_later(delay, self._ring, context=contextvars.Context())
+            self._timer = self._loop.call_later(
+                delay, self._expire_due, context=contextvars.Context()
+            )
 
-    def _ring(self) -> None:
+    def _expire_due(self) -> None:
         heap, now = self._heap, monotonic()
         while heap:
             deadline, channel = heap[0]
             request = self._requests.get(channel)
-            if request is None or request.deadline != deadline:
+            if request is None or self._deadline_of(request) != deadline:
                 heappop(heap)
             elif deadline <= now:
                 heappop(heap)
@@ -92,7 +112,7 @@ class CallerClock:
     __slots__ = ("_least", "_rate")
 
     def __init__(self, *, same_host: bool) -> None:
-        self._rate = 1.0 if same_host else 1 - 500e-6
+        self._rate = 1.0 if same_host else 1 - 500e-6  # NTP slews by at most 500 ppm.
         self._least = inf
 
     def reset(self, sent: float) -> None:

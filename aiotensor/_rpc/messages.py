@@ -1,4 +1,21 @@
-"""What callers and callees say to each other. Each request opens a channel of its own."""
+"""What callers and callees say to each other.
+
+The transport carries messages of a kind, a channel, a small `meta`, a body, and parts (the
+memory of large or device tensors). This module gives the kinds their meaning:
+
+    the caller opens a channel with   the callee answers on it with
+    CALL, CREATE, RELEASE,            one REPLY, ERROR or EXPIRED
+        PING, DESCRIBE
+    STREAM                            any number of ITEMs, then END, ERROR or EXPIRED
+
+Each request has a channel of its own. The caller numbers them upward and never reuses one, so a
+late message about a request that is over finds nothing, and is dropped. The kinds are ordered:
+up to CREATE they run a user's code, up to RELEASE they keep program order, up to DESCRIBE they
+are requests.
+
+A message that can't be sent at once must not see later writes to its tensors: the helpers at the
+end give it private copies.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -16,7 +33,8 @@ from aiotensor._state import default_modes
 Body: TypeAlias = bytes | memoryview
 Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
 
-# Requests. The meta is a Request; the body is (args, kwargs), then the function if it has no name.
+# Requests. The meta is a RequestHeader. The body is (args, kwargs), and then the function itself
+# if it has no name.
 CALL: Final = 0
 STREAM: Final = 1
 CREATE: Final = 2
@@ -40,6 +58,7 @@ DRAINING: Final = 15  # No request on a channel above this message's will ever s
 
 RAN: Final = b""
 NOT_RUN: Final = b"\0"
+"""The handler never started, so the call is safe to make again."""
 CLEANUP: Final = b"\1"
 """Raised by a generator that had been told to stop."""
 
@@ -48,28 +67,33 @@ TIME: Final = struct.Struct("<d")
 PLACE: Final = struct.Struct("<QQ")
 
 WINDOW_UNIT: Final = 256 << 10
-"""An item takes one place in its stream's window, and one more for each so many bytes."""
+"""An item takes one place in its stream's window, and one more for each so many bytes.
+
+So the default window of 64 holds about 16 MiB of large items, and not 64 of them.
+"""
 
 
-class Request(msgspec.Struct, array_like=True, gc=False):
-    """The head of a request. Trailing fields may be left out."""
+class RequestHeader(msgspec.Struct, array_like=True, gc=False):
+    """The meta of a request. Trailing fields may be left out."""
 
     name: str | None
+    """None if the function itself travels, in the body."""
     sent: float
     """The caller's monotonic clock when it made the request."""
     timeout: float
     object: int = 0
     """The channel that created the remote object to call; 0 for the service."""
     window: int = 0
+    """For a stream: how many items may be sent before the first CREDIT."""
     task: int = 0
     """Requests with equal numbers start in the order in which they were made."""
     trace: dict[str, str] | None = None
 
 
-encode_request: Final = msgspec.msgpack.Encoder().encode
-"""Takes a tuple of `Request`'s fields, which is quicker to build."""
+encode_header: Final = msgspec.msgpack.Encoder().encode
+"""Takes a tuple of `RequestHeader`'s fields, which is quicker to build."""
 
-decode_request: Final = msgspec.msgpack.Decoder(Request).decode
+decode_header: Final = msgspec.msgpack.Decoder(RequestHeader).decode
 
 
 def undelivered(error: Exception) -> Exception:
@@ -92,18 +116,18 @@ class Captured(NamedTuple):
 
 
 def capture_value(codec: Codec, value: object, copy: bool) -> Captured:
-    """Without `copy`, nobody else may hold `value`."""
+    """Encode `value` for a later send. Without `copy`, nobody else may hold it."""
     with default_modes():
         body, parts = codec.encode(value)
         return Captured(body, copy_parts(parts) if copy else parts)
 
 
 def copy_parts(parts: Sequence[Part]) -> list[Part]:
-    """Private copies, those on a device made on its current stream. Call it in neutral modes."""
+    """Private copies, each made on its device's current stream. Call it in `default_modes`."""
     return [Part(private_copy(part), part.nbytes, part.device) for part in parts]
 
 
-def keep_for_current_streams(buffers: Sequence[object]) -> None:
+def record_current_streams(buffers: Sequence[object]) -> None:
     """Make the device memory among a message's buffers safe to use and free on these streams."""
     backend = _device.backend
     for buffer in buffers:
@@ -112,4 +136,5 @@ def keep_for_current_streams(buffers: Sequence[object]) -> None:
 
 
 def on_device(buffers: Sequence[object]) -> bool:
+    """Whether any of a received message's buffers is device memory."""
     return not _HOST_BUFFERS.issuperset(map(type, buffers))

@@ -1,4 +1,9 @@
-"""Things that are used with `async with`, or awaited and later closed."""
+"""Opening and closing, as servers, peers, pools, jobs and remote objects all do it.
+
+Each may be used with `async with`, or be awaited and later closed by any task. So none of them
+owns a task group or a cancel scope, which only the task that entered it may leave. Closing has a
+deadline, and cancelling it leaves no connection open.
+"""
 
 import asyncio
 from collections.abc import Collection, Coroutine, Generator
@@ -10,7 +15,10 @@ from aiotensor._futures.entry import running_loop
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any, None])
 
 CLEANUP_GRACE = 1.0
-"""Seconds that cancelled work gets to clean up, when nobody can wait for it any longer."""
+"""Seconds that cancelled work gets to clean up, when nobody can wait for it any longer.
+
+The manual promises this second, which is a choice: enough for a `finally`, short for a person.
+"""
 
 
 class Opening(Coroutine[Any, Any, T]):
@@ -53,7 +61,7 @@ class Opening(Coroutine[Any, Any, T]):
         call = f"{self._name}(...)"
         return f"{call} was not awaited: write `x = await {call}` or `async with {call} as x`"
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # A forgotten `await` gets advice, and type checkers still see it.
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"no attribute {name!r}, because {self.advice}")
@@ -69,6 +77,8 @@ class Opening(Coroutine[Any, Any, T]):
 
 
 class Connection(Protocol):
+    """Either end of a connection: a `Caller` or a `Callee`."""
+
     closed: "asyncio.Future[None]"
 
     def drain(self) -> None:

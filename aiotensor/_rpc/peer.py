@@ -1,4 +1,12 @@
-"""A peer: a connection to each of its addresses, remade when lost, with calls spread over them."""
+"""A peer: a connection to each of its addresses, remade when lost, with calls spread over them.
+
+Servers come and go, but `rpc_call` can't wait for one: it sends before it returns. So `_route`
+always has a `Caller` to give. While no address is connected, that is one with no link yet, which
+holds its requests for the first link that comes up, or fails them once every attempt has failed.
+
+Only `open` or a call starts an attempt, so an idle peer does nothing. A lost connection fails the
+calls that were on it, and none of them is sent again.
+"""
 
 import asyncio
 import contextvars
@@ -15,10 +23,10 @@ import torch
 
 from aiotensor._codec import Codec
 from aiotensor._errors import AuthError, DeadlineExceeded, Overloaded, PeerLost
-from aiotensor._rpc.caller import Caller, Names, closed_peer, foreign_loop
-from aiotensor._rpc.client import Options, Target, seconds
+from aiotensor._rpc.caller import Caller, Options, closed_peer, foreign_loop
+from aiotensor._rpc.client import Target, seconds
 from aiotensor._rpc.opening import Opening, close_all
-from aiotensor._rpc.service import Service
+from aiotensor._rpc.service import Names, Service
 from aiotensor._state import capture, start_task
 from aiotensor._transport import Address, Limits, Link, dial
 
@@ -27,10 +35,15 @@ Locator: TypeAlias = Callable[[], Awaitable[AddressLike]]
 """Looks up an address, before each attempt to connect."""
 Device: TypeAlias = torch.device | str | int | None
 
+# Seconds. These are choices, not measurements, and the manual states the middle three.
 _FIRST_PAUSE = 0.01
+"""After a failed attempt. It about doubles with each, so a quick restart is noticed quickly."""
 _PAUSE_WITH_CALLS_WAITING = 0.2
+"""The most that backing off adds to the latency of a call that has nowhere else to go."""
 _LONGEST_PAUSE = 5.0
+"""While other servers take the calls, one that is back stays unused for at most this long."""
 _LONGEST_ATTEMPT = 60.0
+"""An attempt that gets no answer is made again with twice the time, up to this."""
 _STRAGGLERS = 1.0
 """How long `open` waits for the other addresses, once one has answered."""
 
@@ -110,7 +123,7 @@ class Peer(Target):
         """The connection, while there is one and there is no other address."""
         self._waiting: Caller | None = None
         """Holds the requests made while nothing is connected, for the first link that comes up."""
-        self._patience = 0.0
+        self._retry_until = 0.0
         self._turn = 0
         self._ended: Caller | None = None
         """The lost connection of a peer that does not reconnect."""
@@ -176,7 +189,16 @@ class Peer(Target):
     def __repr__(self) -> str:
         return f"<Peer {self._label}{' (closed)' if self._closed else ''}>"
 
+    # Routing
+
     def _route(self) -> Caller:
+        """The next connection in turn if it is idle, or else the one with the fewest in flight.
+
+        `Pool._route` ends with the same rule, and the two differ in all that comes before it. A
+        peer dials its own connections, here, and can't know whether a server will be back. A
+        pool's supervisors tell it which workers are ready, and a worker's load includes calls that
+        were made before it was. Sharing the three lines would add a Python call to each request.
+        """
         if self._only is not None:
             return self._only
         self._check_loop()
@@ -186,11 +208,11 @@ class Peer(Target):
             return self._ended
         ready = self._ready
         if len(ready) < len(self._endpoints):
-            self._revive()
+            self._start_dialling()
         if not ready:
             if self._waiting is None:
                 self._waiting = self._new_caller()
-                self._patience = monotonic() + self._wait
+                self._retry_until = monotonic() + self._wait
             return self._waiting
         self._turn += 1
         caller = ready[self._turn % len(ready)]
@@ -211,6 +233,7 @@ class Peer(Target):
         return caller
 
     def _retired(self, caller: Caller) -> None:
+        """A connection takes no more requests: it is lost, or closing."""
         self._only = None
         if not self._reconnect:
             self._ended = caller
@@ -219,10 +242,12 @@ class Peer(Target):
                 endpoint.caller = None
                 self._ready.remove(caller)
 
+    # Connecting
+
     def _dialling(self) -> list[asyncio.Task[None]]:
         return [endpoint.dialling for endpoint in self._endpoints if endpoint.dialling]
 
-    def _revive(self) -> None:
+    def _start_dialling(self) -> None:
         """Dial what is not connected: all of it if calls must wait, else what has paused enough."""
         assert self._loop is not None
         now = monotonic()
@@ -231,12 +256,13 @@ class Peer(Target):
             if due and endpoint.caller is None and endpoint.dialling is None:
                 context = contextvars.Context()
                 task = start_task(
-                    self._reach(endpoint), self._state, loop=self._loop, context=context
+                    self._keep_dialling(endpoint), self._state, loop=self._loop, context=context
                 )
                 task.add_done_callback(partial(self._dialled, endpoint), context=context)
                 endpoint.dialling = task
 
-    async def _reach(self, endpoint: _Endpoint) -> None:
+    async def _keep_dialling(self, endpoint: _Endpoint) -> None:
+        """Connect to one address. A refusal is retried only while calls wait, within `wait=`."""
         limit = self._limits.handshake_timeout
         while True:
             pause = (
@@ -257,11 +283,12 @@ class Peer(Target):
                 limit = min(2 * limit, max(limit, _LONGEST_ATTEMPT))
             except Exception as error:
                 endpoint.failed(error)
-                passing = isinstance(error, PeerLost | Overloaded)
-                if not (passing and self._waiting and monotonic() < self._patience):
+                transient = isinstance(error, PeerLost | Overloaded)
+                if not (transient and self._waiting and monotonic() < self._retry_until):
                     return
 
     def _accept(self, endpoint: _Endpoint, link: Link) -> Caller:
+        """A link is up. It takes over the requests that were waiting for one."""
         caller, self._waiting = self._waiting or self._new_caller(), None
         endpoint.error, endpoint.pause = None, 0.0
         caller.attach(link)
@@ -275,16 +302,18 @@ class Peer(Target):
         return caller
 
     def _dialled(self, endpoint: _Endpoint, task: asyncio.Task[None]) -> None:
+        """An attempt is over. If it was the last, the requests that still wait fail."""
         endpoint.dialling = None
         if self._waiting is None:
             return
         if endpoint.error is None and not task.cancelled() and not self._closed:
-            self._revive()  # The link came and went before this ran, and new calls wait.
+            self._start_dialling()  # The link came and went before this ran, and new calls wait.
         elif not self._dialling():
             waiting, self._waiting = self._waiting, None
             waiting.fail(self._failure())
 
     def _failure(self) -> Exception:
+        """Why nothing is connected. A wrong secret says more than a server that is away."""
         errors = [endpoint.error for endpoint in self._endpoints if endpoint.error is not None]
         for error in sorted(errors, key=lambda error: not isinstance(error, AuthError)):
             if len(errors) == 1 or not isinstance(error, PeerLost):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
 
-from aiotensor._rpc.messages import Request
+from aiotensor._rpc.messages import RequestHeader
 
 LATE = 0.02
 """Seconds on its way after which a request may have a cancellation right behind it.
@@ -21,16 +21,21 @@ A loop that keeps up reads a request within a few milliseconds. One that was hel
 and its cancellation side by side, and must read on before it starts anything.
 """
 _READS_AHEAD = 3
+"""Turns of the loop that a late request waits. A chosen margin: each turn reads the socket once."""
 
 
 @dataclass(slots=True, eq=False)
 class _Place:
+    """A request's place in its queues."""
+
     channel: int
     keys: tuple[int, ...]
+    """Its queues: its task's, and its remote object's if it has one."""
     start: Callable[[], None] | None = None
     """None until the whole message is here."""
     nbytes: int = 0
     paused: bool = False
+    """It came late, and waits for a cancellation that may be behind it."""
 
 
 class RequestOrder:
@@ -46,24 +51,30 @@ class RequestOrder:
         self._queues: dict[int, OrderedDict[_Place, None]] = {}
         self._paused: list[_Place] = []
         self._candidates: deque[_Place] = deque()
+        """Those that may have become free to start."""
 
-    def begun(self, channel: int, request: Request) -> _Place:
+    def begun(self, channel: int, header: RequestHeader) -> _Place:
         """Keep the place of a request whose parts are on their way."""
         place = self.waiting.get(channel)
         if place is None:
             # Tasks are even numbers and objects odd ones.
-            task = 2 * request.task
-            keys = (task, 2 * request.object + 1) if request.object else (task,)
+            task = 2 * header.task
+            keys = (task, 2 * header.object + 1) if header.object else (task,)
             place = self.waiting[channel] = _Place(channel, keys)
             for key in keys:
                 self._queues.setdefault(key, OrderedDict())[place] = None
         return place
 
     def arrived(
-        self, channel: int, request: Request, nbytes: int, late: bool, start: Callable[[], None]
+        self,
+        channel: int,
+        header: RequestHeader,
+        nbytes: int,
+        late: bool,
+        start: Callable[[], None],
     ) -> None:
         """Call `start` when the request's turn has come, which may be now."""
-        place = self.begun(channel, request)
+        place = self.begun(channel, header)
         self.nbytes += nbytes - place.nbytes
         place.start, place.nbytes = start, nbytes
         if not late:

@@ -1,4 +1,10 @@
-"""Handles on objects that live in the callee."""
+"""Handles on objects that live in the callee.
+
+An object must be freed however its handle ends: closed, dropped, cancelled while the object was
+being built, or cut off. So it is named by the channel of the request that creates it. The handle
+knows that name before any reply, a CANCEL on that channel frees the object at whatever stage, and
+the callee frees all of a connection's objects when the connection ends.
+"""
 
 import asyncio
 import weakref
@@ -70,6 +76,7 @@ class RemoteObject(ObjectTarget[T]):
         return f"<remote {self._name} at {self._caller.label}{' (closed)' if self._closed else ''}>"
 
 
+# So that sending a handle gives its own error, whether or not pickle is allowed.
 register(RemoteObject, RemoteObject.__reduce__, _never_sent)
 
 

@@ -1,21 +1,31 @@
-"""Running a handler once, and answering with its outcome.
+"""Running a handler once, and answering with its result or its error.
 
-Each function here runs in the server's state and in a context of the request's own, and ends
-with `Callee.finish`.
+A task costs several times more than a quick handler, so a plain function is called at once, and a
+future that it returns is followed by a callback. Only what must be awaited gets a task.
+
+Whichever way it takes, a handler runs in the server's torch state and in a context of its
+request's own. It gets one `reply` or `report`, and then one `finish`. A cancelled request stays in
+`running` until its handler has really ended, so limits and draining count the work that goes on.
+
+A result is held in a `box`, a list of one item, and in no variable. Whether anybody else holds it
+is told by counting its references, and decides whether it may be cancelled, or sent uncopied.
 """
 
 import asyncio
 import logging
+import threading
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context, copy_context
 from functools import partial
+from math import inf
+from operator import attrgetter
 from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from aiotensor._codec import Codec, format_error
-from aiotensor._errors import DeadlineExceeded, PeerLost
+from aiotensor._errors import AiotensorError, CodecError, DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._futures.future import Future, wrap
 from aiotensor._futures.interop import is_pending
 from aiotensor._futures.snapshots import pinned_bytes
@@ -23,11 +33,14 @@ from aiotensor._futures.waiters import is_private
 from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import RequestContext, current_request
-from aiotensor._rpc.messages import capture_value
+from aiotensor._rpc.deadlines import Deadlines
+from aiotensor._rpc.messages import REPLY, Captured, capture_value
 from aiotensor._rpc.service import Handler, HandlerTable
+from aiotensor._state import State, default_modes, start_task
+from aiotensor._transport import Link
 
 if TYPE_CHECKING:
-    from aiotensor._rpc.dispatch import Callee
+    from aiotensor._telemetry.spans import Record
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -35,26 +48,270 @@ Kwargs = dict[str, Any]
 _log = logging.getLogger("aiotensor")
 
 
-def run_plain(scope: RequestContext, handler: Handler, args: Args, kwargs: Kwargs) -> None:
-    current_request.set(scope)
-    try:
-        box = [
-            _call_directly(scope, handler, args, kwargs)
-            if handler.direct
-            else handler.fn(*args, **kwargs)
-        ]
-        if is_pending(box[0]):
-            _reply_when_done(scope, handler, box)
+class Responder:
+    """The half of a `Callee` that runs handlers and answers for them."""
+
+    def __init__(
+        self, link: Link, codec: Codec, state: State, before_error: Callable[[], None]
+    ) -> None:
+        self.link = link
+        self.loop = asyncio.get_running_loop()
+        self.thread = threading.get_ident()
+        self.codec = codec
+        self.state = state
+        """The torch modes, device and streams from which each handler starts."""
+        self.running: dict[int, RequestContext] = {}
+        """Requests that outlasted their first step, until their handlers have really ended."""
+        self.objects: dict[int, HandlerTable | None] = {}
+        """Remote objects, by the channel that created each. None while it is being built."""
+        self.unstarted = 0
+        """Tasks that have yet to take their first step. No handler may start ahead of them."""
+        self.served = 0
+        self._done: deque[tuple[Context, RequestContext, Handler, Any]] = deque()
+        """Requests whose futures are done, until the loop's next turn answers them."""
+        self._before_error = before_error
+        self._deadlines = Deadlines(self.loop, self.running, attrgetter("deadline"), self.expire)
+        self._records: dict[int, Record] = {}
+        """The requests' spans. Empty unless OpenTelemetry is in use."""
+        self._nbytes = 0
+        """Of the arguments of `running`."""
+        self._draining = False
+
+    # Running a handler
+
+    def run_plain(
+        self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
+    ) -> None:
+        """Call a plain, offloaded or batched function now, with no task."""
+        current_request.set(request)
+        try:
+            box = [
+                self._call_directly(request, handler, args, kwargs)
+                if handler.direct
+                else handler.fn(*args, **kwargs)
+            ]
+            if is_pending(box[0]):
+                self._reply_when_done(request, handler, box)
+                return
+        except BaseException as error:
+            self.report(request, handler, error)
+        else:
+            self.reply(request, box[0])
+        self.finish(request)
+
+    async def run_in_task(
+        self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
+    ) -> None:
+        """Run a coroutine function, or any handler that must start after earlier tasks."""
+        try:
+            if self.begin(request):
+                if handler.kind == "coroutine":
+                    box = [await handler.fn(*args, **kwargs)]
+                elif handler.direct:
+                    box = [self._call_directly(request, handler, args, kwargs)]
+                else:
+                    box = [handler.fn(*args, **kwargs)]
+                if is_pending(box[0]):
+                    await flatten(box)
+                self.reply(request, box[0])
+        except BaseException as error:
+            self.report(request, handler, error)
+        finally:
+            self.finish(request)
+
+    async def create(
+        self,
+        request: RequestContext,
+        table: HandlerTable,
+        handler: Handler,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> None:
+        """Build a remote object."""
+        channel = request.channel
+        try:
+            if self.begin(request):
+                created = await table.create(handler, args, kwargs)
+                if not request.cancelled:
+                    self.objects[channel] = created
+                    self.reply(request, None)
+        except BaseException as error:
+            self.report(request, handler, error)
+        finally:
+            if self.objects.get(channel) is None:
+                self.objects.pop(channel, None)
+            self.finish(request)
+
+    def begin(self, request: RequestContext) -> bool:
+        """Whether a task's request is still wanted: other handlers may have run meanwhile."""
+        self.unstarted -= 1
+        if monotonic() >= request.deadline:
+            self.expire(request)
+        request.started = True
+        return not request.cancelled
+
+    def _call_directly(
+        self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
+    ) -> Any:
+        return call_directly(handler.fn, args, kwargs, partial(_capture, self.codec))
+
+    # Waiting for what it returned
+
+    def _reply_when_done(self, request: RequestContext, handler: Handler, box: list[Any]) -> None:
+        """Our own futures are followed by a callback. Any other awaitable needs a task."""
+        future = waited_for(box)
+        if isinstance(future, Future):
+            request.started = True
+            self.track(request, future)
+            future._when_set(partial(self._queue_answer, copy_context(), request, handler))
+        else:
+            request.started = False
+            self.start(request, self._reply_in_task(request, future), copy_context())
+
+    async def _reply_in_task(self, request: RequestContext, pending: Any) -> None:
+        try:
+            await self.run_in_task(request, _AWAITING, (pending,), {})
+        finally:
+            if type(pending) is CoroutineType:
+                pending.close()  # The request may have ended before it could start.
+            else:
+                pending.cancel()
+
+    def _queue_answer(
+        self, context: Context, request: RequestContext, handler: Handler, future: Future[Any]
+    ) -> None:
+        """Futures that are done together, as a batch's are, share one callback of the loop."""
+        if not future.done():
+            # Unlike the future's own method, this names no consumer: `_answer` is the consumer.
+            asyncio.Future.add_done_callback(
+                future, partial(self._queue_answer, context, request, handler)
+            )
             return
-    except BaseException as error:
-        report(scope, handler, error)
-    else:
-        scope.callee.reply(scope, box[0])
-    scope.callee.finish(scope)
+        if not self._done:
+            self.loop.call_soon(self.state.call, self._answer_done)
+        self._done.append((context, request, handler, future))
 
+    def _answer_done(self) -> None:
+        queue, self._done = self._done, deque()
+        try:
+            while queue:
+                context, request, handler, future = queue.popleft()
+                context.run(self._answer, request, handler, future)
+        finally:
+            for entry in queue:  # Left behind by KeyboardInterrupt or SystemExit.
+                self._queue_answer(*entry)
 
-def _call_directly(scope: RequestContext, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
-    return call_directly(handler.fn, args, kwargs, partial(_capture, scope.callee.codec))
+    def _answer(self, request: RequestContext, handler: Handler, future: Future[Any]) -> None:
+        try:
+            result = asyncio.Future.result(future)
+            if future._device_value is not None and future._device_value.arrays:
+                future._device_value.hand_over(wait=False)
+            if is_pending(result) and not request.cancelled:
+                self._reply_when_done(request, handler, [result])
+                return
+        except BaseException as error:
+            self.report(request, handler, error)
+        else:
+            self.reply(request, result)
+        self.finish(request)
+
+    # Answering
+
+    def reply(self, request: RequestContext, value: object) -> None:
+        """Send a result. Device tensors are captured on the current streams."""
+        if request.cancelled:
+            return
+        try:
+            with default_modes():
+                if type(value) is Captured:
+                    self.link.send(REPLY, request.channel, b"", value.body, value.parts, None)
+                else:
+                    body, parts = self.codec.encode(value)
+                    self.link.send(REPLY, request.channel, b"", body, parts)
+        except Exception as error:
+            self.send_error(request.channel, m.undelivered(error))
+
+    def report(
+        self, request: RequestContext, handler: Handler, error: BaseException, awaited: bool = False
+    ) -> None:
+        """Answer with what a handler raised. What is meant to end the process still does."""
+        if awaited or not request.cancelled:
+            # A handler that lets a PeerLost out has run, whatever the error says of its own call.
+            not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
+            meta = m.NOT_RUN if not_run else m.CLEANUP if request.cancelled else m.RAN
+            self.send_error(request.channel, error, meta)
+        elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
+            text = format_error(error)  # It may quote the caller.
+            _log.warning("a handler failed after its request was cancelled\n%s", text)
+        # On the loop an exit may come from a signal. A worker thread's has become a RemoteError.
+        if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+            raise error
+
+    def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
+        self._note(channel, error)
+        if not self.link.closed:
+            with default_modes():
+                self._before_error()
+                try:
+                    self.link.send(m.ERROR, channel, meta, *self.codec.encode_raised(error))
+                except AiotensorError:  # Its parts can't be captured or queued.
+                    self.tell(m.ERROR, channel, meta, self.codec.encode_error(error))
+
+    def tell(self, kind: int, channel: int, meta: bytes = b"", body: bytes = b"") -> None:
+        """Send a small message. If even that fails, only ending the link tells the caller."""
+        try:
+            self.link.send(kind, channel, meta, body)
+        except (PeerLost, Overloaded, CodecError) as error:
+            if not self.link.closed:
+                self.link.abort(str(error))
+
+    # Keeping track
+
+    def start(
+        self, request: RequestContext, coroutine: Coroutine[Any, Any, None], context: Context
+    ) -> None:
+        """Run the handler in a task. The coroutine must first call `begin`."""
+        self.unstarted += 1
+        context.run(current_request.set, request)
+        self.track(request, start_task(coroutine, self.state, loop=self.loop, context=context))
+
+    def track(self, request: RequestContext, work: "asyncio.Future[Any]") -> None:
+        """The request outlasts this turn of the loop: count it, and watch its deadline."""
+        if request.work is None:
+            self._nbytes += request.nbytes
+        request.work = work
+        self.running[request.channel] = request
+        self._deadlines.watch(request.deadline, request.channel)
+
+    def finish(self, request: RequestContext) -> None:
+        """The handler has ended."""
+        request.deadline = inf
+        if request.cancelled and request.children:  # Until the next turn, its traceback holds them.
+            self.loop.call_soon(request.cancel_leftovers, request.work)
+        self.served += 1
+        if self._records and (record := self._records.pop(request.channel, None)):
+            record.end(asyncio.CancelledError() if request.cancelled else None)
+        if request.work is not None:
+            request.work = None
+            self._nbytes -= request.nbytes
+            self.running.pop(request.channel, None)
+            if self._draining:
+                self._close_if_idle()
+
+    def expire(self, request: RequestContext) -> None:
+        if not request.cancelled:
+            self.tell(m.EXPIRED, request.channel)
+            self._note(request.channel, DeadlineExceeded("the caller's time ran out"))
+            request.cancel()
+
+    def _note(self, channel: int, error: BaseException) -> None:
+        """Put the request's first error on its span."""
+        if (record := self._records.get(channel)) and record.error is None:
+            record.error = error
+
+    def _close_if_idle(self) -> None:
+        """Called while draining, whenever a request ends."""
+        raise NotImplementedError
 
 
 def _capture(codec: Codec, box: list[Any], fresh: bool) -> bool:
@@ -74,13 +331,13 @@ def waited_for(box: list[Any]) -> Awaitable[Any]:
     """
     if type(box[0]) is CoroutineType:
         return box[0]
-    scope = current_request.get()
-    assert scope is not None
-    if not (scope.relays or is_private(box)):
+    request = current_request.get()
+    assert request is not None
+    if not (request.relays or is_private(box)):
         return asyncio.shield(box[0] if asyncio.isfuture(box[0]) else wrap(box[0]))
     future = wrap(box[0])
     # The loop cancels a request that expires in a queue, but it may be held by something else.
-    future._before_start = scope.check_in_time
+    future._before_start = request.check_in_time
     return future
 
 
@@ -93,129 +350,8 @@ async def flatten(box: list[Any]) -> None:
             return
 
 
-def _reply_when_done(scope: RequestContext, handler: Handler, box: list[Any]) -> None:
-    callee, future = scope.callee, waited_for(box)
-    if isinstance(future, Future):
-        scope.started = True
-        callee.track(scope, future)
-        future._when_set(partial(_queue, copy_context(), scope, handler))
-    else:
-        scope.started = False
-        callee.start(scope, _reply_in_task(scope, future), copy_context())
-
-
-async def _reply_in_task(scope: RequestContext, pending: Any) -> None:
-    try:
-        await run_in_task(scope, _AWAITING, (pending,), {})
-    finally:
-        if type(pending) is CoroutineType:
-            pending.close()  # The request may have ended before it could start.
-        else:
-            pending.cancel()
-
-
-def _queue(context: Context, scope: RequestContext, handler: Handler, future: Future[Any]) -> None:
-    """Futures that are done together, as a batch's are, share one callback of the loop."""
-    if not future.done():
-        # Unlike the future's own method, this names no consumer: `_settled` hands the value over.
-        asyncio.Future.add_done_callback(future, partial(_queue, context, scope, handler))
-        return
-    callee = scope.callee
-    if not callee.settled:
-        callee.loop.call_soon(callee.state.call, _answer_settled, callee)
-    callee.settled.append((context, scope, handler, future))
-
-
-def _answer_settled(callee: "Callee") -> None:
-    queue, callee.settled = callee.settled, deque()
-    try:
-        while queue:
-            context, scope, handler, future = queue.popleft()
-            context.run(_settled, scope, handler, future)
-    finally:
-        for entry in queue:  # Left behind by KeyboardInterrupt or SystemExit.
-            _queue(*entry)
-
-
-def _settled(scope: RequestContext, handler: Handler, future: Future[Any]) -> None:
-    try:
-        result = asyncio.Future.result(future)
-        if future._device_value is not None and future._device_value.arrays:
-            future._device_value.hand_over(wait=False)
-        if is_pending(result) and not scope.cancelled:
-            _reply_when_done(scope, handler, [result])
-            return
-    except BaseException as error:
-        report(scope, handler, error)
-    else:
-        scope.callee.reply(scope, result)
-    scope.callee.finish(scope)
-
-
-def begin(scope: RequestContext) -> bool:
-    """Whether a task's request is still wanted: other handlers may have run since it arrived."""
-    scope.callee.unstarted -= 1
-    if monotonic() >= scope.deadline:
-        scope.callee.expire(scope)
-    scope.started = True
-    return not scope.cancelled
-
-
-async def run_in_task(scope: RequestContext, handler: Handler, args: Args, kwargs: Kwargs) -> None:
-    try:
-        if begin(scope):
-            if handler.kind == "coroutine":
-                box = [await handler.fn(*args, **kwargs)]
-            elif handler.direct:
-                box = [_call_directly(scope, handler, args, kwargs)]
-            else:
-                box = [handler.fn(*args, **kwargs)]
-            if is_pending(box[0]):
-                await flatten(box)
-            scope.callee.reply(scope, box[0])
-    except BaseException as error:
-        report(scope, handler, error)
-    finally:
-        scope.callee.finish(scope)
-
-
 async def _await(pending: Awaitable[Any]) -> Any:
     return await pending
 
 
 _AWAITING = Handler(_await)
-
-
-async def create(
-    scope: RequestContext, directory: HandlerTable, handler: Handler, args: Args, kwargs: Kwargs
-) -> None:
-    callee, channel = scope.callee, scope.channel
-    try:
-        if begin(scope):
-            created = await directory.create(handler, args, kwargs)
-            if not scope.cancelled:
-                callee.objects[channel] = created
-                callee.reply(scope, None)
-    except BaseException as error:
-        report(scope, handler, error)
-    finally:
-        if callee.objects.get(channel) is None:
-            callee.objects.pop(channel, None)
-        callee.finish(scope)
-
-
-def report(
-    scope: RequestContext, handler: Handler, error: BaseException, awaited: bool = False
-) -> None:
-    """Answer with what a handler raised. What is meant to end the process still does."""
-    if awaited or not scope.cancelled:
-        # A handler that lets a PeerLost out has run, whatever the error says of its own call.
-        not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
-        meta = m.NOT_RUN if not_run else m.CLEANUP if scope.cancelled else m.RAN
-        scope.callee.send_error(scope.channel, error, meta)
-    elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
-        text = format_error(error)  # It may quote the caller.
-        _log.warning("a handler failed after its request was cancelled\n%s", text)
-    # On the loop an exit may come from a signal. A worker thread's has become a RemoteError.
-    if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
-        raise error

@@ -1,4 +1,11 @@
-"""Accepting callers for a service, and closing down."""
+"""A server: it accepts connections for a service, or for a pool behind it, and closes down.
+
+Each connection gets a `Callee`, and all share one table of handlers. Once closing begins no request
+starts, callers are told so that they can go elsewhere, and what is running gets until a
+deadline. Any task may close a server, even one of its own handlers.
+
+To serve a pool is to serve a `RelayTable`, whose handlers make the same request of the pool.
+"""
 
 import asyncio
 import contextvars
@@ -32,7 +39,11 @@ from aiotensor._transport import Address, Limits, Link, Listener, listen
 
 
 class _Sigterm:
-    """A process has one handler for a signal, however many servers wait for it."""
+    """A process has one handler for a signal, however many servers wait for it.
+
+    `anyio.open_signal_receiver` would not do: a second receiver replaces the first, and leaving one
+    doesn't put back the handler that the program had before.
+    """
 
     def __init__(self) -> None:
         self._callbacks: list[Callable[[], None]] = []
@@ -92,16 +103,17 @@ class Server:
         self._limits = limits
         self._codec = make_codec(allow, trusted, limits)
         self._state = capture()
+        # Handlers inherit the variables set here, but not the request or job that made the server.
         context = contextvars.copy_context()
         context.run(current_request.set, None)
         context.run(running_job.set, None)
         context.run(serves_many.set, True)
         context.run(queued_work.set, adopt_work)
-        self._directory: HandlerTable
+        self._table: HandlerTable
         if isinstance(served, Service):
-            self._directory = ServiceTable(context, served, self._codec)
+            self._table = ServiceTable(context, served, self._codec)
         elif isinstance(served, Target):
-            self._directory = RelayTable(context, served)
+            self._table = RelayTable(context, served)
             if served._service is not None:
                 served._service.allow_in(self._codec)
         elif isinstance(served, Opening):
@@ -122,7 +134,7 @@ class Server:
 
     def _accept(self, link: Link) -> Callee:
         callee = Callee(
-            link, self._directory, self._codec, self._state, self._limits, self._check_health
+            link, self._table, self._codec, self._state, self._limits, self._check_health
         )
         self._callees.add(callee)
         callee.closed.add_done_callback(lambda _: self._callees.discard(callee))
@@ -162,8 +174,9 @@ class Server:
         _open.discard(self)
         timeout = self._limits.close_timeout if timeout is None else timeout
         closing = close_all(self._callees, timeout, f"the server at {self.address} was closed")
-        scope = current_request.get()
-        if scope is not None and scope.work is not None and scope.callee in self._callees:
+        request = current_request.get()
+        if request is not None and request.work is not None and request.callee in self._callees:
+            # The draining waits for this very handler, so the handler can't wait for it.
             self._closing = asyncio.create_task(closing, context=contextvars.Context())
         else:
             await closing
@@ -217,8 +230,11 @@ def serve(
     return Opening("serve", start())
 
 
-_PATIENCE = 1.0
-"""One worker whose loop is held must not keep the others' figures from being seen."""
+_DESCRIBE_TIMEOUT = 1.0
+"""Seconds for a worker's metrics: one whose loop is held must not hide the others'.
+
+It is well within the 5 s that `aiotensor inspect` waits by default.
+"""
 
 
 class _Relay(Handler):
@@ -226,7 +242,10 @@ class _Relay(Handler):
 
 
 class RelayTable(HandlerTable):
-    """The target checks each name, as it would for any caller."""
+    """Passes every request on to a target, which checks each name as it would for any caller.
+
+    It does no routing: the target picks the connection, as for a call made in this process.
+    """
 
     def __init__(self, context: Context, target: Target) -> None:
         super().__init__(context)
@@ -254,19 +273,21 @@ class RelayTable(HandlerTable):
 
     async def workers(self) -> list[dict[str, Any] | None]:
         members = self._owned if isinstance(self._owned, Iterable) else ()
-        return await asyncio.gather(*map(_figures_of, members))
+        return await asyncio.gather(*map(_metrics_of, members))
 
     async def release(self) -> None:
         if isinstance(self._owned, RemoteObject):
             await self._owned.aclose()
 
 
-async def _figures_of(member: Target) -> dict[str, Any] | None:
+async def _metrics_of(member: Target) -> dict[str, Any] | None:
     try:
-        figures: dict[str, Any] = (await member.with_options(timeout=_PATIENCE).describe())["stats"]
+        metrics: dict[str, Any] = (await member.with_options(timeout=_DESCRIBE_TIMEOUT).describe())[
+            "stats"
+        ]
     except AiotensorError:
         return None
-    return figures
+    return metrics
 
 
 def _call(target: Target, fn: Any, /, *args: Any, **kwargs: Any) -> Call:

@@ -1,4 +1,12 @@
-"""The functions and classes that a process lets others call."""
+"""What a process lets others call, and how a name leads to it.
+
+A name from the network must reach only what its author meant to offer. So names are looked up in
+tables that were filled in advance, and no other is ever given to `getattr`: a `Service` holds what
+was exposed, and a remote object offers the public methods that its class's author wrote.
+
+A `Handler` is one callable. A `HandlerTable` finds handlers for the requests of one server, or of
+one remote object. `Names` goes the other way, at the caller, from a function to its name.
+"""
 
 import difflib
 import inspect
@@ -74,6 +82,7 @@ class Handler:
         self.fn = fn
         self.kind = _kind_of(fn)
         self.direct = is_wrapper(fn)
+        """It is offloaded or batched, so its result can be encoded where it is made."""
 
     @cached_property
     def methods(self) -> dict[str, Callable[..., Any]]:
@@ -124,7 +133,7 @@ class Service:
 
     def __init__(self) -> None:
         self._handlers: dict[str, Handler] = {}
-        self._directories: WeakSet[ServiceTable] = WeakSet()
+        self._tables: WeakSet[ServiceTable] = WeakSet()
 
     @overload
     def expose(self, fn: F, /, *, name: str | None = None) -> F: ...
@@ -152,8 +161,8 @@ class Service:
         handler = Handler(fn)
         handler.methods  # noqa: B018 - refuses a bad method now, not at its first call
         self._handlers[name] = handler
-        for directory in self._directories:
-            directory.changed()
+        for table in self._tables:
+            table.changed()
         with suppress(TypeError):
             _exposed_names.setdefault(fn, set()).add(name)
         return fn
@@ -195,6 +204,7 @@ _USES = {
     "generator": ((STREAM,), "a generator: use rpc_stream"),
     "class": ((CREATE,), "a class: use remote"),
 }
+"""For each kind of handler: the requests that may run it, and the advice for the others."""
 
 
 class HandlerTable:
@@ -223,7 +233,7 @@ class HandlerTable:
         self, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> "HandlerTable":
         """Build a remote object."""
-        context = _with_lane(self.context, _Lane())
+        context = _with_executor(self.context, _ExecutorOwner())
         cls: Any = handler.fn
         if is_offloaded(cls.__init__):
             instance = cls.__new__(cls)
@@ -237,7 +247,7 @@ class HandlerTable:
         raise NotImplementedError
 
     async def workers(self) -> list[dict[str, Any] | None]:
-        """The figures of the processes that do the work, if this one passes it on."""
+        """The metrics of the processes that do the work, if this one passes it on."""
         return []
 
     async def release(self) -> None:
@@ -245,13 +255,15 @@ class HandlerTable:
 
 
 class ServiceTable(HandlerTable):
+    """A service, as one server offers it."""
+
     def __init__(self, context: Context, service: Service, codec: Codec) -> None:
-        super().__init__(_with_lane(context, service))
+        super().__init__(_with_executor(context, service))
         self._service = service
         self._codec = codec
         self._stale = False
         service.allow_in(codec)
-        service._directories.add(self)
+        service._tables.add(self)
 
     def changed(self) -> None:
         """A service may grow, or have a function replaced, while it is served."""
@@ -296,18 +308,70 @@ class ObjectTable(HandlerTable):
         return {name: self._named(name).describe() for name in self._methods}
 
 
-class _Lane:
-    """Stands for a remote object as a lane's owner, so that no copied context keeps it alive."""
+class _ExecutorOwner:
+    """Owns a remote object's worker thread in its place, so no copied context keeps it alive."""
 
 
-def _with_lane(context: Context, owner: object) -> Context:
+def _with_executor(context: Context, owner: object) -> Context:
+    """A copy of `context` in which offloaded functions run on `owner`'s worker thread."""
     context = context.copy()
     context.run(executor_owner.set, owner)
     return context
 
 
 def _unknown(name: str, names: Collection[str], what: str, remedy: str) -> AuthError:
-    name = name[:100]
+    name = name[:100]  # The caller chose it: bound the search, and the message.
     close = difflib.get_close_matches(name, names, n=1)
     advice = f"did you mean {close[0]!r}?" if close else f"{remedy}; there are {sorted(names)}"
     return AuthError(f"{name!r} is not {what}: {advice:.1000}")
+
+
+class Names:
+    """At a caller: the name to ask for, when a call is given a function in place of one.
+
+    It also lets the caller's codec build the types in that function's signature, for the reply.
+    """
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self._allowed: WeakSet[Callable[..., Any]] = WeakSet()
+
+    def of(self, fn: object, service: Service | None, remote_object: int) -> str | None:
+        """The name to send; None if the function itself must travel. `service` is the callee's."""
+        if isinstance(fn, str):
+            return str.__str__(fn)
+        if not callable(fn):
+            if inspect.iscoroutine(fn):
+                fn.close()
+            raise TypeError(
+                f"a call takes a name or a function, not a {type(fn).__name__}: "
+                "write rpc_call(to, fn, x), not rpc_call(to, fn(x))"
+            )
+        name: str | None = getattr(fn, "__name__", None)
+        if not remote_object:
+            exposed = _exposed_as(fn, name) if service is None else service.name_of(fn)
+            if self.codec.trusted:
+                return exposed
+            name = exposed or name
+        if name is None or name == "<lambda>":
+            raise TypeError(
+                f"{fn!r} has no name, and only a trusted peer takes a function itself: "
+                "expose it, and call it by its name"
+            )
+        self._allow(getattr(fn, "__func__", fn))
+        return name
+
+    def _allow(self, fn: Callable[..., Any]) -> None:
+        if fn not in self._allowed:
+            Handler(fn).allow_in(self.codec)
+            with suppress(TypeError):  # It can't be weakly referenced.
+                self._allowed.add(fn)
+
+
+def _exposed_as(fn: Callable[..., Any], own: str | None) -> str | None:
+    names = exposed_names(fn)
+    if own in names:
+        return own
+    if len(names) > 1:
+        raise TypeError(f"{fn!r} is exposed as each of {sorted(names)}: call it by one of them")
+    return next(iter(names), None)

@@ -1,4 +1,11 @@
-"""Reading a generator that runs in another process."""
+"""Both ends of a stream: a generator in one process, and its reader in another.
+
+A generator may be faster than its reader, so it runs at most a window ahead. Each ITEM takes places
+in that window, the reader gives them back with CREDIT as it reads, and the generator pauses while
+none is free. Items are numbered, so one that could not be sent is an error and never a gap. An
+error comes after the items before it. A reader that leaves sends STOP, and may wait for the END or
+ERROR that follows the generator's cleanup.
+"""
 
 import asyncio
 import inspect
@@ -6,7 +13,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from aiotensor._errors import AiotensorError, DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._futures.future import Future
@@ -19,19 +26,19 @@ from aiotensor._rpc.context import RequestContext
 from aiotensor._rpc.messages import Body, Buffers, on_device
 from aiotensor._rpc.opening import CLEANUP_GRACE
 from aiotensor._rpc.remote import RemoteObject, on_collection
-from aiotensor._rpc.responder import Args, Kwargs, begin, flatten, report, waited_for
+from aiotensor._rpc.responder import Args, Kwargs, Responder, flatten, waited_for
 from aiotensor._rpc.service import Handler
 from aiotensor._state import default_modes
-
-if TYPE_CHECKING:
-    from aiotensor._rpc.dispatch import Callee
 
 P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S")
 
 
-class Inbox(Call):
+# The reading end
+
+
+class StreamCall(Call):
     """A stream's unread items. As a future, it is done when the generator is, or is given up on."""
 
     def __init__(self, *, loop: asyncio.AbstractEventLoop) -> None:
@@ -43,6 +50,7 @@ class Inbox(Call):
         self.readers: list[asyncio.Future[None]] = []
         self._received = 0
         self._cut_short: BaseException | None = None
+        """Why it ended before the generator did, for its span."""
 
     def _failure(self) -> BaseException | None:
         return self._cut_short
@@ -50,10 +58,10 @@ class Inbox(Call):
     def _streamed(self, kind: int, meta: bytes, body: Body, buffers: Buffers) -> None:
         assert self._caller is not None
         if kind == m.END:
-            if not self.stopped:
+            if not self._stopped:
                 self._check_place(*m.COUNT.unpack(meta))
             self._end()
-        elif not self.stopped:
+        elif not self._stopped:
             index, places = m.PLACE.unpack(meta)
             self._check_place(index)
             self._received += 1
@@ -71,7 +79,7 @@ class Inbox(Call):
             )
 
     def _wake(self) -> None:
-        self.deadline = inf
+        self._deadline = inf
         for reader in self.readers:
             if not reader.done():
                 reader.set_result(None)
@@ -97,9 +105,9 @@ class Inbox(Call):
 
     def stop(self, error: BaseException | None = None) -> None:
         """Have the generator closed. The reader gets `error` in place of any unread items."""
-        if self.stopped:
+        if self._stopped:
             return
-        self.stopped = True
+        self._stopped = True
         if not self.done():
             self._cut_short = error or asyncio.CancelledError()
         self.items.clear()
@@ -111,7 +119,7 @@ class Inbox(Call):
             else:
                 self._caller.tell(m.STOP, self._channel)
 
-    def interrupt(self) -> None:
+    def _interrupt(self) -> None:
         self.stop(asyncio.CancelledError())
 
     def _wind_down(self) -> None:
@@ -132,60 +140,62 @@ class _DeviceItem(Future[Any]):
 class RemoteStream(Generic[T]):
     """The items of a generator in another process. Closing or dropping it closes the generator."""
 
-    def __init__(self, inbox: Inbox, to: Target | int) -> None:
-        self._inbox = inbox
+    def __init__(self, call: StreamCall, to: Target | int) -> None:
+        self._call = call
         self._read = 0
         """Places in the window that are free, but not yet given back."""
-        if inbox._caller is not None:
+        if call._caller is not None:
             options = resolve(to)._options
             self._timeout = options.timeout
-            self._batch = (options.window + 1) // 2
-            inbox.deadline = inf  # Time counts only while somebody waits for an item.
-        self._finalizer = on_collection(self, inbox.get_loop(), inbox.stop)
+            # Credit goes back by half windows, so the generator has the other half meanwhile.
+            self._credit_at = (options.window + 1) // 2
+            call._deadline = inf  # Time counts only while somebody waits for an item.
+        self._finalizer = on_collection(self, call.get_loop(), call.stop)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
         """The next item. Cancelling this loses nothing, and leaves the generator running."""
-        inbox = self._inbox
-        while not inbox.items:
-            if inbox.error is not None:
-                error, inbox.error = inbox.error, None
+        call = self._call
+        while not call.items:
+            if call.error is not None:
+                error, call.error = call.error, None
                 raise error
-            if inbox.stopped or inbox.done():
+            if call._stopped or call.done():
                 raise StopAsyncIteration
             await self._arrival()
-        item, places = entry = inbox.items.popleft()
+        item, places = entry = call.items.popleft()
         if type(item) is _DeviceItem:
             try:
                 item = await asyncio.shield(item)
             except asyncio.CancelledError:
-                if not inbox.stopped:
-                    inbox.items.appendleft(entry)
+                if not call._stopped:
+                    call.items.appendleft(entry)
                 raise
         self._read += places
-        if self._read >= self._batch and inbox._caller is not None and not inbox.done():
-            inbox._caller.tell(m.CREDIT, inbox._channel, m.COUNT.pack(self._read))
+        if self._read >= self._credit_at and call._caller is not None and not call.done():
+            call._caller.tell(m.CREDIT, call._channel, m.COUNT.pack(self._read))
             self._read = 0
         return item  # type: ignore[no-any-return]
 
     async def _arrival(self) -> None:
-        inbox, now = self._inbox, monotonic()
-        caller = inbox._caller
+        """Wait for an item or the end, under the timeout."""
+        call, now = self._call, monotonic()
+        caller = call._caller
         assert caller is not None
-        inbox._timeout = self._timeout
-        inbox.deadline = now + inbox._timeout
-        caller.deadlines.watch(inbox.deadline, inbox._channel)
+        call._timeout = self._timeout
+        call._deadline = now + call._timeout
+        caller.deadlines.watch(call._deadline, call._channel)
         reader = caller.loop.create_future()
-        inbox.readers.append(reader)
+        call.readers.append(reader)
         try:
             await reader
         except asyncio.CancelledError:
-            if reader in inbox.readers:
-                inbox.readers.remove(reader)
-            if not inbox.readers:
-                inbox.deadline = inf
+            if reader in call.readers:
+                call.readers.remove(reader)
+            if not call.readers:
+                call._deadline = inf
             raise
 
     async def aclose(self, timeout: float | None = None) -> None:
@@ -193,27 +203,27 @@ class RemoteStream(Generic[T]):
 
         The wait lasts at most `timeout` seconds, by default as long as for an item.
         """
-        inbox = self._inbox
-        inbox.stop()
-        inbox.error = None
-        if inbox._caller is None or inbox.done():
+        call = self._call
+        call.stop()
+        call.error = None
+        if call._caller is None or call.done():
             return
         try:
             await asyncio.wait(
-                [inbox], timeout=min(self._timeout if timeout is None else timeout, 1e9)
+                [call], timeout=min(self._timeout if timeout is None else timeout, 1e9)
             )
         finally:
-            inbox._end()
-        error, inbox.error = inbox.error, None
+            call._end()
+        error, call.error = call.error, None
         # With the connection or the time gone, there is nothing more to learn of the cleanup.
         if error is not None and not isinstance(error, PeerLost | DeadlineExceeded):
             raise error
 
     async def __aenter__(self) -> Self:
         """Raises if the request could not be sent."""
-        inbox = self._inbox
-        if inbox._caller is None and inbox.error is not None:
-            error, inbox.error = inbox.error, None
+        call = self._call
+        if call._caller is None and call.error is not None:
+            error, call.error = call.error, None
             raise error
         return self
 
@@ -226,7 +236,7 @@ class RemoteStream(Generic[T]):
         await self.aclose(CLEANUP_GRACE if hurried else None)
 
     def __repr__(self) -> str:
-        return f"<stream of {self._inbox._name!r}>"
+        return f"<stream of {self._call._name!r}>"
 
 
 @overload
@@ -255,21 +265,30 @@ def rpc_stream(
     The arguments are captured and sent now. The generator runs at most a window ahead of its
     reader, and the target's timeout applies to each wait for an item.
     """
-    return RemoteStream(request(Inbox, m.STREAM, to, fn, args, kwargs), to)
+    return RemoteStream(request(StreamCall, m.STREAM, to, fn, args, kwargs), to)
 
+
+# The serving end
 
 _TURN = 200e-6
-"""How long a generator that never waits may keep the loop, and its items from being written."""
+"""How long a generator that never waits may keep the loop, and its items from being written.
+
+A chosen balance: small items that follow each other share a turn of the loop, and other callers
+wait for no longer than a few quick calls would take.
+"""
 
 
 class ServerStream(RequestContext):
     """A stream that is being served. One task runs it all, so the generator has its own state."""
 
+    callee: Responder
+
     def __init__(
-        self, callee: "Callee", channel: int, deadline: float, nbytes: int, request: m.Request
+        self, callee: Responder, channel: int, deadline: float, nbytes: int, header: m.RequestHeader
     ) -> None:
-        super().__init__(callee, channel, deadline, nbytes, request)
-        self._room = request.window
+        super().__init__(callee, channel, deadline, nbytes, header)
+        self._room = header.window
+        """Free places in the window. A large item may take it below zero."""
         self._sent = 0
         self._turn_ends = 0.0
         self._credited: asyncio.Future[None] | None = None
@@ -279,27 +298,31 @@ class ServerStream(RequestContext):
         if self._room > 0 and self._credited is not None and not self._credited.done():
             self._credited.set_result(None)
 
-    async def run(self, handler: Handler, args: Args, kwargs: Kwargs) -> None:
+    async def run(
+        self, handler: Handler, args: Args, kwargs: Kwargs, streams: dict[int, "ServerStream"]
+    ) -> None:
+        """Run the generator to its end, and then leave the connection's open `streams`."""
         callee = self.callee
         try:
-            if begin(self):
+            if callee.begin(self):
                 self.deadline = inf  # From here on the caller times each item.
                 box = [handler.fn(*args, **kwargs)]
                 if not isinstance(box[0], AsyncIterable):
                     await flatten(box)
-                await self._pump(box.pop())
+                await self._send_all(box.pop())
             callee.tell(m.END, self.channel, m.COUNT.pack(self._sent))
         except BaseException as error:
             if self.cancelled and isinstance(error, asyncio.CancelledError):
                 callee.tell(m.END, self.channel, m.COUNT.pack(self._sent))
             else:
                 # A reader that has stopped the stream still waits to hear how its cleanup went.
-                report(self, handler, error, awaited=not callee.link.closed)
+                callee.report(self, handler, error, awaited=not callee.link.closed)
         finally:
-            callee.feeds.pop(self.channel, None)
+            streams.pop(self.channel, None)
             callee.finish(self)
 
-    async def _pump(self, source: Any) -> None:
+    async def _send_all(self, source: Any) -> None:
+        """Send every item of `source`, and close it however this ends."""
         if isinstance(source, AsyncIterable):
             items: Any = aiter(source)
             try:
@@ -341,6 +364,7 @@ class ServerStream(RequestContext):
         return self._room > 0 and not parts and monotonic() < self._turn_ends
 
     async def _pause(self) -> None:
+        """Let the loop turn, and wait for room in the window and in the socket."""
         if self._room > 0:
             await asyncio.sleep(0)
         else:

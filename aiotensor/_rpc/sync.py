@@ -1,4 +1,10 @@
-"""A peer for code that has no event loop: scripts, threads and offloaded handlers."""
+"""A peer for code that has no event loop: scripts, threads and offloaded handlers.
+
+An ordinary `Peer` runs on a loop in a daemon thread, and each blocking method hands it one
+coroutine. That runs in the calling thread's torch state and context, and is cancelled if the wait
+is interrupted. Nothing here keeps a program from exiting, and a forked child never touches its
+parent's loop or sockets.
+"""
 
 import asyncio
 import os
@@ -26,7 +32,12 @@ T = TypeVar("T")
 
 
 class _Portal:
-    """A peer, and the thread that runs its loop. A forked child makes both anew."""
+    """A peer, and the thread that runs its loop. A forked child makes both anew.
+
+    It is not anyio's `start_blocking_portal`. One of those that is still open hangs the interpreter
+    at exit, and closing one waits for its thread, which a finalizer can't do. Each of its calls
+    also wakes the calling thread twice: 95 µs against 57 for an empty coroutine, on two cores.
+    """
 
     def __init__(self, make_peer: Callable[[], Peer]) -> None:
         self._make_peer = make_peer
@@ -58,7 +69,6 @@ class _Portal:
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Await `work()` on the loop, in this thread's state and context."""
-
         thread = threading.get_ident()
 
         async def awaited() -> T:
@@ -79,6 +89,7 @@ class _Portal:
             future.cancel()  # After a KeyboardInterrupt, the handler is not left running.
 
     def _refuse_own_loop(self) -> None:
+        """Blocking the loop that must answer would be a deadlock."""
         if (loop := asyncio._get_running_loop()) is not None:
             for endpoint in self.peer._endpoints:
                 if isinstance(endpoint.address, Address) and is_served_by(loop, endpoint.address):
@@ -160,7 +171,7 @@ class BlockingPeer:
         return self._portal.run(lambda: self._target().ping())
 
     def describe(self) -> dict[str, Any]:
-        """The callee's exposed signatures under "exposed", and its figures under "stats"."""
+        """The callee's exposed signatures under "exposed", and its metrics under "stats"."""
         return self._portal.run(lambda: self._target().describe())
 
     def with_options(

@@ -90,7 +90,7 @@ async def test_a_served_pool_drains_on_sigterm_and_leaves_nothing(tmp_path):
 async def test_without_workers_a_device_fault_ends_the_server(sim_devices, tmp_path):
     service, address = at.Service(), f"unix://{tmp_path}/s"
     service.expose(lambda: sim_devices.tensor([1]).item(), name="compute")
-    plan = serving.Plan("app:service", address, 0, None, None, [], 10, None)
+    plan = serving.Arguments("app:service", address, 0, None, None, [], 10, None)
     running = asyncio.create_task(serving._serve(plan, service, None, []))
     async with at.connect(address, wait=10) as peer:
         assert await at.rpc_call(peer, "compute") == 1

@@ -75,7 +75,7 @@ async def test_a_late_worker_hides_nobody_elses_figures(monkeypatch):
         def __iter__(self):
             return iter([self, late])
 
-    monkeypatch.setattr("aiotensor._rpc.server._PATIENCE", 0.3)
+    monkeypatch.setattr("aiotensor._rpc.server._DESCRIBE_TIMEOUT", 0.3)
     async with (
         at.serve(at.Service()) as worker,
         at.Peer(asyncio.Event().wait) as late,
