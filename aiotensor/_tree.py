@@ -1,4 +1,9 @@
-"""Finding the tensors in a value, and rebuilding the value around new ones."""
+"""Finding the tensors in a value, and rebuilding the value around new ones.
+
+A future must know all the device memory in its result, whatever holds it: a dataclass, a closure, a
+library's own class. A tensor that is missed is not waited for. So values are walked as the garbage
+collector walks them, which needs no registry of containers and runs none of the user's code.
+"""
 
 import asyncio
 import copy
@@ -13,6 +18,8 @@ from contextvars import Context
 from typing import Any, TypeVar
 
 import torch
+
+from aiotensor._internals.storages import coo_indices, coo_values
 
 T = TypeVar("T")
 
@@ -41,7 +48,7 @@ _NO_OVERRIDES = torch.nn.Parameter.__torch_function__
 _without_overrides: Any = torch.Tensor.__torch_function__
 
 _SPARSE_PIECES: dict[torch.layout, tuple[Callable[[torch.Tensor], torch.Tensor], ...]] = {
-    torch.sparse_coo: (torch.Tensor._indices, torch.Tensor._values),
+    torch.sparse_coo: (coo_indices, coo_values),
     torch.sparse_csr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
     torch.sparse_bsr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
     torch.sparse_csc: (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values),
@@ -57,6 +64,7 @@ def _contents(item: Any) -> Iterable[Any]:
     if issubclass(kind, OPAQUE):
         return ()
     held = gc.get_referents(item)
+    # A long list of numbers is passed over in C. For a short one that would save little.
     if len(held) > 16 and ATOMS.issuperset(map(type, held)):
         return ()
     return held

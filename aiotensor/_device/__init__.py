@@ -1,4 +1,9 @@
-"""One small interface over devices, and the choice of its implementation."""
+"""One small interface over devices, and the choice of its implementation.
+
+The rest of the package names no type of device. It uses `backend`, one of these, each built on the
+one before: `AcceleratorBackend` for any of torch's accelerators, `CudaBackend`, and `CupyBackend`.
+Without a device it is `HostBackend`, and tests put simulated devices in its place.
+"""
 
 import logging
 from collections.abc import Iterator

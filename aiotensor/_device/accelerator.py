@@ -8,8 +8,6 @@ The first time that torch is asked for any stream, it makes a context on the dri
 is not asked until there is one: until then every stream is a default one. See `_start`.
 """
 
-import ctypes
-import gc
 import os
 import threading
 from collections import deque
@@ -21,10 +19,11 @@ import torch
 
 from aiotensor._device.interface import Backend, Event, Placement, Stream
 from aiotensor._errors import DeviceError
+from aiotensor._internals import gpu_calls
+from aiotensor._internals.leak import leak_all_tensors
 
 T = TypeVar("T")
 
-_C: Any = torch._C
 _CUDA = 1  # c10::DeviceType::CUDA
 _NO_CHANGE = nullcontext()
 _RELAYS = 32
@@ -53,17 +52,6 @@ def default_stream(device: int) -> Stream:
     return 0, device, _CUDA
 
 
-def _never_free_tensors() -> None:
-    """Freeing memory that a stream still holds records an event; on a broken device, torch aborts.
-
-    The device's memory is lost anyway, and the process should live to report the fault.
-    """
-    gc.unfreeze()
-    for each in gc.get_objects():
-        if issubclass(type(each), torch.Tensor):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
-
-
 class AcceleratorBackend(Backend):
     """torch's own streams and events."""
 
@@ -76,25 +64,26 @@ class AcceleratorBackend(Backend):
         self._module: Any = torch.get_device_module(device_type)
         self._objects: dict[Stream, Any] = {}
         self._broken = False
-        self._orphaned = False
+        """Whether a device has faulted, which lasts as long as the process."""
+        self._forked = False
         """Whether this is a forked child whose parent had used the devices."""
         self._lock = threading.RLock()
         self._relays: dict[int, deque[tuple[Stream, Event]]] = {}
         """By device: the streams that wait for users' events, and their ends."""
         self._probes: dict[int, Any] = {}
+        """By device: an idle stream, whose query fails only after a fault."""
         self._devices: tuple[int, ...] = ()
         """Every device's index, once torch may be asked for streams."""
         self._active: tuple[int, ...] = ()
         self._inactive: Sequence[int] | None = None
-        self._enter_device: Callable[[int], int] = _C._accelerator_exchangeDevice
-        # It makes no context. Neither does `_cuda_maybeExchangeDevice`, but that one keeps an
-        # earlier target in force when it is given the driver's device.
-        self._restore_device: Callable[[int], object] = _C._accelerator_maybeExchangeDevice
+        """The devices with and without a context, when last asked. None before CUDA starts."""
+        self._enter_device: Callable[[int], int] = gpu_calls.exchange_any_device
+        self._restore_device: Callable[[int], object] = gpu_calls.restore_any_device
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
         """A forked child can't use its parent's devices."""
-        self._orphaned |= self._inactive is not None
+        self._forked |= self._inactive is not None
         self._devices, self._active, self._inactive = (), (), None
         self._lock = threading.RLock()
 
@@ -138,7 +127,7 @@ class AcceleratorBackend(Backend):
 
     def _has_context(self, device: int) -> bool:
         """Only CUDA and ROCm have a context for each device."""
-        return self.type != "cuda" or _C._cuda_hasPrimaryContext(device)
+        return self.type != "cuda" or gpu_calls.has_context(device)
 
     def on_device(self, device: int) -> AbstractContextManager[object]:
         return torch.accelerator.device_index(device)
@@ -171,7 +160,7 @@ class AcceleratorBackend(Backend):
             self.move(now, placement or (0, tuple((0, index, kind) for _, index, kind in now[1])))
 
     def move(self, now: Placement, placement: Placement) -> None:
-        if now is None or placement is None or self._orphaned:
+        if now is None or placement is None or self._forked:
             self.place(placement)
             return
         device, current = now
@@ -289,7 +278,7 @@ class AcceleratorBackend(Backend):
         with self._lock:
             if not self._broken:
                 self._broken = True
-                _never_free_tensors()
+                leak_all_tensors()
         return DeviceError(
             f"{self.type}:{device} faulted ({reason}); restart the process to use it"
         )

@@ -1,7 +1,9 @@
-"""CUDA through torch alone: the generic backend, with quick stream switches and safe polling."""
+"""CUDA through torch alone: the generic backend, with quick stream switches and safe polling.
 
-import ctypes
-import functools
+It is used where CuPy is not installed, and is the base of the backend that uses CuPy. It adds two
+promises: no stream that it makes has another user, and its queries ruin no CUDA graph capture.
+"""
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,39 +12,10 @@ import torch
 
 from aiotensor._device.accelerator import AcceleratorBackend, CaptureError, stream_key
 from aiotensor._device.interface import Event, Placement, Stream
+from aiotensor._internals import gpu_calls
+from aiotensor._internals.gpu_calls import STARTED, TORCH_CUDA, RelaxedCapture
 
-_C: Any = torch._C
-_PRIVATE = (
-    "_construct_storage_from_data_pointer",
-    "_cuda_exchangeDevice",
-    "_cuda_getCurrentRawStream",
-    "_cuda_getCurrentStream",
-    "_cuda_getDevice",
-    "_cuda_hasPrimaryContext",
-    "_cuda_setStream",
-)
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
-
-
-@functools.cache
-def driver() -> Any:
-    """CUDA's driver library. Loading it starts nothing, and no call of it makes a context."""
-    # PyDLL keeps the GIL: getting it back from a busy thread would take milliseconds.
-    return ctypes.PyDLL("libcuda.so.1")
-
-
-class RelaxedCapture:
-    """In the default mode, an event query on any thread ruins a capture on any other."""
-
-    __slots__ = ("_mode",)
-
-    def __enter__(self) -> None:
-        self._mode = ctypes.byref(ctypes.c_int(_RELAXED))
-        driver().cuThreadExchangeStreamCaptureMode(self._mode)
-
-    def __exit__(self, *exc_info: object) -> None:
-        driver().cuThreadExchangeStreamCaptureMode(self._mode)
 
 
 class CudaBackend(AcceleratorBackend):
@@ -53,31 +26,25 @@ class CudaBackend(AcceleratorBackend):
 
     def __init__(self) -> None:
         super().__init__("cuda")
-        missing = [name for name in _PRIVATE if not hasattr(_C, name)]
-        if missing:
-            raise RuntimeError(
-                f"aiotensor does not support torch {torch.__version__}, which lacks "
-                f"torch._C.{missing[0]}: install a torch from 2.9 to 2.14"
-            )
         self._handles: dict[Stream, int] = {}
-        self._enter_device = _C._cuda_exchangeDevice
-        self.current_device = _C._cuda_getDevice  # type: ignore[method-assign]
-        self._set_stream = _C._cuda_setStream  # type: ignore[method-assign]
-        self._has_context = _C._cuda_hasPrimaryContext  # type: ignore[method-assign]
+        self._enter_device = gpu_calls.exchange_device
+        self.current_device = gpu_calls.get_device  # type: ignore[method-assign]
+        self._set_stream = gpu_calls.set_stream  # type: ignore[method-assign]
+        self._has_context = gpu_calls.has_context  # type: ignore[assignment]
 
     def placement(self) -> Placement:
         if not self._devices:
-            return super().placement() if torch.cuda._initialized else None
+            return super().placement() if TORCH_CUDA[STARTED] else None
         streams: tuple[Stream, ...] = ()
         for device in self._devices:  # For a few devices this is twice as quick as `map`.
-            streams += (_C._cuda_getCurrentStream(device),)
-        return _C._cuda_getDevice(), streams
+            streams += (gpu_calls.get_stream(device),)
+        return gpu_calls.get_device(), streams
 
     def prepare_test(self, placement: Placement) -> Callable[[], bool]:
         if placement is None:
-            return lambda: not torch.cuda._initialized or self.placement() is None
+            return lambda: not TORCH_CUDA[STARTED] or self.placement() is None
         # A handle is read in half the time that a stream's name is.
-        get_handle, get_device = _C._cuda_getCurrentRawStream, _C._cuda_getDevice
+        get_handle, get_device = gpu_calls.get_stream_handle, gpu_calls.get_device
         device, streams = placement
         handles = [(stream[1], stream[0] and self._handle(stream)) for stream in streams]
 
@@ -87,7 +54,7 @@ class CudaBackend(AcceleratorBackend):
             for index, handle in handles:
                 if get_handle(index) != handle:
                     return False
-            return device == get_device()  # type: ignore[no-any-return]
+            return device == get_device()
 
         return is_placed
 
@@ -100,17 +67,14 @@ class CudaBackend(AcceleratorBackend):
     def current_stream(self, device: int) -> Stream:
         if not self._devices:
             return super().current_stream(device)
-        stream: Stream = _C._cuda_getCurrentStream(device)
+        stream: Stream = gpu_calls.get_stream(device)
         return stream
 
     def _make_stream(self, device: int, flags: int = _NON_BLOCKING) -> Stream:
         """torch would deal out one of 32, and so at last one that already has another job."""
-        handle = ctypes.c_void_p()
         with self.on_device(device), self.capture_safe():
             torch.cuda.mem_get_info(device)  # On a new thread, this gives the driver its context.
-            create = ctypes.CDLL("libcuda.so.1").cuStreamCreate  # It may block, so not `driver()`.
-            torch.cuda.check_error(create(ctypes.byref(handle), flags))
-            return stream_key(torch.cuda.ExternalStream(handle.value, device))
+            return stream_key(torch.cuda.ExternalStream(gpu_calls.create_stream(flags), device))
 
     def capture_safe(self) -> AbstractContextManager[object]:
         return RelaxedCapture()
@@ -134,7 +98,7 @@ class CudaBackend(AcceleratorBackend):
 
     def record_stream(self, array: Any, stream: Stream) -> None:
         if stream[2] < 0 or not isinstance(array, torch.Tensor):
-            self._keep_foreign(array, stream)
+            self._record_foreign_stream(array, stream)
             return
         try:
             array.record_stream(self._objects.get(stream) or self.public_stream(stream))
@@ -144,6 +108,6 @@ class CudaBackend(AcceleratorBackend):
             if "ptr not found" not in str(error):
                 raise
 
-    def _keep_foreign(self, array: Any, stream: Stream) -> None:
-        """`keep`, for an array or a stream of a subclass's own library."""
+    def _record_foreign_stream(self, array: Any, stream: Stream) -> None:
+        """`record_stream`, for an array or a stream of a subclass's own library."""
         raise NotImplementedError

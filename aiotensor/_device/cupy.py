@@ -1,8 +1,10 @@
-"""CUDA through CuPy: pooled raw events, CuPy's streams and arrays, and shared memory."""
+"""CUDA through CuPy: pooled raw events, CuPy's streams and arrays, and shared memory.
 
-import ctypes
-import functools
-import itertools
+Every await of device work records an event. A new torch event and its record take 5 µs, and a
+record of a pooled one through CuPy 0.6 (H100). CuPy also has current streams of its own, which
+don't follow torch's, so a value is ready only when both libraries' streams have reached it.
+"""
+
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,37 +13,16 @@ import cupy
 import torch
 from cupy.cuda import runtime
 
-from aiotensor._device import cupy_state
-from aiotensor._device import ipc as cupy_ipc
+from aiotensor._device import ipc
 from aiotensor._device.accelerator import CaptureError
-from aiotensor._device.cuda import CudaBackend, driver
+from aiotensor._device.cuda import CudaBackend
 from aiotensor._device.cupy_streams import CupyStreams
 from aiotensor._device.interface import Event, Stream
+from aiotensor._internals import cupy_state, gpu_calls
+from aiotensor._internals.gpu_calls import STARTED, TORCH_CUDA
 
-_C: Any = torch._C
 _NOT_READY = 600  # cudaErrorNotReady
 _BLOCKING_CAPTURE = 906  # cudaErrorStreamCaptureImplicit
-
-
-@functools.cache
-def _has_driver() -> bool:
-    try:
-        driver()
-    except OSError:
-        return False
-    return True
-
-
-def _any_context() -> bool:
-    """Whether any library has made a context. Asking torch would start the driver."""
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    for device in itertools.count():
-        failed = driver().cuDevicePrimaryCtxGetState(
-            device, ctypes.byref(flags), ctypes.byref(active)
-        )
-        if failed or active.value:  # It fails before the driver starts, and past the last device.
-            break
-    return not failed
 
 
 class _Event:
@@ -84,7 +65,7 @@ class CupyBackend(CudaBackend):
         self._blocking_streams: dict[int, int] = {}
 
     def _in_use(self) -> bool:
-        if not torch.cuda._initialized and _has_driver() and _any_context():
+        if not TORCH_CUDA[STARTED] and gpu_calls.has_driver() and gpu_calls.any_context():
             torch.cuda.init()  # CuPy has work there, which torch knows nothing of.
         return super()._in_use()
 
@@ -94,7 +75,7 @@ class CupyBackend(CudaBackend):
             return handle
         return self._cupy_streams.handle(stream) if stream[2] < 0 else super()._handle(stream)
 
-    def _stand_in(self, device: int, error: Any) -> int:
+    def _default_stream_substitute(self, device: int, error: Any) -> int:
         """The handle to use for the default stream, which `streamIsCapturing` has refused.
 
         While a blocking stream is captured, any use of the default stream ruins the capture.
@@ -107,7 +88,7 @@ class CupyBackend(CudaBackend):
         return self._blocking_streams[device]
 
     def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
-        stream = _C._cuda_getCurrentStream(device) if self._devices else self.current_stream(device)
+        stream = gpu_calls.get_stream(device) if self._devices else self.current_stream(device)
         theirs = cupy.cuda.get_current_stream(device)
         if theirs.ptr or (arrays and cupy.ndarray in map(type, arrays)):
             other = self._cupy_streams.name(theirs, device)
@@ -131,11 +112,11 @@ class CupyBackend(CudaBackend):
         except KeyError:
             handle, pool = self._handle(stream), self._free_events.setdefault(device, [])
         try:
-            outer = _C._cuda_exchangeDevice(device)
+            outer = gpu_calls.exchange_device(device)
             try:
                 capturing = runtime.streamIsCapturing(handle)
             except runtime.CUDARuntimeError as error:
-                capturing, handle = False, self._stand_in(device, error)
+                capturing, handle = False, self._default_stream_substitute(device, error)
             if not capturing:
                 try:
                     raw = pool.pop()
@@ -155,12 +136,12 @@ class CupyBackend(CudaBackend):
         device = outer = stream[1]
         handle = self._handles.get(stream) or self._handle(stream)
         try:
-            outer = _C._cuda_exchangeDevice(device)
+            outer = gpu_calls.exchange_device(device)
             try:
                 if not handle:
                     runtime.streamIsCapturing(handle)
             except runtime.CUDARuntimeError as error:
-                handle = self._stand_in(device, error)
+                handle = self._default_stream_substitute(device, error)
             runtime.streamWaitEvent(handle, event.handle)
         except RuntimeError as error:
             raise self.fault(device, error) from error
@@ -203,7 +184,7 @@ class CupyBackend(CudaBackend):
             return array.get_device() if array.is_cuda else None
         return int(array.device.id) if isinstance(array, cupy.ndarray) and array.size else None
 
-    def _keep_foreign(self, array: Any, stream: Stream) -> None:
+    def _record_foreign_stream(self, array: Any, stream: Stream) -> None:
         self._cupy_streams.record_stream(array, stream)
 
     def copy_bytes(
@@ -222,7 +203,7 @@ class CupyBackend(CudaBackend):
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         self.current_device()
-        return cupy_ipc.share(nbytes, device)
+        return ipc.share(nbytes, device)
 
     def attach(self, handle: bytes) -> torch.Tensor:
-        return cupy_ipc.attach(handle, self.active_devices() or [self.current_device()])
+        return ipc.attach(handle, self.active_devices() or [self.current_device()])

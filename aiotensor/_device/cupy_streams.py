@@ -78,7 +78,7 @@ class CupyStreams:
                 self._backend.order(self._collector(stream[1]), stream)
 
     def record_stream(self, array: Any, stream: Stream) -> None:
-        """`Backend.keep`, where CuPy owns the array or the stream."""
+        """`Backend.record_stream`, where CuPy owns the array or the stream."""
         if stream[0] == runtime.streamPerThread:
             # Any thread may free it. The legacy default stream waits for every thread's.
             self._backend.record_stream(array, default_stream(stream[1]))

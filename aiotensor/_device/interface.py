@@ -28,6 +28,12 @@ Placement: TypeAlias = tuple[int, tuple[Stream, ...]] | None
 Event: TypeAlias = Any
 """A recorded event, leased until its last reference goes. Only its backend can look inside."""
 
+# Pools of streams are small: the allocator caches memory by stream, so each adds to what it holds.
+_KERNEL_STREAMS = 8
+"""As many as CUDA has hardware queues by default (`CUDA_DEVICE_MAX_CONNECTIONS`)."""
+_COPY_STREAMS = 4
+"""A choice: a device has only a few copy engines, so more streams would not copy more at once."""
+
 
 class Backend(ABC):
     """Devices, streams, events and memory. Any thread may call any method."""
@@ -43,7 +49,9 @@ class Backend(ABC):
         self._copy_streams: dict[int, Iterator[Stream]] = {}
         self._indices: dict[object, int] = {}
         self._branches: dict[Stream, dict[Stream, int]] = {}
+        """For each stream that was forked from: its branches, and how many use each now."""
         self._trunks: dict[Stream, Stream] = {}
+        """For each branch that has been joined: the stream that it forks from."""
 
     def device(self, index: int) -> torch.device:
         """The `torch.device` with this index."""
@@ -116,7 +124,7 @@ class Backend(ABC):
         self.place(placement)
 
     def prepare_test(self, placement: Placement) -> Callable[[], bool]:
-        """Whether the thread is at `placement`, for use at every step of a task."""
+        """A test of whether the thread is at `placement`, for use at every step of a task."""
         return lambda: self.placement() == placement
 
     def with_streams(self, around: Placement, device: int, streams: Iterable[Stream]) -> Placement:
@@ -144,11 +152,16 @@ class Backend(ABC):
 
     def side_stream(self, device: int) -> Stream:
         """A pooled stream for callbacks' kernels: other work may be on it."""
-        return next(self._side_streams.get(device) or self._fill(self._side_streams, device, 8))
+        return next(
+            self._side_streams.get(device)
+            or self._fill(self._side_streams, device, _KERNEL_STREAMS)
+        )
 
     def copy_stream(self, device: int) -> Stream:
         """A pooled stream for short copies. Never make it wait for a kernel: it is shared."""
-        return next(self._copy_streams.get(device) or self._fill(self._copy_streams, device, 4))
+        return next(
+            self._copy_streams.get(device) or self._fill(self._copy_streams, device, _COPY_STREAMS)
+        )
 
     @contextmanager
     def branch(self, trunk: Stream) -> Iterator[Stream]:
@@ -160,7 +173,7 @@ class Backend(ABC):
         """
         users = self._branches.setdefault(trunk, {})
         branch = min(users, key=users.__getitem__, default=None)
-        if branch is None or (users[branch] and len(users) < 8):
+        if branch is None or (users[branch] and len(users) < _KERNEL_STREAMS):
             branch = self.new_stream(trunk[1])
         self.order(branch, trunk)
         users[branch] = users.get(branch, 0) + 1
@@ -177,7 +190,6 @@ class Backend(ABC):
                 self.order(stream, trunk)
 
     def _fill(self, pools: dict[int, Iterator[Stream]], device: int, size: int) -> Iterator[Stream]:
-        # The allocator caches memory by stream, so a larger pool would multiply what it holds.
         return pools.setdefault(device, cycle([self.new_stream(device) for _ in range(size)]))
 
     @abstractmethod

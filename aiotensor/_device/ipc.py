@@ -1,7 +1,7 @@
 """Device memory that other processes can map.
 
 It comes from `cudaMalloc`: memory from torch's allocator has no IPC handle when expandable
-segments are on.
+segments are on. So torch doesn't free it either: that follows when its storage's last view goes.
 """
 
 import atexit
@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from cupy.cuda import runtime
 
-from aiotensor._device.cuda import RelaxedCapture
+from aiotensor._internals import gpu_calls
+from aiotensor._internals.gpu_calls import RelaxedCapture
 
-_C: Any = torch._C
 _HANDLE = struct.Struct("<16sQ32s64s")  # our name for the memory, size, PCI bus id, CUDA's handle
 _FREEING = "aiotensor-free"
 _EXIT_WAIT = 5.0
@@ -41,7 +41,7 @@ def _calling(device: int) -> Iterator[None]:
 
 def _storage(pointer: int, nbytes: int, device: int, free: Callable[[int], None]) -> Any:
     """The memory as `device`'s, wherever it lies: `as_tensor` might copy it there instead."""
-    storage = _C._construct_storage_from_data_pointer(pointer, torch.device("cuda", device), nbytes)
+    storage = gpu_calls.storage_at(pointer, torch.device("cuda", device), nbytes)
     weakref.finalize(storage, _free_later, os.getpid(), free, pointer, device).atexit = False
     return storage
 

@@ -1,4 +1,9 @@
-"""Simulated devices, whose work stays pending until a test advances it."""
+"""Simulated devices, whose work stays pending until a test advances it.
+
+A fake device that is always finished lets a missing wait pass. So a simulated tensor is host memory
+whose operations compute at once, but are noted as kernels on the current stream, and checked
+against each other as if they ran later. Only a copy to the host really waits to take effect.
+"""
 
 import asyncio
 import secrets
@@ -12,9 +17,128 @@ import torch
 
 from aiotensor import _device
 from aiotensor._device.interface import Stream
-from aiotensor._device.simulated_ledger import Access, Block, Clock, describe, here, merge
-from aiotensor._device.simulated_streams import SimulatedStream, SimulatedStreams
-from aiotensor._device.simulated_tensor import SimulatedTensor, home, plain
+from aiotensor._device.simulated_streams import (
+    Access,
+    Block,
+    Clock,
+    SimulatedStream,
+    SimulatedStreams,
+    describe,
+    here,
+    merge,
+)
+from aiotensor._internals.dispatch import (
+    NO_TORCH_FUNCTION,
+    READ_SCALAR,
+    UNSAFE_VIEW,
+    make_subclass,
+    no_dispatch,
+    parse_to,
+    plain,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
+
+_aten = torch.ops.aten
+_NO_ACCESS = {_aten.empty_like, _aten.new_empty, _aten.new_empty_strided, UNSAFE_VIEW}
+_READ_ON_HOST = {
+    READ_SCALAR,
+    _aten.item,
+    _aten.is_nonzero,
+    _aten.equal,
+    _aten.nonzero,
+}
+
+
+def _allocation_of(tensor: torch.Tensor) -> "tuple[SimulatedDevices, Block] | None":
+    """The simulation and block that hold a tensor's memory."""
+    return getattr(tensor.untyped_storage(), "simulated", None)
+
+
+class SimulatedTensor(torch.Tensor):
+    """Kernels compute at once, and are checked as if they ran later on the current stream."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @staticmethod
+    def around(tensor: torch.Tensor) -> torch.Tensor:
+        """A simulated tensor on memory that a simulation has allocated."""
+        return make_subclass(SimulatedTensor, tensor)
+
+    @property
+    def _allocation(self) -> "tuple[SimulatedDevices, Block]":
+        found = _allocation_of(self)
+        assert found is not None
+        return found
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        sim, block = self._allocation
+        return sim.device(block.device)
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return False
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        device, dtype, non_blocking, _ = parse_to(*args, **kwargs)
+        source = self if dtype is None else super().to(dtype)
+        sim, block = self._allocation
+        index = block.device if device is None else sim.index(device)
+        if index == block.device:
+            return source
+        target = torch.empty_like(plain(source)) if index is None else sim.empty_like(source, index)
+        if index is None and non_blocking:
+            sim.pin(target)
+        return target.copy_(source, non_blocking=non_blocking)
+
+    def cpu(self, memory_format: Any = None) -> torch.Tensor:
+        return self.to("cpu")
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force:
+            raise TypeError(f"can't convert a {self.device} tensor to NumPy: use .cpu() first")
+        return self.cpu().numpy(force=True)
+
+    def record_stream(self, stream: Any) -> None:
+        self._allocation[0].record_stream(self, stream.key)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{plain(self)!r} on {self.device}"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        sim, block = operands[0]._allocation
+        if func is _aten.copy_.default:
+            sim.copy(args[0], args[1], len(args) > 2 and args[2])
+            return args[0]
+        devices = {operand.device for operand in operands}
+        if len(devices) > 1:
+            raise RuntimeError(f"expected one device, but found {sorted(map(str, devices))}")
+        with no_dispatch():
+            result = func(*args, **kwargs)
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        written = [output for output in outputs if _allocation_of(output) is None]
+        for output in written:
+            sim.allocated(output, block.device)
+        viewing = outputs and not written and not schema_of(func).is_mutable
+        if not (
+            viewing or func.overloadpacket in _NO_ACCESS or torch.Tag.inplace_view in func.tags
+        ):
+            for position, parameter in enumerate(schema_of(func).arguments):
+                if parameter.alias_info is not None and parameter.alias_info.is_write:
+                    given = args[position] if position < len(args) else kwargs.get(parameter.name)
+                    written += (leaf for leaf in tree_leaves(given) if isinstance(leaf, cls))
+            sim.launch(block.device, operands, written, func.overloadpacket in _READ_ON_HOST)
+        return tree_map_only(lambda leaf: type(leaf) is torch.Tensor, cls.around, result)
 
 
 class SimulatedDevices(SimulatedStreams):
@@ -81,7 +205,7 @@ class SimulatedDevices(SimulatedStreams):
 
     def record_stream(self, array: Any, stream: Stream) -> None:
         self._touch(stream[1])  # torch records an event there when the memory is freed.
-        self._block(array).kept_for.add(stream)
+        self._block(array).recorded_on.add(stream)
 
     def copy_bytes(
         self, target: torch.Tensor, at: int, source: torch.Tensor, start: int, stop: int, on: Stream
@@ -179,7 +303,7 @@ class SimulatedDevices(SimulatedStreams):
         self.launch(to, [], [target], not non_blocking, read_late if pinned else None)
 
     def _block(self, tensor: torch.Tensor) -> Block:
-        found = home(tensor)
+        found = _allocation_of(tensor)
         assert found is not None
         return found[1]
 
@@ -188,7 +312,7 @@ class SimulatedDevices(SimulatedStreams):
             return
         with self._lock:
             kept_until: Clock = {}
-            for stream in block.kept_for:
+            for stream in block.recorded_on:
                 merge(kept_until, self._queues[stream].clock)
             if block.stream in self._trunks:
                 # A branch waits for its trunk before it allocates again, so judge it then.

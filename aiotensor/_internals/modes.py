@@ -265,11 +265,6 @@ def after_backward(callback: Callable[[], object]) -> None:
     _torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def source_rank(work: Any) -> int:
-    """The group rank that a finished receive from any rank came from."""
-    return int(work._source_rank())
-
-
 def hide_from_compiler(function: Callable[..., object]) -> None:
     """Keep torch.compile off `function` and its callees, should it run inside compiled code."""
     _set_strategy(function.__code__, _SKIP_WITH_CALLEES)

@@ -1,15 +1,29 @@
-"""Whether memory has users other than the tensors at hand. torch tells only in private calls."""
+"""Whether memory has users other than the tensors at hand. torch tells only in private calls.
+
+A result that nothing else refers to can't be overwritten, and so needs no copy. An answer of "no
+other user" must be certain; one of "perhaps" only costs that copy.
+"""
 
 import ctypes
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+from aiotensor._internals import startup_check
+
 _C: Any = torch._C
+
+storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+"""Names a live storage. Unlike `data_ptr`, it tells empty ones apart, and survives a resize."""
+
+with startup_check("the parts of a sparse tensor"):
+    coo_indices, coo_values = torch.Tensor._indices, torch.Tensor._values
+    """The public `indices` and `values` refuse a tensor that is not coalesced."""
 
 
 def held_elsewhere(tensors: Sequence[torch.Tensor]) -> bool:
@@ -41,7 +55,20 @@ def _references_from_torch() -> int:
     return sys.getrefcount(tensors[0]) - sys.getrefcount(tensors[1])
 
 
-with torch.inference_mode(False):
+def _check() -> None:
+    tensor = torch.empty(1, device="cpu")
+    assert not held_elsewhere([tensor]) and holders_in_torch(tensor) == 0
+    view, version = tensor.view(1), version_of(tensor)
+    assert held_elsewhere([tensor]) and not held_elsewhere([tensor, view])
+    assert base_of(view) is tensor and holders_in_torch(tensor) == 1
+    view.zero_()
+    assert version_of(tensor) != version
+
+
+with startup_check("the counts of a tensor's users"), torch.inference_mode(False):
+    # The import may happen inside the user's modes, whose tensors have other holders.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        _check()
     REFERENCES_FROM_TORCH = _references_from_torch()
 """What any number of holders in torch add to a tensor's reference count. It varies by version."""
 

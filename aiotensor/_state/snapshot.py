@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from aiotensor import _device
-from aiotensor._device import Backend, Placement, cupy_state
-from aiotensor._device.cupy_state import CupyState
+from aiotensor._device import Backend, Placement
+from aiotensor._internals import cupy_state
+from aiotensor._internals.cupy_state import CupyState
 from aiotensor._state.modes import Modes, read_modes
 
 P = ParamSpec("P")

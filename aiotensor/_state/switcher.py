@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from aiotensor import _device
-from aiotensor._device import HostBackend, cupy_state
-from aiotensor._internals import fingerprint
+from aiotensor._device import HostBackend
+from aiotensor._internals import cupy_state, fingerprint
 from aiotensor._internals.modes import Setter, has_objects, round_trip
 from aiotensor._state.modes import Modes, cached_modes_of, modes_of
 from aiotensor._state.snapshot import State, current, device_move, switch

@@ -1,13 +1,6 @@
 """Awaitable collectives, objects on any backend, and async DDP hooks, on torch.distributed."""
 
-from aiotensor.dist._hook import comm_hook
-from aiotensor.dist._objects import (
-    all_gather_object,
-    broadcast_object,
-    gather_object,
-    scatter_object,
-)
-from aiotensor.dist._tensors import (
+from aiotensor.dist._collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -19,6 +12,13 @@ from aiotensor.dist._tensors import (
     reduce_scatter,
     scatter,
     send,
+)
+from aiotensor.dist._ddp import comm_hook
+from aiotensor.dist._object_collectives import (
+    all_gather_object,
+    broadcast_object,
+    gather_object,
+    scatter_object,
 )
 
 __all__ = [

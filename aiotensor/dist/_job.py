@@ -1,4 +1,9 @@
-"""`join`: one rank of a torchrun job, serving and calling the others."""
+"""`join`: one rank of a torchrun job, serving and calling the others.
+
+A rank that has finished may still be called, and a rank that has died can't say so. So a rank
+serves until the store counts every rank as gone, and keeps a connection to the next live one, whose
+death it reports. A rank that fails closes at once: the others may be waiting in a collective.
+"""
 
 import asyncio
 import logging
@@ -10,6 +15,7 @@ from math import inf
 from ssl import SSLContext
 from typing import Any, Self, TypeAlias
 
+import anyio
 import torch.distributed as dist
 
 from aiotensor import _device
@@ -20,10 +26,10 @@ from aiotensor._rpc import Opening, Peer, Server, Service, ranks_from, serve
 from aiotensor._rpc.peer import Device
 from aiotensor._state import capture
 from aiotensor._transport import Address, Limits
-from aiotensor.dist._queue import queue_of
-from aiotensor.dist._roster import (
-    Entry,
-    Roster,
+from aiotensor.dist._ordering import queue_of
+from aiotensor.dist._store import (
+    JobStore,
+    RankAddress,
     answered_within,
     off_loop,
     own_interface,
@@ -42,7 +48,7 @@ class Job:
 
     rank: int
     size: int
-    _roster: Roster
+    _store: JobStore
 
     def __init__(
         self,
@@ -106,7 +112,7 @@ class Job:
     async def _locate(self, rank: int) -> str:
         if rank not in self._addresses:
             try:
-                entry = await self._roster.entry(rank)
+                entry = await self._store.entry(rank)
             except RuntimeError as error:
                 raise PeerLost(f"can't look up rank {rank}: the store is gone", False) from error
             address = entry.local if entry.host == this_host() else entry.remote
@@ -140,21 +146,21 @@ class Job:
         if starts_group:
             _choose_device()
         self._state = capture()
-        self._exit.push_async_callback(self._hang_up)
+        self._exit.push_async_callback(self._disconnect)
         entry = await self._listen()
         timeout = None if self._timeout is None else timedelta(seconds=self._timeout)
-        roster = self._roster = await Roster.open(timeout)
-        self.rank, self.size = roster.rank, roster.size
+        store = self._store = await JobStore.open(timeout)
+        self.rank, self.size = store.rank, store.size
         if starts_group:
-            await off_loop(_start_group, roster, timeout)
+            await off_loop(_start_group, store, timeout)
         self._owns_group = starts_group
-        await roster.publish(entry)
+        await store.publish(entry)
         # Made now, while the other end's loop is sure to answer: later it may be held for long.
         self._watched = self._peer((self.rank + 1) % self.size, reconnect=False)
         await self._watched.open()
-        await roster.all_ready()
+        await store.all_ready()
 
-    async def _listen(self) -> Entry:
+    async def _listen(self) -> RankAddress:
         here, everyone = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
         has_secret = bool(self._secret and self._secret.strip())
         # Another launcher doesn't say, so go by whether the caller has provided for several.
@@ -164,10 +170,10 @@ class Job:
             raise _needs_secret()
         local = await self._serve()
         if not several_hosts:
-            return Entry(this_host(), local.address, None)
+            return RankAddress(this_host(), local.address, None)
         interface, name = await off_loop(own_interface)
         remote = await self._serve(f"tcp://{interface}:0", ssl=self._server_ssl)
-        return Entry(
+        return RankAddress(
             this_host(), local.address, f"tcp://{name}:{Address.parse(remote.address).port}"
         )
 
@@ -185,11 +191,10 @@ class Job:
         if self._closed:
             return
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._limits.close_timeout):
-                    pause = pauses()
-                    while any(peer.load for peer in self._peers.values()):
-                        await asyncio.sleep(pause())
+            with anyio.move_on_after(self._limits.close_timeout):
+                pause = pauses()
+                while any(peer.load for peer in self._peers.values()):
+                    await asyncio.sleep(pause())
             try:
                 await self._wait_for_the_others()
             except (RuntimeError, TimeoutError) as error:
@@ -201,14 +206,14 @@ class Job:
     async def _wait_for_the_others(self) -> None:
         """A rank that has left watches the next live one, so someone sees each death in time."""
         assert self._watched is not None
-        patiently = partial(answered_within, self._limits.heartbeat_timeout)
-        await patiently(self._roster.strike(self.rank))
+        ask = partial(answered_within, self._limits.heartbeat_timeout)
+        await ask(self._store.mark_gone(self.rank))
         watched, pause = (self.rank + 1) % self.size, pauses()
-        while watched != self.rank and not await patiently(self._roster.all_gone()):
+        while watched != self.rank and not await ask(self._store.all_gone()):
             if self._watched.connected:
                 await asyncio.sleep(pause())
                 continue
-            await patiently(self._roster.strike(watched))
+            await ask(self._store.mark_gone(watched))
             await self._watched.aclose(0)
             watched = (watched + 1) % self.size
             self._watched = self._peer(watched, reconnect=False)
@@ -219,16 +224,16 @@ class Job:
         self._closed = True
         await self._exit.aclose()
 
-    async def _hang_up(self) -> None:
-        patience = None if self._graceful else 0
+    async def _disconnect(self) -> None:
+        grace = None if self._graceful else 0
         watched = [] if self._watched is None else [self._watched]
         ends: list[Server | Peer] = [*self._servers, *self._peers.values(), *watched]
         try:
-            await asyncio.gather(*(end.aclose(patience) for end in ends))
+            await asyncio.gather(*(end.aclose(grace) for end in ends))
         finally:
             if self._owns_group and dist.is_initialized():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._end_group(), self._limits.close_timeout)
+                with anyio.move_on_after(self._limits.close_timeout):
+                    await self._end_group()
 
     async def _end_group(self) -> None:
         group: Any = dist.group.WORLD
@@ -262,12 +267,12 @@ def _choose_device() -> None:
         backend.place(backend.with_streams(None, device, ()))
 
 
-def _start_group(roster: Roster, timeout: timedelta | None) -> None:
+def _start_group(store: JobStore, timeout: timedelta | None) -> None:
     kind, backends = _device.backend.type, "gloo"
     native = dist.Backend.default_device_backend_map.get(kind)
     if _device.backend.device_count() and native not in (None, "gloo"):
         backends = f"cpu:gloo,{kind}:{native}"
-    dist.init_process_group(backends, None, timeout, roster.size, roster.rank, roster.group_store())
+    dist.init_process_group(backends, None, timeout, store.size, store.rank, store.group_store())
 
 
 def join(
@@ -290,7 +295,7 @@ def join(
         secret: Needed on several hosts. By default `AIOTENSOR_SECRET`.
         ssl: Needed on several hosts: a server's and a client's context as a pair, or False to say
             that the network is trusted.
-        device: Where device tensors in calls and replies land. By default the current device.
+        device: Where device tensors in calls and replies arrive. By default the current device.
         timeout: Seconds for joining, for each call, and for the collectives of a group that this
             starts. None is no limit, and torch's own for the group.
         limits: Bounds on sizes, counts and times.

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from aiotensor import _device
-from aiotensor._device.simulated_tensor import plain
+from aiotensor._internals.dispatch import plain
 
 
 class Relay(dist.ProcessGroup):

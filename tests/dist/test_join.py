@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import aiotensor as at
-from aiotensor.dist._roster import Roster
+from aiotensor.dist._store import JobStore
 from tests.dist import ranks
 
 service = at.Service()
@@ -159,15 +159,15 @@ def test_another_kind_of_loop_is_told_what_is_needed(start):
 
 async def held_while_asking_the_store(rank, size):
     """Rank 1 has left, and a handler holds its loop just as it asks who else has."""
-    held, all_gone = asyncio.Event(), Roster.all_gone
+    held, all_gone = asyncio.Event(), JobStore.all_gone
 
-    async def ask(roster):
+    async def ask(store):
         if not held.is_set():
             held.set()
             asyncio.get_running_loop().call_soon(time.sleep, 1.5)
-        return await all_gone(roster)
+        return await all_gone(store)
 
-    Roster.all_gone = ask if rank else all_gone
+    JobStore.all_gone = ask if rank else all_gone
     async with at.join(service, limits=at.Limits(heartbeat_timeout=1)):
         if rank == 0:
             await asyncio.sleep(2)

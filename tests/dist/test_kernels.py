@@ -9,8 +9,8 @@ import pytest
 import torch.distributed as dist
 
 import aiotensor as at
-from aiotensor._futures import nccl_groups, work
-from aiotensor.dist._queue import queue_of
+from aiotensor._futures import work
+from aiotensor.dist._ordering import queue_of
 from tests.dist import groups, ranks
 
 pytestmark = pytest.mark.timeout(20)
@@ -120,7 +120,7 @@ def communicator(group, monkeypatch):
     """Makes `group` one that can be asked, as NCCL's are."""
     made = groups.Communicator()
     monkeypatch.setattr(group, "_get_backend", lambda device: made, raising=False)
-    nccl_groups._known.clear()
+    work._known.clear()
     return made
 
 

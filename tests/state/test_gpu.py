@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._device import cupy_state
+from aiotensor._internals import cupy_state
 from aiotensor._state import capture
 from tests.state.support import pause
 

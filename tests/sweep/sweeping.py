@@ -12,7 +12,7 @@ from aiotensor._buffers.packing import THREADED
 from aiotensor._codec.wire import INLINE_BUDGET
 from aiotensor._transport.frames import CHUNK, INLINE, PACK
 from aiotensor._transport.shared_memory import DEVICE_SIZES
-from aiotensor.dist import _exchange, _parcel
+from aiotensor.dist import _object_collectives, _payload
 from tests.sweep import served
 from tests.sweep.values import KINDS, STEP, VIEWS, Case, Keeper, KiB, MiB, describe, noise
 
@@ -23,14 +23,14 @@ def around(*thresholds):
 
 SIZES = [KiB, *around(INLINE_BUDGET, INLINE, PACK, CHUNK, THREADED)]
 DEVICE_SIZES = [*SIZES, *around(DEVICE_SIZES[0])]
-ROOM = _exchange._ROOM // STEP * STEP
+ROOM = _object_collectives._ROOM // STEP * STEP
 COLLECTIVE_SIZES = [
     ROOM // 2 // STEP * STEP,
     ROOM + STEP,
     *SIZES,
-    _parcel._LENT - STEP,
-    _parcel._LENT,
-    _parcel._MAPPED,
+    _payload._LENT - STEP,
+    _payload._LENT,
+    _payload._MAPPED,
 ]
 HUGE = around(64 * MiB)[::-1]
 """Around the largest device slot."""

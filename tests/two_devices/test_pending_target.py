@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import inspect
+import re
 import threading
 
 import pytest
@@ -9,8 +11,19 @@ import torch
 
 import aiotensor as at
 from aiotensor import _device
+from aiotensor._internals import gpu_calls
 
 CUDA = 1  # torch's number for the type of device
+BOUND = {
+    "get_device": "_cuda_getDevice",
+    "exchange_device": "_cuda_exchangeDevice",
+    "has_context": "_cuda_hasPrimaryContext",
+    "get_stream": "_cuda_getCurrentStream",
+    "get_stream_handle": "_cuda_getCurrentRawStream",
+    "set_stream": "_cuda_setStream",
+    "exchange_any_device": "_accelerator_exchangeDevice",
+    "restore_any_device": "_accelerator_maybeExchangeDevice",
+}
 
 
 class Model:
@@ -81,9 +94,10 @@ def model(monkeypatch):
         def query(self):
             return model.touch() is not None
 
-    for name in vars(Model):
-        if name.startswith(("_cuda", "_accelerator")):
-            monkeypatch.setattr(torch._C, name, getattr(model, name), raising=False)
+    for ours, torchs in BOUND.items():
+        assert re.search(rf"\b{ours}:.*\b{torchs}\b", inspect.getsource(gpu_calls))
+        monkeypatch.setattr(gpu_calls, ours, getattr(model, torchs))
+        monkeypatch.setattr(torch._C, torchs, getattr(model, torchs), raising=False)
     for name, value in {
         "_initialized": True,
         "is_initialized": lambda: True,
@@ -95,7 +109,7 @@ def model(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.accelerator, "current_stream", model._cuda_getCurrentStream)
-    monkeypatch.setattr(_device.CudaBackend, "polling", _device.Backend.capture_safe)
+    monkeypatch.setattr(_device.CudaBackend, "capture_safe", _device.Backend.capture_safe)
     with _device.use_backend(_device.CudaBackend()):
         yield model
 

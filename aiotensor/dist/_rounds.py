@@ -1,4 +1,8 @@
-"""One round of bytes through a group, on the kind of device that its backend needs."""
+"""One round of an object collective: bytes through a group, on the device that its backend needs.
+
+Gloo takes host memory, NCCL a GPU's, and XLA tensors of its own. There is a channel for each, with
+one promise: when `issue` returns, the round has its place in the group's order.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,10 +17,19 @@ from aiotensor import _device
 from aiotensor._buffers.memory import size_class
 from aiotensor._futures.work import DeviceWork
 from aiotensor._state import State
-from aiotensor.dist._parcel import host_bytes
-from aiotensor.dist._poll import LARGEST, soon_over
-from aiotensor.dist._queue import queue_of
-from aiotensor.dist._steps import Worker, back_on, over, suspend
+from aiotensor.dist._ordering import queue_of
+from aiotensor.dist._payload import host_bytes
+from aiotensor.dist._waiting import (
+    LARGEST_POLLED,
+    BlockingThread,
+    back_on,
+    over,
+    soon_over,
+    suspend,
+)
+
+_SHORT = 64 << 10
+"""Bytes. A choice: below it, waiting for a copy to the host costs more than one more copy does."""
 
 
 class Pattern(NamedTuple):
@@ -55,7 +68,7 @@ def _on_host(nbytes: int) -> Tensor:
 def to_host(runs: list[Tensor]) -> list[Tensor]:
     """Blocks, once for many short runs and once for each long one."""
     with _device.backend.capture_safe():
-        if len(runs) > 1 and len(runs[0]) < 1 << 16:
+        if len(runs) > 1 and len(runs[0]) < _SHORT:
             return list(torch.stack(runs).cpu())
         return [_on_host(len(run)).copy_(run) for run in runs]
 
@@ -73,7 +86,7 @@ def _host_inputs(inputs: Sequence[Tensor], size: int) -> list[Tensor]:
     ]
 
 
-class Wire:
+class Channel:
     """Host memory. `state` has default modes."""
 
     def __init__(self, state: State) -> None:
@@ -84,7 +97,7 @@ class Wire:
         work, outputs = self._state.call(self._start, round)
 
         async def arrive(loop: Loop) -> list[Tensor]:
-            if loop is None or round.size > LARGEST:
+            if loop is None or round.size > LARGEST_POLLED:
                 await over(work)
             else:
                 await suspend(partial(soon_over, work, loop))
@@ -97,17 +110,17 @@ class Wire:
         return round.pattern.call(_host_inputs(round.inputs, round.size), outputs), outputs
 
 
-class DeviceWire(Wire):
+class DeviceChannel(Channel):
     """One of our devices. A worker thread issues and waits, since NCCL may block at either."""
 
-    def __init__(self, state: State, worker: Worker, group: Any, device: int) -> None:
+    def __init__(self, state: State, thread: BlockingThread, group: Any, device: int) -> None:
         super().__init__(state)
-        self._worker = worker
+        self._thread = thread
         self._group, self._queue, self._index = group, queue_of(group), device
 
     async def issue(self, round: Round) -> Arrival:
         backend, device = _device.backend, self._index
-        await self._worker.enter()
+        await self._thread.enter()
         stream = self._queue.stream(device)
         with self._state.entered(), _device.placed(stream), backend.capture_safe():
             inputs = [self._move(source, round.size) for source in round.inputs]
@@ -121,7 +134,7 @@ class DeviceWire(Wire):
             ended = backend.record(stream)
 
         async def arrive(loop: Loop) -> list[Tensor]:
-            await self._worker.enter()
+            await self._thread.enter()
             with self._state.entered(), _device.placed(stream), backend.capture_safe():
                 if kernel is not None:
                     kernel.enforce_timeout()
@@ -140,7 +153,7 @@ class DeviceWire(Wire):
         return _padded(source, backend.empty(size, self._index))
 
 
-class ForeignWire(Wire):
+class ForeignChannel(Channel):
     """A device that no backend of ours drives, such as XLA's.
 
     Its replicas may be threads, so only the caller's thread may trace for it. It may be lazy, so
@@ -148,10 +161,15 @@ class ForeignWire(Wire):
     """
 
     def __init__(
-        self, state: State, worker: Worker, loop: asyncio.AbstractEventLoop, group: Any, kind: str
+        self,
+        state: State,
+        thread: BlockingThread,
+        loop: asyncio.AbstractEventLoop,
+        group: Any,
+        kind: str,
     ) -> None:
         super().__init__(state)
-        self._worker, self._loop, self._group, self._kind = worker, loop, group, kind
+        self._thread, self._loop, self._group, self._kind = thread, loop, group, kind
 
     async def issue(self, round: Round) -> Arrival:
         await back_on(self._loop)
@@ -159,7 +177,7 @@ class ForeignWire(Wire):
         await over(work)
         await back_on(self._loop)
         result = self._state.call(torch.cat, traced)
-        await self._worker.enter()
+        await self._thread.enter()
         with self._state.entered():
             runs = list(result.cpu().split(size_class(round.size)))
         if round.pattern.shares > 1:

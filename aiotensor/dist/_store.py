@@ -1,6 +1,7 @@
 """What the ranks of one `join` tell each other through torch's store.
 
-The store has no authentication, so it holds only addresses and counts, and never a pickle.
+The store has no authentication, so it holds only addresses and counts, and never a pickle. Its
+calls block and can't be cancelled, so none is made on the loop, and none waits for a key.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from functools import cache, partial
 from ipaddress import ip_address
 from typing import Any, NamedTuple, Self, TypeVar
 
+import anyio
 import msgspec
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
@@ -19,16 +21,17 @@ from torch.distributed.rendezvous import rendezvous
 
 from aiotensor._futures.future import Future
 from aiotensor._futures.interop import settle
+from aiotensor._futures.timeouts import StallTimer
 from aiotensor._futures.work import on_own_thread
 from aiotensor._state import capture
 
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 0.25
-_LOOKS = 8
+"""Seconds. A choice: a rank that waits for long asks the store only four times a second."""
 
 
-class Entry(NamedTuple):
+class RankAddress(NamedTuple):
     """Where a rank listens: at `local` for the ranks of its host, and at `remote` for the rest."""
 
     host: str
@@ -45,20 +48,18 @@ def off_loop(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
 
 async def answered_within(seconds: float, question: Awaitable[T]) -> T:
     """`wait_for`, counted in steps: however long this loop is held, the store loses only one."""
-    asking = asyncio.ensure_future(question)
-    try:
-        for _ in range(_LOOKS):
-            await asyncio.wait([asking], timeout=seconds / _LOOKS)
-            if asking.done():
-                return asking.result()
-        raise TimeoutError(f"the store did not answer in {seconds:g} s")
-    finally:
-        asking.cancel()
+    with anyio.CancelScope() as scope:
+        timer = StallTimer(seconds, scope.cancel)
+        try:
+            return await question
+        finally:
+            timer.cancel()
+    raise TimeoutError(f"the store did not answer in {seconds:g} s")
 
 
 def pauses() -> Callable[[], float]:
     """Growing pauses between looks at the store, whose own waits can't be cancelled."""
-    steps = (0.002 * 1.5**n for n in range(12))
+    steps = (0.002 * 1.5**n for n in range(12))  # From 2 ms to just under the longest.
     return lambda: next(steps, _LONGEST_PAUSE)
 
 
@@ -70,7 +71,7 @@ def this_host() -> str:
 def own_interface() -> tuple[str, str]:
     """The host to listen on, and the name by which the other hosts reach it."""
     master = os.environ.get("MASTER_ADDR") or socket.gethostname()
-    found = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)
+    found = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)  # Any port will do.
     family, kind, _, _, target = min(found, key=lambda each: each[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # This sends nothing: it only picks the route.
@@ -81,8 +82,8 @@ def own_interface() -> tuple[str, str]:
     return own, own
 
 
-class Roster:
-    """Keys that no earlier attempt and no other `join` has used."""
+class JobStore:
+    """The store, under keys that no earlier attempt and no other `join` has used."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.store, self.rank, self.size = store, rank, size
@@ -102,12 +103,12 @@ class Roster:
         """A store for a process group. NCCL blocks on it, so it has a connection of its own."""
         return PrefixStore("group", self.store.clone())
 
-    async def publish(self, entry: Entry) -> None:
+    async def publish(self, entry: RankAddress) -> None:
         await off_loop(self.store.set, f"rank/{self.rank}", msgspec.json.encode(entry))
 
-    async def entry(self, rank: int) -> Entry:
+    async def entry(self, rank: int) -> RankAddress:
         """Where `rank` listens, once it does."""
-        return msgspec.json.decode(await _value(self.store, f"rank/{rank}"), type=Entry)
+        return msgspec.json.decode(await _value(self.store, f"rank/{rank}"), type=RankAddress)
 
     async def all_ready(self) -> None:
         """Return once every rank has called this."""
@@ -116,14 +117,14 @@ class Roster:
         else:
             await _value(self.store, "all ready")
 
-    async def strike(self, rank: int) -> None:
+    async def mark_gone(self, rank: int) -> None:
         """Record that `rank` has left or died. Any rank may, any number of times."""
 
-        def strike() -> None:
+        def mark_gone() -> None:
             if self.store.add(f"gone/{rank}", 1) == 1:
                 self.store.add("gone", 1)
 
-        await off_loop(strike)
+        await off_loop(mark_gone)
 
     async def all_gone(self) -> bool:
         return bool(await off_loop(self.store.add, "gone", 0) >= self.size)

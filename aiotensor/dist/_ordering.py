@@ -1,10 +1,14 @@
-"""A group's issue queue. Backends pair collectives by the order in which ranks issue them."""
+"""The order in which a group's collectives are issued.
+
+Backends pair collectives by the order in which ranks issue them, and two that are swapped on one
+rank exchange data with no error. Ours may take several rounds, or wait for a thread. So each group
+has a queue, which a collective joins when it is called and holds until its last round is issued.
+"""
 
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -16,21 +20,14 @@ from aiotensor._device import Stream
 from aiotensor._futures.entry import in_turn, on_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.work import Callback, groups_in_use
-from aiotensor.dist._steps import NOTHING, suspend
+from aiotensor._internals.c10d import sequence_counters
+from aiotensor.dist._waiting import NOTHING, suspend
 
 gate: ContextVar[Callable[["IssueQueue", Callback], None] | None] = ContextVar("gate", default=None)
-"""If set, it takes each collective that is called, and decides when that enters its queue."""
+"""If set, it takes each collective that is called, and decides when that enters its queue.
 
-
-def _sequence_counters(group: Any) -> list[Callable[[], int]]:
-    """For each of a group's backends that can tell: how many operations it has been given."""
-    counters = {}
-    for kind in getattr(group, "_device_types", ()):  # A bare backend has none.
-        with suppress(RuntimeError):
-            backend = group._get_backend(kind)
-            backend._get_sequence_number_for_group()
-            counters[backend.name()] = backend._get_sequence_number_for_group
-    return list(counters.values())
+Only a DDP hook's task has one.
+"""
 
 
 class IssueQueue:
@@ -38,6 +35,7 @@ class IssueQueue:
 
     def __init__(self, group: Any) -> None:
         self.failures: list[int] = []
+        """Shared by the group's NCCL works: see `DeviceWork.of`."""
         self.warm: set[Hashable] = set()
         """The kinds of device collective that have been issued before."""
         self.writers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -45,7 +43,7 @@ class IssueQueue:
         self.passed = 0
         """How many transfers have passed the queue. Gloo numbers those too."""
         self._group = weakref.ref(group)
-        self._counters = _sequence_counters(group)
+        self._counters = sequence_counters(group)
         self._issued_up_to: list[int] = []
         self._backends: dict[str, str] = {}
         self._lock = threading.Lock()
@@ -74,7 +72,7 @@ class IssueQueue:
         """Whether a host `send` or `recv` may pass the queue.
 
         Gloo matches them apart from collectives, so a rank may wait for an object that its peer
-        makes from what it sends. A hook's keep their place in its rotation.
+        makes from what it sends. Those of a DDP hook stay in the queue.
         """
         return gate.get() is None and self.backends.get("cpu") == "gloo"
 

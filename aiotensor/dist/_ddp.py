@@ -25,8 +25,9 @@ from aiotensor._futures.future import wrap
 from aiotensor._futures.interop import is_pending
 from aiotensor._futures.work import Callback
 from aiotensor._internals.modes import after_backward
+from aiotensor._internals.nested_loop import outside_running_loop
 from aiotensor._state import capture, refuse_mode_decorated_async, start_task
-from aiotensor.dist._queue import IssueQueue, gate
+from aiotensor.dist._ordering import IssueQueue, gate
 
 S = TypeVar("S")
 
@@ -91,12 +92,8 @@ class _Rotation:
     def turn(self, to_the_end: bool) -> None:
         if not self.buckets:
             return
-        blocked = asyncio._get_running_loop()
-        asyncio._set_running_loop(None)
-        try:
+        with outside_running_loop():
             self.loop.run_until_complete(self._turn(to_the_end))
-        finally:
-            asyncio._set_running_loop(blocked)
 
     async def _turn(self, to_the_end: bool) -> None:
         while self.buckets:

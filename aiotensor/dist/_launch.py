@@ -1,4 +1,9 @@
-"""Issuing one tensor collective in its turn, and settling its future truthfully."""
+"""Issuing one tensor collective in its turn, and settling its future.
+
+A collective may wait in its group's queue while the caller goes on, and backends mishandle tensors
+that are not contiguous. In both cases the backend is given a copy, and the result is copied back.
+The future is done only when the data is in the caller's tensors.
+"""
 
 import asyncio
 import operator
@@ -14,14 +19,22 @@ from aiotensor._futures.device_value import DeviceValue
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.work import DeviceWork, when_over
+from aiotensor._internals.storages import storage_id
 from aiotensor._state import capture, default_modes
-from aiotensor.dist._poll import LARGEST, soon_over
-from aiotensor.dist._queue import IssueQueue, find_group, gate, queue_of
-from aiotensor.dist._steps import Steps, Worker, back_on, suspend
+from aiotensor.dist._ordering import IssueQueue, find_group, gate, queue_of
+from aiotensor.dist._waiting import (
+    LARGEST_POLLED,
+    BlockingThread,
+    Driver,
+    back_on,
+    soon_over,
+    suspend,
+)
 
 Operand: TypeAlias = torch.Tensor | list[torch.Tensor] | None
 
 _WARM_KINDS = 4096
+"""Bounds `IssueQueue.warm` where sizes never repeat. Forgetting one costs a hop to a thread."""
 
 
 def issue(
@@ -43,9 +56,9 @@ def issue(
         call(*operands, group=group)  # torch warns, and does nothing.
         future.set_result(output)
     elif collective.device is None:
-        Steps(collective.run_on_host(pairwise), future, name)
+        Driver(collective.run_on_host(pairwise), future, name)
     else:
-        Steps(collective.run_on_device(collective.device, root, peer), future, name)
+        Driver(collective.run_on_device(collective.device, root, peer), future, name)
     return future
 
 
@@ -106,7 +119,8 @@ class _Collective:
                 self.written = tensors
         self.device = _device.backend.device_of(self.tensors[0]) if self.tensors else None
         self.nbytes = 0
-        self.stand_ins: dict[int, torch.Tensor] = {}
+        self.copies: dict[int, torch.Tensor] = {}
+        """By the id of a caller's tensor: what the backend gets in its place."""
         self.borrowed: list[tuple[torch.Tensor, tuple[Any, ...]]] = []
         """If it waits: the tensors that it has yet to read or write, and how they were."""
 
@@ -116,15 +130,15 @@ class _Collective:
         What an unfinished collective writes is not copied: this one is to read that one's result.
         """
         self.call, taken = queue.in_order(self.call), queue.take()
-        if not taken and gate.get() is None:  # A hook's are issued as soon as it suspends.
+        if not taken and gate.get() is None:  # A DDP hook's are issued when it suspends.
             in_place = len(self.operands) == 1
             for tensor in filter(_is_plain, self.tensors):
-                writer = queue.writers.get(tensor.untyped_storage()._cdata)
+                writer = queue.writers.get(storage_id(tensor.untyped_storage()))
                 is_read = in_place or all(tensor is not each for each in self.written)
                 if is_read and (writer is None or writer.has_written()):
-                    self.stand_ins[id(tensor)] = _plain_copy(tensor)
+                    self.copies[id(tensor)] = _plain_copy(tensor)
         for tensor in filter(_is_plain, self.written):
-            queue.writers[tensor.untyped_storage()._cdata] = self
+            queue.writers[storage_id(tensor.untyped_storage())] = self
         return taken
 
     def has_written(self) -> bool:
@@ -132,7 +146,7 @@ class _Collective:
 
     def _note_borrowed(self) -> None:
         """Before a wait, in which the caller may resize a tensor or free its storage."""
-        uncopied = (each for each in self.tensors if id(each) not in self.stand_ins)
+        uncopied = (each for each in self.tensors if id(each) not in self.copies)
         tensors = filter(_is_plain, (*uncopied, *self.written))
         self.borrowed = [(tensor, _memory_of(tensor)) for tensor in tensors]
 
@@ -145,30 +159,30 @@ class _Collective:
 
     def _start(self) -> Any:
         if self.borrowed:
-            self._require_unmoved(but=self.stand_ins)
+            self._require_unmoved(but=self.copies)
         # Gloo takes any strides for contiguous ones, and reads and writes the wrong elements.
         # For a lazily conjugated or negated view, torch hands it a copy, and the result is lost.
         for given in self.tensors:
-            tensor = self.stand_ins.get(id(given), given)
+            tensor = self.copies.get(id(given), given)
             if tensor.layout is not torch.strided:
                 continue
             self.nbytes += tensor.nbytes
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-                self.stand_ins[id(tensor)] = _plain_copy(tensor)
-        operands = map(self._dense, self.operands) if self.stand_ins else self.operands
+                self.copies[id(tensor)] = _plain_copy(tensor)
+        operands = map(self._dense, self.operands) if self.copies else self.operands
         return self.call(*operands, group=self.group)
 
     def _dense(self, operand: Operand) -> Any:
         if isinstance(operand, list):
             return [self._dense(tensor) for tensor in operand]
-        return self.stand_ins.get(id(operand), operand)
+        return self.copies.get(id(operand), operand)
 
     def _copy_back(self) -> None:
         self._require_unmoved()
         with default_modes(), torch.inference_mode():
             for tensor in self.written:
-                if (stand_in := self.stand_ins.get(id(tensor))) is not None:
-                    tensor.copy_(stand_in)
+                if (copy := self.copies.get(id(tensor))) is not None:
+                    tensor.copy_(copy)
 
     async def run_on_host(self, pairwise: bool) -> None:
         """Also for a device that no backend of ours drives: that belongs to the caller's thread."""
@@ -187,11 +201,11 @@ class _Collective:
         finally:
             if queued:
                 queue.release()
-        if self.nbytes <= LARGEST:
+        if self.nbytes <= LARGEST_POLLED:
             await suspend(partial(as_caller, soon_over, work, loop))
         else:
             await suspend(partial(as_caller, when_over, work))
-        if self.stand_ins:
+        if self.copies:
             self._copy_back()
         on_loop(loop, self.future._set_host_result, self.output)
 
@@ -219,7 +233,7 @@ class _Collective:
             sizes = [(tensor.dtype, tensor.numel()) for tensor in self.tensors]
             kind = (self.name, device, root, peer, *sizes)
             if kind not in queue.warm:
-                await Worker().enter()
+                await BlockingThread().enter()
             work = state.call(self._start)
             if len(queue.warm) >= _WARM_KINDS:
                 queue.warm.clear()
@@ -230,9 +244,9 @@ class _Collective:
             queue.release()
         await suspend(lambda resume: state.call(when_over, work, resume))
         self._copy_back()
-        on_loop(self.future.get_loop(), self.future._publish, self._outcome(device))
+        on_loop(self.future.get_loop(), self.future._publish, self._device_value(device))
 
-    def _outcome(self, device: int) -> DeviceValue:
+    def _device_value(self, device: int) -> DeviceValue:
         """The output, once the current stream is past this point."""
         backend = _device.backend
         stream = backend.current_stream(device)
@@ -245,21 +259,21 @@ class _Collective:
         if kernel is None:
             return False
         work.block_current_stream()
-        if self.stand_ins:
+        if self.copies:
             self._copy_back()
         loop = self.future.get_loop()
-        on_loop(loop, self._publish, loop, self._outcome(device), kernel)
+        on_loop(loop, self._publish, loop, self._device_value(device), kernel)
         return True
 
     def _publish(
-        self, loop: asyncio.AbstractEventLoop, outcome: DeviceValue, kernel: DeviceWork
+        self, loop: asyncio.AbstractEventLoop, value: DeviceValue, kernel: DeviceWork
     ) -> None:
-        [stream] = outcome.events
-        self.future._publish(outcome)
+        [stream] = value.events
+        self.future._publish(value)
         self.future._unfired += 1  # The verdict counts as one more event.
-        kernel.watch(loop, stream, self._judge)
+        kernel.watch(loop, stream, self._settle)
 
-    def _judge(self, check: Callable[[], None]) -> None:
+    def _settle(self, check: Callable[[], None]) -> None:
         loop = self.future.get_loop()
         try:
             check()

@@ -1,4 +1,9 @@
-"""A value as two runs of bytes, one in host memory and one on a device."""
+"""A value of an object collective as two runs of bytes, one in host memory and one on a device.
+
+A call between peers sends each tensor as a buffer of its own. A collective can't: each buffer would
+be a round. So the sender copies all parts into one run, which is also its snapshot of the value,
+and the receiver takes them apart so that keeping one tensor doesn't keep the memory of the rest.
+"""
 
 import mmap
 import struct
@@ -20,9 +25,11 @@ from aiotensor._internals.address_space import bytes_of
 from aiotensor._internals.memory_maps import discard_pages
 from aiotensor._tree import Tree
 
-_ALIGN = 16
+_ALIGN = 16  # The size of the widest element, a complex128.
 _MAPPED = 32 << 20
+"""From this size on, glibc's `malloc` always maps fresh pages, and each would fault."""
 _LENT = 256 << 10
+"""A part of this size stays where it arrived. A choice: its partial end pages are then 3% of it."""
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[int, bool]], bool]).decode
@@ -44,7 +51,7 @@ def _starts(at: int, sizes: Iterable[int]) -> list[int]:
     return [*accumulate((size + -size % _ALIGN for size in sizes), initial=at + -at % _ALIGN)]
 
 
-class Parcel:
+class Payload:
     """A snapshot of a value.
 
     `host` is a manifest and then the host parts; `device` is the device parts, complete when
@@ -54,15 +61,15 @@ class Parcel:
     __slots__ = ("device", "host", "packed")
 
     def __init__(self, codec: Codec, value: Any, foreign: str | None) -> None:
-        abroad: list[torch.Tensor] = []
+        foreign_tensors: list[torch.Tensor] = []
         if foreign is not None:
             tree = Tree(value)
             moved = {id(t): _moved(t, "cpu") for t in tree.leaves if t.device.type == foreign}
-            if abroad := list(moved.values()):
-                value = [tree.rebuild(moved), abroad]
+            if foreign_tensors := list(moved.values()):
+                value = [tree.rebuild(moved), foreign_tensors]
         body, parts = codec.encode(value)
         layout = [(part.nbytes, part.device is not None) for part in parts]
-        manifest = _encode((body, layout, bool(abroad)))
+        manifest = _encode((body, layout, bool(foreign_tensors)))
         self.host = memoryview(bytearray(_LENGTH.pack(len(manifest)) + manifest))
         self.device: torch.Tensor | None = None
         self.packed: Event = None
@@ -95,15 +102,15 @@ class Parcel:
         self.packed = backend.record(stream)
 
 
-class Delivery:
-    """A parcel's host bytes, at the receiver, which owns them."""
+class ReceivedPayload:
+    """A payload's host bytes, at the receiver, which owns them."""
 
     def __init__(self, host: torch.Tensor, skip: int, origin: str) -> None:
         self._tensor, self._skip, self._origin = host, skip, origin
         self._host = data = bytes_of(host)[skip:]
         try:
             self._at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-            self._body, self._layout, self._abroad = _decode(data[_LENGTH.size : self._at])
+            self._body, self._layout, self._has_foreign = _decode(data[_LENGTH.size : self._at])
         except (struct.error, msgspec.DecodeError) as error:
             raise CodecError(f"{origin} is damaged: {error}") from None
         self.uses_device = any(on_device for _, on_device in self._layout)
@@ -112,7 +119,7 @@ class Delivery:
         """The value. Keeping one of its tensors doesn't keep the memory of the rest."""
         buffers = self._buffers(device, lend=foreign is None) if self._layout else []
         value = codec.decode(self._body, buffers, self._origin)
-        if not self._abroad:
+        if not self._has_foreign:
             return value
         value, tensors = value
         return Tree(value).rebuild({id(t): _moved(t, foreign or "cpu") for t in tensors})

@@ -1,22 +1,19 @@
 """CuPy's per-thread state: its current streams, and the stacks behind `with stream` and `Device`.
 
-CuPy keeps these in lists, held by C-level fields of objects in two `threading.local`s that only
-its C code can name. The locals are found once among the live objects, and pickling support hands
-out the lists themselves. Nothing here imports CuPy, and only a change of device calls CUDA.
+Tasks share a thread, so this state is saved and restored with torch's, or one task's `with stream:`
+would move another's kernels. CuPy keeps it in lists, held by C-level fields of objects in two
+`threading.local`s. `cupy_locals` finds those, and pickling support hands out the lists themselves.
+Nothing here imports CuPy, and only a change of device calls CUDA.
 """
 
-import contextlib
-import gc
 import sys
 import threading
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from aiotensor._device.interface import Placement
-from aiotensor._errors import AiotensorError
+from aiotensor._internals.cupy_locals import find_locals
 
 
 class CupyState(NamedTuple):
@@ -55,7 +52,7 @@ _lists = _Lists()
 class _Access:
     def __init__(self, cuda: Any) -> None:
         self.cuda = cuda
-        self.stream_local, self.device_local = _find_locals(cuda)
+        self.stream_local, self.device_local = find_locals(cuda)
 
     def read(self, with_device: bool) -> CupyState | None:
         stream_holders, device_holders = self.stream_local.__dict__, self.device_local.__dict__
@@ -123,51 +120,6 @@ def _fields(holder: Any) -> tuple[list[Any], ...]:
     return holder.__reduce__()[2]  # type: ignore[no-any-return]
 
 
-def _find_locals(cuda: Any) -> tuple[Any, Any]:
-    """Put a marked stand-in into every `threading.local`, and see which ones CuPy uses."""
-    objects = gc.get_objects()
-    if not any(each is cuda.stream.Event for each in objects):  # CuPy predates a `gc.freeze()`.
-        gc.unfreeze()
-        objects = gc.get_objects()
-        gc.freeze()
-    candidates = [each for each in objects if type(each) is threading.local]
-    try:
-        with _planted(candidates, "tls", cuda.stream._ThreadLocal, fields=3):
-            stream_local = cuda.get_current_stream(0)
-        with _planted(candidates, "_device_stack", cuda.device._ThreadLocalStack, 1) as marks:
-            with contextlib.suppress(TypeError):  # It pops the mark, which is no device number.
-                cuda.Device(0).__exit__()
-            device_local = candidates[marks.index([])]
-        candidates.index(stream_local)
-    except Exception as error:
-        raise AiotensorError(
-            f"CuPy {sys.modules['cupy'].__version__} has changed the internals that task-local "
-            f"state relies on ({error!r}). Install CuPy 13.6 to 14, or a newer aiotensor."
-        ) from error
-    return stream_local, device_local
-
-
-@contextlib.contextmanager
-def _planted(candidates: list[Any], name: str, kind: Any, fields: int) -> Iterator[list[Any]]:
-    """Only this thread sees the stand-ins, and no finalizer runs on it meanwhile."""
-    marks = [[candidate] for candidate in candidates]
-    saved = [dict(candidate.__dict__) for candidate in candidates]
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for candidate, mark in zip(candidates, marks, strict=True):
-            holder = kind.__new__(kind)
-            holder.__setstate__((mark,) * fields)
-            setattr(candidate, name, holder)
-        yield marks
-    finally:
-        for candidate, attributes in zip(candidates, saved, strict=True):
-            candidate.__dict__.pop(name, None)
-            candidate.__dict__.update(attributes)
-        if collecting:
-            gc.enable()
-
-
 _access: _Access | None = None
 _finding = threading.RLock()
 
@@ -195,7 +147,9 @@ def read(with_device: bool) -> CupyState | None:
     return _access.read(with_device)
 
 
-def write(source: CupyState | None, target: CupyState | None, placement: Placement) -> None:
+def write(
+    source: CupyState | None, target: CupyState | None, placement: tuple[int, Any] | None
+) -> None:
     """Take this thread from `source` to `target`. Both came from `read`, on any thread.
 
     CuPy's device is the driver's, which torch's `placement` moves only to a device that has a

@@ -16,11 +16,11 @@ from torch.distributed import ProcessGroup, ReduceOp
 
 from aiotensor import _device
 from aiotensor._futures.future import Future
-from aiotensor._internals.modes import source_rank
+from aiotensor._internals.c10d import source_rank
 from aiotensor._state import default_modes
-from aiotensor.dist._issue import issue
-from aiotensor.dist._objects import all_gather_object
-from aiotensor.dist._queue import device_for, find_group, queue_of, rank_in
+from aiotensor.dist._launch import issue
+from aiotensor.dist._object_collectives import all_gather_object
+from aiotensor.dist._ordering import device_for, find_group, queue_of, rank_in
 
 
 def all_reduce(
