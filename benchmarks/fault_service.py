@@ -17,7 +17,7 @@ import torch
 
 import aiotensor as at
 from aiotensor._buffers import memory
-from aiotensor._transport.heartbeat import heart
+from aiotensor._transport.heartbeat import heartbeats
 
 service = at.Service()
 
@@ -99,7 +99,7 @@ async def passed_on(to: at.Worker, ticket: Ticket, size: int) -> bool:
 
 def cut_a_connection(rng: random.Random, spared: object = None) -> None:
     """Shut down the socket of one of this process's links, behind its back."""
-    if links := [link for link in heart.links() if link is not spared]:
+    if links := [link for link in heartbeats.links() if link is not spared]:
         rng.choice(links)._shutdown(socket.SHUT_RDWR)
 
 

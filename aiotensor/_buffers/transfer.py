@@ -1,4 +1,16 @@
-"""Moving the tensors of a value between devices without holding the loop."""
+"""Moving the tensors of a value between devices without blocking the loop.
+
+`Tensor.to` blocks its thread behind running kernels when host memory is pageable. So a small value
+goes through pinned memory on the loop, and a large one on a worker thread, in a pipeline of pinned
+chunks on a stream that runs no kernels.
+
+The invariant: what arrives is what the tensors held at the call. Before `move` returns, each is
+copied, or borrowed and later checked for changes.
+
+The transport's `send_blocks` has a pipeline of pinned chunks too, and shares no code with this one.
+That runs on the loop and yields at every wait, since a socket sets its pace, and its chunks are
+frames of bytes. This one blocks a thread, and keeps each tensor's dtype and strides.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -23,10 +35,13 @@ T = TypeVar("T")
 
 _INLINE_BYTES = 2 << 20
 _INLINE_TENSORS = 16
-"""Up to this much is copied on the loop, in less time than waking a thread would take."""
+"""Up to this much is copied on the loop. A choice: beyond it, a thread is worth waking."""
 
 _CHUNK = 16 << 20
+"""Bytes in one pinned chunk. A choice: at 50 GB/s it travels for 0.3 ms, far longer than a launch
+takes, while pinning a whole large tensor would be slow (120 ms for 256 MiB)."""
 _CHUNKS_IN_FLIGHT = 3
+"""One that the host copies, one that travels, and one queued so that the device never waits."""
 _BORROWED_FROM = 512 << 10
 """A smaller host tensor is copied at the call, which costs little more than borrowing it."""
 
@@ -51,12 +66,12 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
     backend = _device.backend
     index = backend.index(device)
     parsed = Tree(tree)
-    staying = {id(each.batch_sizes) for each in parsed.instances(PackedSequence)}
+    kept_on_host = {id(each.batch_sizes) for each in parsed.instances(PackedSequence)}
     sources = [
         tensor
         for tensor in parsed.leaves
         if (backend.device_of(tensor) != index or (index is None and not tensor.is_cpu))
-        and id(tensor) not in staying
+        and id(tensor) not in kept_on_host
     ]
     if not sources:
         return ready(tree)
@@ -72,11 +87,11 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
         parsed = Tree(parsed.rebuild({id(tensor): tensor for tensor in sources}))
     finish = partial(_rebuild, parsed, sources, torch.is_grad_enabled())
 
-    loans: list[Borrowed] = []
+    borrowed: list[Borrowed] = []
 
     def move_and_check() -> T:
         moved = _move_all(held, index)
-        if any(loan.changed() for loan in loans):
+        if any(each.changed() for each in borrowed):
             raise RuntimeError(
                 "a host tensor was changed while aiotensor.to() was reading it: leave it alone "
                 "until the future is set, or pass a clone"
@@ -85,7 +100,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
         return value
 
     def move_off_loop() -> Future[T]:
-        # On a stream that no kernel holds, so the copies neither wait for kernels nor delay them.
+        # On a stream that runs no kernels, so the copies neither wait for kernels nor delay them.
         with _copying_on(index):
             return background(move_and_check)
 
@@ -102,7 +117,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
             if not tensor.is_cpu:
                 held.append(_snapshot(tensor.detach(), stage=small))
             else:
-                held.append(tensor.detach() if private else _hold(tensor, loans, pin))
+                held.append(tensor.detach() if private else _borrow_or_copy(tensor, borrowed, pin))
         if all(tensor.is_cpu for tensor in parsed.leaves):
             return move_off_loop()
         taken = ready((held, parsed.leaves))
@@ -121,7 +136,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
 
 
 def _copying_on(device: int | None) -> AbstractContextManager[None]:
-    """Make a device current, with a stream that no kernel holds."""
+    """Make a device current, with a stream that runs no kernels."""
     return nullcontext() if device is None else _device.placed(_device.backend.copy_stream(device))
 
 
@@ -173,13 +188,13 @@ def _upload_at_once(tensor: torch.Tensor, device: int) -> torch.Tensor:
     return target.copy_(source, non_blocking=True)
 
 
-def _hold(tensor: torch.Tensor, loans: list[Borrowed], pin: bool) -> torch.Tensor:
+def _borrow_or_copy(tensor: torch.Tensor, borrowed: list[Borrowed], pin: bool) -> torch.Tensor:
     """A host tensor's present value: borrowed if it can be, and otherwise copied."""
     if not _is_plain(tensor):
         return tensor.detach().clone()
-    if tensor.nbytes >= _BORROWED_FROM and (loan := borrow(tensor)):
-        loans.append(loan)
-        return loan.tensor
+    if tensor.nbytes >= _BORROWED_FROM and (lent := borrow(tensor)):
+        borrowed.append(lent)
+        return lent.tensor
     return (_pinned_like if pin else _pageable_like)(tensor).copy_(tensor.detach())
 
 
@@ -210,11 +225,11 @@ def _move_all(tensors: Sequence[torch.Tensor], device: int | None) -> list[torch
                 moved.append(_download(tensor, origin, in_flight))
             else:
                 moved.append(tensor.clone())
-        _land(in_flight, leave=0)
+        _finish_chunks(in_flight, leave=0)
     return moved
 
 
-def _land(in_flight: InFlight, leave: int) -> None:
+def _finish_chunks(in_flight: InFlight, leave: int) -> None:
     """Wait for the oldest chunks, and empty those that came from a device."""
     while len(in_flight) > leave:
         event, stage, into = in_flight.popleft()
@@ -242,7 +257,7 @@ def _upload(tensor: torch.Tensor, device: int, in_flight: InFlight) -> torch.Ten
         tensor = torch.empty_like(tensor).copy_(tensor)
     pinned = backend.is_pinned(tensor)
     for piece, into in _chunks(tensor, target):
-        _land(in_flight, leave=_CHUNKS_IN_FLIGHT - 1)
+        _finish_chunks(in_flight, leave=_CHUNKS_IN_FLIGHT - 1)
         stage = piece if pinned else _pinned_like(piece).copy_(piece)
         into.copy_(stage, non_blocking=True)
         in_flight.append((backend.record(stream), stage, None))
@@ -256,7 +271,7 @@ def _download(tensor: torch.Tensor, device: int, in_flight: InFlight) -> torch.T
     target = _pageable_like(tensor)
     with _device.placed(stream):
         for piece, into in _chunks(tensor, target):
-            _land(in_flight, leave=_CHUNKS_IN_FLIGHT - 1)
+            _finish_chunks(in_flight, leave=_CHUNKS_IN_FLIGHT - 1)
             stage = _pinned_like(piece).copy_(piece, non_blocking=True)
             in_flight.append((backend.record(stream), stage, into))
     return target

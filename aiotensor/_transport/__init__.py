@@ -1,16 +1,28 @@
-"""Authenticated links between processes, which carry messages and their tensors' bytes."""
+"""Authenticated connections between processes, which carry messages and their tensors' bytes.
+
+A `Link` is one connection. A message has a small body and any number of *parts*, the bytes of its
+tensors. Messages of one *channel*, a number that the sender picks, arrive in the order sent.
+docs/wire.md describes the protocol.
+
+    listener       `listen` and `dial`, through `address`, `sockets` and `handshake`, make a link
+    connection     `Link`: its socket's reader, its closing, and the parts below
+    out            `send` orders messages, `send_blocks` captures parts, `writer` writes frames
+    in             `frames` parses, `receive` assembles, `device_copies` uploads
+    shared_memory  on one host, large parts skip the socket, by `segments` or CUDA IPC
+    heartbeat      notices a peer that is stopped or cut off
+"""
 
 from aiotensor._buffers import memory
 from aiotensor._transport.address import Address
 from aiotensor._transport.connection import Link, Receiver
-from aiotensor._transport.heartbeat import heart
+from aiotensor._transport.heartbeat import heartbeats
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.listener import Listener, dial, listen
 from aiotensor._transport.writer import counters
 
 __all__ = ["Address", "Limits", "Link", "Listener", "Receiver", "dial", "listen", "stats"]
 
-_FIGURES = (
+_COUNTERS = (
     "links",
     "inline_bytes",
     "socket_bytes",
@@ -23,8 +35,8 @@ _FIGURES = (
 
 def stats() -> dict[str, int]:
     """For the whole process: open links, bytes sent by each path, and the pools' sizes."""
-    figures = {name: counters[name] for name in _FIGURES}
-    framed = counters["framed_bytes"] + sum(link.framed for link in heart.links())
-    figures["inline_bytes"] = framed - figures["socket_bytes"]
-    figures["buffer_cache_bytes"] = memory.cache.nbytes
-    return figures
+    metrics = {name: counters[name] for name in _COUNTERS}
+    framed = counters["framed_bytes"] + sum(link.framed for link in heartbeats.links())
+    metrics["inline_bytes"] = framed - metrics["socket_bytes"]
+    metrics["buffer_cache_bytes"] = memory.cache.nbytes
+    return metrics

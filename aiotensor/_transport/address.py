@@ -1,4 +1,9 @@
-"""Where a server listens."""
+"""Where a server listens, and the care that a Unix socket needs.
+
+A Unix socket takes no secret, so the operating system is what keeps strangers out. The invariants:
+both ends of one belong to the same user, and a socket's file is removed only if it is a dead
+server's, or by the process that made it.
+"""
 
 import errno
 import ipaddress
@@ -84,6 +89,7 @@ def is_same_user(sock: socket.socket) -> bool:
 
 
 def check_server(sock: socket.socket, address: Address) -> None:
+    """Raise `AuthError` unless this user runs the server."""
     peer = credentials(sock)
     owner = os.stat(address.path).st_uid if peer is None else peer[1]
     if owner != os.geteuid():
@@ -118,6 +124,7 @@ def bind_unix(sock: socket.socket, address: Address, cleanup: ExitStack) -> None
 
 
 def _is_stale(path: str) -> bool:
+    """Whether `path` is a socket on which nobody listens."""
     if not os.path.exists(path) or not stat.S_ISSOCK(os.lstat(path).st_mode):
         return False
     with socket.socket(socket.AF_UNIX) as probe:

@@ -1,4 +1,13 @@
-"""One authenticated connection, which carries messages both ways."""
+"""One authenticated connection, which carries messages both ways.
+
+A `Link` owns a socket and joins the pieces that use it:
+
+    send -> Outbox -> FrameWriter -> socket -> Parser -> Inbox -> Receiver
+
+A small message with no parts skips the `Outbox`. A link can end at any moment and from either side:
+by `close`, a socket error, a damaged frame, or silence. The invariant: every ending goes through
+`_release`, which frees everything, and the receiver hears of it once, after its last message.
+"""
 
 import asyncio
 import logging
@@ -18,23 +27,27 @@ from aiotensor._state import default_modes
 from aiotensor._transport.address import Address
 from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.frames import HEADER, INLINE, MESSAGE, RELEASE, Parser
-from aiotensor._transport.heartbeat import Pulse, heart
+from aiotensor._transport.heartbeat import PeerMonitor, heartbeats
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.receive import Buffer, Inbox
 from aiotensor._transport.send import SLICE, Outbox, overloaded
-from aiotensor._transport.send_blocks import Ways
+from aiotensor._transport.send_blocks import SendContext
 from aiotensor._transport.shared_memory import ReceiverBuffers, SenderBuffers
 from aiotensor._transport.sockets import Socket, TlsSocket
-from aiotensor._transport.writer import Wire
+from aiotensor._transport.writer import FrameWriter
 
 READ = INLINE + 4096
+"""Bytes asked of the socket at once: the largest body, with room for its header and meta."""
+_SHORT_READ = 1024
+"""After a read of fewer bytes the socket is taken to be empty, which saves a system call."""
 CONGESTED = 8 << 20
+"""Unsent bytes past which `drain` waits. A choice: eight of the largest DATA frames."""
 
 _pack = HEADER.pack
 
 
 class Receiver(Protocol):
-    """The floor above. A link never calls it from inside one of its own public methods.
+    """Takes what a link receives. A link never calls it from inside one of its own public methods.
 
     Messages and refusals are handed over in torch's default modes.
     """
@@ -42,7 +55,7 @@ class Receiver(Protocol):
     def message_received(
         self, kind: int, channel: int, meta: bytes, body: bytes, buffers: Sequence[Buffer]
     ) -> None:
-        """`buffers` are the parts: private, complete, and the receiver's to keep."""
+        """`buffers` are the parts: private and complete. The receiver may keep them."""
 
     def message_refused(self, kind: int, channel: int, error: Exception) -> None:
         """An incoming message was dropped. The link lives."""
@@ -64,13 +77,13 @@ class Link:
         sock: Socket,
         address: Address,
         limits: Limits,
-        landing: ReceiveDevice,
+        receive_device: ReceiveDevice,
         peer_pid: int = 0,
     ) -> None:
         self.address = address
         self.closed = False
         """Whether `send` refuses: the link is closing or lost."""
-        self.placement = landing.placement
+        self.placement = receive_device.placement
         """On these streams, the device tensors that arrive are safe to use and to free."""
         self._sock = sock
         self._fd = sock.fileno()
@@ -78,17 +91,24 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._local = local = address.scheme == "unix"
         self._small = min(INLINE, limits.max_message_bytes)
-        self._wire = wire = Wire(sock, self._progress)
-        self._slots = slots = SenderBuffers(wire, local, self._read_release)
-        self._grants = ReceiverBuffers(wire, local, landing)
+        self._writer = writer = FrameWriter(sock, self._progress)
+        self._sender_buffers = sender_buffers = SenderBuffers(writer, local, self._read_release)
+        self._receiver_buffers = ReceiverBuffers(writer, local, receive_device)
         self._spinner = Spinner.of(self._loop)
-        ways = Ways(wire, slots, Staging(), self._spinner)
-        self._outbox = Outbox(limits, ways, self._progress, self._send_failed)
-        self._inbox = Inbox(limits, slots, ways.staging, self._grants, landing, self._landed)
+        context = SendContext(writer, sender_buffers, Staging(), self._spinner)
+        self._outbox = Outbox(limits, context, self._progress, self._send_failed)
+        self._inbox = Inbox(
+            limits,
+            sender_buffers,
+            context.staging,
+            self._receiver_buffers,
+            receive_device,
+            self._copy_done,
+        )
         self._parser = Parser(self._inbox)
         self.expect = self._spinner.expect
         """Hint that a reply is due soon, so that the loop polls briefly."""
-        self._pulse = Pulse(limits.heartbeat_timeout, peer_pid)
+        self._monitor = PeerMonitor(limits.heartbeat_timeout, peer_pid)
         self._error: PeerLost | None = None
         self._ended = False
         self._deadline: asyncio.TimerHandle | None = None
@@ -97,7 +117,7 @@ class Link:
 
     def start(self, accept: "Callable[[Link], Receiver]", peer_timeout: float) -> None:
         try:
-            heart.add(self, min(peer_timeout, self._limits.heartbeat_timeout))
+            heartbeats.add(self, min(peer_timeout, self._limits.heartbeat_timeout))
             self._receiver = accept(self)
         except BaseException:
             self._release()
@@ -137,24 +157,24 @@ class Link:
         """
         if self.closed:
             raise self._refusal()
-        wire = self._wire
+        writer = self._writer
         if parts or len(body) > self._small or channel in self._outbox.channels:
-            self._grants.gather_releases()
+            self._receiver_buffers.gather_releases()
             try:
-                if self._outbox.send(kind, channel, meta, body, parts, copy) and wire.error:
+                if self._outbox.send(kind, channel, meta, body, parts, copy) and writer.error:
                     raise self._refusal()
             finally:
-                wire.soon()
+                writer.soon()
             return
-        if wire.blocked and wire.queued - wire.written > self._limits.max_queued_bytes:
-            raise overloaded(wire.queued - wire.written, self._limits)
-        wire.write(_pack(len(meta) + len(body), MESSAGE, kind, len(meta), channel) + meta + body)
-        if wire.error:
+        if writer.blocked and writer.queued - writer.written > self._limits.max_queued_bytes:
+            raise overloaded(writer.queued - writer.written, self._limits)
+        writer.write(_pack(len(meta) + len(body), MESSAGE, kind, len(meta), channel) + meta + body)
+        if writer.error:
             raise self._refusal()
 
     def _refusal(self) -> PeerLost:
         error = PeerLost(str(self._error or f"the link to {self.address} is closed"), False)
-        error.__cause__ = (self._error and self._error.__cause__) or self._wire.error
+        error.__cause__ = (self._error and self._error.__cause__) or self._writer.error
         return error
 
     def withdraw(self, channel: int) -> bool:
@@ -170,7 +190,7 @@ class Link:
 
     @property
     def congested(self) -> bool:
-        return self._outbox.nbytes + self._wire.queued - self._wire.written > CONGESTED
+        return self._outbox.nbytes + self._writer.queued - self._writer.written > CONGESTED
 
     async def flushed(self, channel: int) -> None:
         """Wait until the channel's parts are no longer borrowed."""
@@ -190,25 +210,25 @@ class Link:
             self._receiver.send_failed(kind, channel, error)
 
     def _progress(self) -> None:
-        """Something has left, or room has come."""
+        """Bytes have left, or the socket has room: send more, and finish closing if that is due."""
         if self._ended:
             return
-        wire = self._wire
+        writer = self._writer
         self._outbox.pump()
-        wire.soon()
+        writer.soon()
         self._changed.set()
         if not self._outbox.channels:
             self.expect()
-        if wire.error:
+        if writer.error:
             # Replies may still wait in the socket: the reader ends the link after the last.
             self.closed = True
             self._shutdown(socket.SHUT_WR)
-        elif self.closed and not self._outbox.channels and wire.written >= wire.queued:
+        elif self.closed and not self._outbox.channels and writer.written >= writer.queued:
             if self._local:
                 self._lose("it was closed at this end")
             else:
                 # Closing a TCP socket with unread data would discard what it has yet to send.
-                wire.close()
+                writer.close()
                 self._shutdown(socket.SHUT_WR)
 
     def _shutdown(self, how: int) -> None:
@@ -228,6 +248,7 @@ class Link:
         self._inbox.tells_beginnings = True
 
     def _read(self) -> None:
+        """Feed the parser until a message is whole, the socket is empty, or `SLICE` is up."""
         parser, sock = self._parser, self._sock
         until = 0.0
         try:
@@ -237,15 +258,17 @@ class Link:
                         parser.filled(nbytes)
                 else:
                     data = (
-                        self._slots.receive(sock, READ) if self._slots.awaited else sock.recv(READ)
+                        self._sender_buffers.receive(sock, READ)
+                        if self._sender_buffers.awaited
+                        else sock.recv(READ)
                     )
                     if nbytes := len(data):
                         parser.feed(data)
                 if not nbytes:
-                    self._hung_up(self._wire.error)
+                    self._hung_up(self._writer.error)
                     return
-                self._pulse.heard = True
-                if self._inbox.arrivals or nbytes < 1024:
+                self._monitor.heard = True
+                if self._inbox.arrivals or nbytes < _SHORT_READ:
                     break
                 if monotonic() > (until := until or monotonic() + SLICE):
                     break
@@ -277,14 +300,15 @@ class Link:
                     return True
         return False
 
-    def _landed(self) -> None:
+    def _copy_done(self) -> None:
+        """A copy to a device is done, which may complete messages, or the link's end."""
         if self._inbox.arrivals:
             self._hand_over()
         if self._error and not self._inbox.held:
             self._lose("")
 
     def _hand_over(self) -> None:
-        self._wire.burst_ends = 0.0
+        self._writer.burst_ends = 0.0
         try:
             with default_modes():
                 self._deliver()
@@ -312,22 +336,22 @@ class Link:
 
     @property
     def framed(self) -> int:
-        return self._wire.queued
+        return self._writer.queued
 
     def beat(self, elapsed: float) -> None:
         if self._loop.is_closed():
             self._release()
             return
-        self._wire.beat()
-        if self._pulse.is_missing(elapsed):
+        self._writer.beat()
+        if self._monitor.is_missing(elapsed):
             with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self._check_pulse)
+                self._loop.call_soon_threadsafe(self._check_silence)
 
-    def _check_pulse(self) -> None:
-        """The silence may be our own: a held loop reads nothing."""
-        if self._pulse.overdue and not self._error:
+    def _check_silence(self) -> None:
+        """The silence may be our own: a blocked loop reads nothing."""
+        if self._monitor.overdue and not self._error:
             self._read()
-        if self._pulse.overdue and not self._error:
+        if self._monitor.overdue and not self._error:
             self._lose(
                 f"it has been silent for {self._limits.heartbeat_timeout:g} s "
                 "(Limits.heartbeat_timeout): it is stopped or cut off",
@@ -339,7 +363,7 @@ class Link:
         self._error = PeerLost(f"the link to {self.address} belongs to the parent process")
         self._gone = asyncio.Event()
         self._gone.set()
-        self._grants.disown()
+        self._receiver_buffers.disown()
 
     # Ending
 
@@ -350,7 +374,7 @@ class Link:
             self._deadline = self._loop.call_later(
                 self._limits.close_timeout, self.abort, "closing it took too long"
             )
-            self._wire.flush()
+            self._writer.flush()
             self._progress()
 
     def abort(self, reason: str = "it was aborted at this end") -> None:
@@ -361,25 +385,27 @@ class Link:
         await self._gone.wait()
 
     def _hung_up(self, cause: OSError | None) -> None:
-        """Messages that are still landing came before the end, so they are delivered first."""
+        """The peer is gone. Messages still being copied to a device are delivered first."""
         if self._deadline is not None and cause is None:
-            self._explain("it was closed at this end", None)
+            self._set_error("it was closed at this end", None)
         cause = cause or ConnectionResetError("the connection reached its end")
         cut = " in the middle of a frame" if self._parser.mid_frame else ""
-        self._explain(f"the peer closed it{cut}, or died ({cause})", cause)
+        self._set_error(f"the peer closed it{cut}, or died ({cause})", cause)
         self._loop.remove_reader(self._fd)
-        self._landed()
+        self._copy_done()
 
-    def _explain(self, reason: str, cause: BaseException | None) -> None:
+    def _set_error(self, reason: str, cause: BaseException | None) -> None:
+        """Record why the link ends. The first reason stands."""
         self.closed = True
         if self._error is None:
             self._error = PeerLost(f"the link to {self.address} is lost: {reason}")
             self._error.__cause__ = cause
 
     def _lose(self, reason: str, cause: BaseException | None = None) -> None:
+        """End the link now, and tell the receiver on the loop's next turn."""
         if self._ended:
             return
-        self._explain(reason, cause)
+        self._set_error(reason, cause)
         if self._loop.is_closed():
             self._release()
             return
@@ -392,11 +418,11 @@ class Link:
 
     def _release(self) -> None:
         self.closed = self._ended = True
-        heart.remove(self)
-        self._wire.close()
+        heartbeats.remove(self)
+        self._writer.close()
         self._sock.close()
         self._parser.window = None
-        for part in self._slots, self._outbox, self._inbox, self._grants:
+        for part in self._sender_buffers, self._outbox, self._inbox, self._receiver_buffers:
             part.close()
 
     def _report_loss(self) -> None:

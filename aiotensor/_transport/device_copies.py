@@ -1,4 +1,11 @@
-"""Where received device tensors go, and the copies that take them there."""
+"""The transport's own device copies: waiting for them, and where received tensors go.
+
+`ready` would wait for the user's other streams too, so these waits watch one event each. Received
+bytes are copied on a stream that runs no kernels, and so queue behind none.
+
+The invariant: a received device tensor is handed over only after its copy is done, and the
+allocator knows that the receiver's stream uses it.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,7 +22,7 @@ from aiotensor._state import capture, default_modes
 from aiotensor._transport.frames import Block
 
 
-def explain(error: BaseException, side: str) -> AiotensorError:
+def copy_error(error: BaseException, side: str) -> AiotensorError:
     """The error for a message whose tensors could not be allocated or copied."""
     if isinstance(error, AiotensorError):
         return error
@@ -28,7 +35,7 @@ def explain(error: BaseException, side: str) -> AiotensorError:
     return explained
 
 
-class Watch:
+class EventCallback:
     """Calls `fired` with a fault or None, in the very turn of the loop that sees `event` fire."""
 
     __slots__ = ("_fired",)
@@ -58,14 +65,14 @@ def _raise(error: BaseException) -> NoReturn:
 def fence(stream: _device.Stream, event: _device.Event) -> asyncio.Future[None]:
     """A future that is done when `event` has fired."""
     done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    Watch(
+    EventCallback(
         stream, event, lambda fault: done.set_exception(fault) if fault else done.set_result(None)
     )
     return done
 
 
 class ReceiveDevice:
-    """Made at `listen` or `dial`, whose device and streams it remembers. Creates no context."""
+    """The device and streams that were current at `listen` or `dial`. Making it starts no CUDA."""
 
     def __init__(self, device: torch.device | str | int | None) -> None:
         self._chosen = device is not None
@@ -85,7 +92,7 @@ class ReceiveDevice:
         else:
             index = 0 if backend.device_count() else None
         if index is not None and index not in self._streams:
-            # This makes the device's context, without which their bytes get no pinned memory.
+            # This makes the device's context, without which no memory can be pinned.
             with suppress(DeviceError, RuntimeError):  # `copy_out` meets it again.
                 self._streams[index] = backend.copy_stream(index)
         return index
@@ -120,12 +127,12 @@ class ReceiveDevice:
             # All that can wait comes after this: the device needs a while to turn to this process.
             event = backend.record(stream)
             if not at:
-                self._state.call(_keep_for_current_stream, targets, device)
-        Watch(stream, event, copied)
+                self._state.call(_record_current_stream, targets, device)
+        EventCallback(stream, event, copied)
         return targets
 
 
-def _keep_for_current_stream(targets: Sequence[torch.Tensor], device: int) -> None:
+def _record_current_stream(targets: Sequence[torch.Tensor], device: int) -> None:
     backend = _device.backend
     stream = backend.current_stream(device)
     for target in targets:

@@ -1,4 +1,11 @@
-"""Frames, and the layout of a message's parts. No I/O. docs/wire.md describes the format."""
+"""Frames, and the layout of a message's parts. No I/O. docs/wire.md describes the format.
+
+A socket delivers bytes in arbitrary pieces, from a peer that may be faulty. The invariant: the
+parser checks each frame's declared length before it keeps any of the payload, and finds the same
+frames however the stream was cut.
+
+The sizes here are part of the protocol: both ends must agree on them.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -10,27 +17,33 @@ from aiotensor._errors import CodecError
 HEADER = struct.Struct("<IBBHQ")
 """Payload length, frame type, the message's kind, length of its meta, channel."""
 
-MESSAGE, WHOLE, BEGIN, DATA, SLOT, DROP, WANT, GRANT, DENY, RELEASE, RETURN, BEAT = range(12)
+MESSAGE, WHOLE, BEGIN, DATA, FILLED, DROP, WANT, GRANT, DENY, RELEASE, RETURN, BEAT = range(12)
+"""Frame types. A message is one MESSAGE or WHOLE frame, or else BEGIN and then DATA and FILLED
+frames until it is complete or DROP cancels it. `shared_memory` explains WANT to RETURN. BEAT is a
+heartbeat."""
 
 INLINE = 1 << 16
-"""The largest body. Parts and blocks up to this size never take a slot."""
+"""The largest body. Parts and blocks up to this size always go through the socket."""
 CHUNK = 1 << 20
 """The largest DATA payload: what a small message may have to wait behind."""
 PACK = 1 << 19
 """Neighbouring parts share a block up to this size: `memory.MAX_KEPT` parts of 16 KiB."""
 ALIGN = 64
+"""Parts begin at multiples of this in a block, as torch aligns its own host tensors."""
 MAX_PARTS = 1 << 20
+"""Bounds a table of sizes, at 8 MiB."""
 OVERHEAD = 512
 """Roughly what keeping track of one part costs, in bytes."""
 ON_DEVICE = 1 << 63
 """Set in a part's size if it was a device tensor."""
 
 PIECE = struct.Struct("<QQ")
-"""A SLOT payload: the slot, and how many bytes it holds."""
+"""A FILLED payload: the shared buffer's number, and how many bytes it holds."""
 _COUNT = struct.Struct("<I")
 _LONGEST = {MESSAGE: 2 * INLINE, BEGIN: 3 * INLINE + 8 * MAX_PARTS, DATA: CHUNK, GRANT: 1024}
+"""By frame type, the longest payload. A meta's 16-bit length keeps it under `INLINE`."""
 _LONGEST[WHOLE] = _LONGEST[BEGIN] + INLINE
-_LONGEST |= {SLOT: PIECE.size, DROP: 0, WANT: 0, DENY: 1, RELEASE: 0, RETURN: 0, BEAT: 0}
+_LONGEST |= {FILLED: PIECE.size, DROP: 0, WANT: 0, DENY: 1, RELEASE: 0, RETURN: 0, BEAT: 0}
 
 
 def damaged(what: str) -> CodecError:
@@ -113,7 +126,7 @@ def plan(sizes: Sequence[int]) -> list[Block]:
 
 
 class Sink(Protocol):
-    """Takes what a `Parser` finds."""
+    """Takes the frames that a `Parser` finds."""
 
     def message(self, kind: int, channel: int, meta: bytes, body: bytes) -> None: ...
 

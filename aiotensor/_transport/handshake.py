@@ -1,7 +1,10 @@
-"""The handshake, as two generators with no I/O.
+"""The handshake, by which each end proves that it knows the secret without sending it.
 
-Each yields bytes to send, or a count of bytes that it wants sent into it, and returns the peer's
-heartbeat timeout. Every record has a fixed size, so a stranger decides no allocation.
+Anyone can connect. The invariant: no frame is read before both proofs are checked, and until then
+every record has a fixed size, so a stranger decides no allocation.
+
+Each side is a generator with no I/O, which `sockets.shake_hands` drives. It yields bytes to send,
+or a count of bytes that it wants sent into it, and returns the peer's heartbeat timeout.
 
     client                          server
     hello            ->
@@ -23,14 +26,19 @@ from aiotensor._errors import AuthError, Overloaded
 
 MAGIC = b"AIOT"
 VERSION = 2
+"""Of the protocol. Ends that differ refuse each other."""
 _VERSION = struct.Struct("<H")
 _TERMS = struct.Struct("<Bd32s")
+"""The rest of a hello: verdict, heartbeat timeout, and a nonce, which prevents replays."""
 _PROOF_SIZE = 32
+"""An HMAC-SHA256."""
 
 Steps: TypeAlias = Generator[bytes | int, bytes, float]
 
 
 class Verdict(IntEnum):
+    """The server's answer: a welcome, or why not."""
+
     WELCOME = 0
     STRANGER = 1
     OTHER_USER = 2

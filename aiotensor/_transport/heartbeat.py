@@ -1,4 +1,13 @@
-"""One thread that beats for every link of the process, so a held loop is not taken for dead."""
+"""Noticing a peer that is stopped or cut off, whose socket never closes.
+
+Each end sends heartbeats, and gives up on a peer that stays silent. But a loop may be blocked for
+long by honest work. So one thread beats for every link of the process, whatever the loops do.
+
+The invariant: only the peer's own silence counts against it. Time in which this process was
+stopped, or its loop did not read, does not.
+
+The same thread trims the cache of host buffers, which is in use only while there are links.
+"""
 
 import os
 import threading
@@ -10,32 +19,35 @@ from aiotensor._buffers import memory
 from aiotensor._transport.writer import counters
 
 BEATS = 4
-"""Beats in one timeout."""
+"""Beats in one timeout, so that a few may be late."""
 _SHORTEST = 0.01
+"""Seconds between beats at least, so that a peer's tiny timeout can't make this thread spin."""
 
 
-class Beating(Protocol):
+class MonitoredLink(Protocol):
+    """What the thread needs of a link."""
+
     @property
     def framed(self) -> int:
         """Bytes handed to the socket so far."""
 
     def beat(self, elapsed: float) -> None:
-        """On the heartbeat thread: show life, and look for the peer's."""
+        """On the heartbeat thread: send a beat, and check that the peer is not silent."""
 
     def disown(self) -> None:
         """In a forked child: stop, touching nothing that the parent shares."""
 
 
-class Heart:
-    """The thread runs only while there are links."""
+class Heartbeats:
+    """The process's open links, and the thread, which runs only while there are any."""
 
     def __init__(self) -> None:
-        self._links: dict[Beating, float] = {}
+        self._links: dict[MonitoredLink, float] = {}
         self._changed = threading.Condition()
         self._running = False
         self._period = memory.IDLE
 
-    def add(self, link: Beating, timeout: float) -> None:
+    def add(self, link: MonitoredLink, timeout: float) -> None:
         with self._changed:
             if not self._running:
                 threading.Thread(target=self._run, name="aiotensor-heartbeat", daemon=True).start()
@@ -45,7 +57,7 @@ class Heart:
             if period < self._period:
                 self._changed.notify()
 
-    def remove(self, link: Beating) -> None:
+    def remove(self, link: MonitoredLink) -> None:
         with self._changed:
             if self._links.pop(link, None):
                 counters["framed_bytes"] += link.framed
@@ -57,7 +69,7 @@ class Heart:
         counters["links"] = len(self._links)
         memory.cache.enabled = bool(self._links)  # Only this thread trims the cache.
 
-    def links(self) -> list[Beating]:
+    def links(self) -> list[MonitoredLink]:
         return list(self._links)
 
     def _run(self) -> None:
@@ -66,6 +78,7 @@ class Heart:
         memory.cache.trim(0)
 
     def _tick(self) -> bool:
+        """Wait one period and beat. False if there are no links left."""
         with self._changed:
             if not self._links:
                 self._running = False
@@ -85,17 +98,17 @@ class Heart:
             link.disown()
         # Collecting an inherited link would free device memory that is the parent's.
         _inherited.extend(self._links)
-        Heart.__init__(self)
+        Heartbeats.__init__(self)
         self._count_links()
 
 
-_inherited: list[Beating] = []
-heart = Heart()
-os.register_at_fork(after_in_child=heart._forked)
+_inherited: list[MonitoredLink] = []
+heartbeats = Heartbeats()
+os.register_at_fork(after_in_child=heartbeats._forked)
 
 
-class Pulse:
-    """Whether one peer shows life. The loop sets `heard`; the heartbeat thread counts silence."""
+class PeerMonitor:
+    """Whether one peer is alive. The loop sets `heard`; the heartbeat thread counts silence."""
 
     def __init__(self, timeout: float, pid: int) -> None:
         self.heard = False
@@ -109,6 +122,7 @@ class Pulse:
         return self._silence >= self._timeout and not self.heard
 
     def is_missing(self, elapsed: float) -> bool:
+        """Account for `elapsed` more seconds, and say whether the timeout has passed."""
         if self.heard:
             self._silence, self._cpu_time, self.heard = 0.0, 0, False
         else:
@@ -120,5 +134,6 @@ class Pulse:
         before = self._cpu_time
         if self._pid:
             with suppress(OSError):
-                self._cpu_time = clock_gettime_ns(~self._pid << 3 | 2)  # Linux's clock of a pid
+                # Linux's id for a process's CPU clock, as `clock_getcpuclockid` makes it.
+                self._cpu_time = clock_gettime_ns(~self._pid << 3 | 2)
         return 0 < before < self._cpu_time

@@ -1,4 +1,8 @@
-"""Every limit that a user can set."""
+"""Every limit that a user can set.
+
+A peer decides how much it sends and how long it takes. Each field here bounds one thing that a peer
+could otherwise make grow for ever. The defaults are choices, meant to be far above honest use.
+"""
 
 from dataclasses import dataclass, fields
 

@@ -1,4 +1,9 @@
-"""Listening and dialling: sockets, TLS and authentication, up to a started link."""
+"""Listening and dialling: sockets, TLS and authentication, up to a started link.
+
+The invariant: a `Link` exists only once the handshake has succeeded. Until then the socket belongs
+to an `ExitStack`, so an error or a cancellation at any await closes it. Handshakes in progress are
+bounded in time and number, so that silent strangers can't keep clients out.
+"""
 
 import asyncio
 import codecs
@@ -13,11 +18,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
 from aiotensor._errors import AiotensorError, AuthError, PeerLost
+from aiotensor._futures.timeouts import StallTimer
 from aiotensor._transport import handshake
 from aiotensor._transport.address import (
     Address,
@@ -38,20 +45,29 @@ Device: TypeAlias = torch.device | str | int | None
 
 _log = logging.getLogger("aiotensor")
 _TLS_FIRST_BYTE = b"\x16"
+"""The type of a TLS handshake record, with which every TLS client begins."""
 _UNIX_BUFFER = 2 << 20
+"""Room for two of the largest DATA frames. The kernel may allow less."""
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+"""`accept` fails with these while the connection stays queued, so retrying at once would spin."""
+_SHORTAGE_PAUSE = 0.1
+"""Seconds before accepting again. A choice."""
+_BACKLOG = 4096
+"""Linux's default cap on connections that wait to be accepted."""
+_MIN_HANDSHAKES = 128
+"""This many may be in progress, however low `max_connections` is. A choice."""
 
 
 @dataclass(frozen=True)
-class _End:
-    """What one end brings to each of its links."""
+class _Endpoint:
+    """The settings that all the links of one `listen` or `dial` share."""
 
     address: Address
     accept: Accept
     secret: bytes
     context: tls.SSLContext | None
     limits: Limits
-    landing: ReceiveDevice
+    receive_device: ReceiveDevice
 
     def link(self, sock: socket.socket, peer_timeout: float) -> Link:
         pid = 0
@@ -59,7 +75,7 @@ class _End:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
             pid = (credentials(sock) or (0, 0))[0]
         stream = TlsSocket(sock) if isinstance(sock, tls.SSLSocket) else sock
-        link = Link(stream, self.address, self.limits, self.landing, pid)
+        link = Link(stream, self.address, self.limits, self.receive_device, pid)
         link.start(self.accept, peer_timeout)
         return link
 
@@ -119,7 +135,7 @@ def _tune(sock: socket.socket, name: Any) -> None:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
-async def _secure(
+async def _start_tls(
     sock: socket.socket, context: tls.SSLContext, cleanup: ExitStack, **role: Any
 ) -> socket.socket:
     secured = context.wrap_socket(sock, do_handshake_on_connect=False, **role)
@@ -137,22 +153,22 @@ async def dial(
     limits: Limits | None = None,
     device: Device = None,
 ) -> Link:
-    """One attempt to connect, with no deadline: a server whose loop is held answers late.
+    """One attempt to connect, with no deadline: a server whose loop is blocked answers late.
 
     Raises `PeerLost` if a retry may help, `AuthError` if not, and `Overloaded` for a full server.
     """
     address = Address.parse(address)
     key, context = _secret_for(address, secret), _context_for(address, ssl)
-    end = _End(address, accept, key, context, limits or Limits(), ReceiveDevice(device))
+    endpoint = _Endpoint(address, accept, key, context, limits or Limits(), ReceiveDevice(device))
     with ExitStack() as cleanup:
         try:
             sock = cleanup.enter_context(await _connect(await _resolve(address, ssl)))
             if address.scheme == "unix":
                 check_server(sock, address)
             if context is not None:
-                sock = await _secure(sock, context, cleanup, server_hostname=address.host)
+                sock = await _start_tls(sock, context, cleanup, server_hostname=address.host)
             timeout = await shake_hands(
-                sock, handshake.as_client(key, end.limits.heartbeat_timeout)
+                sock, handshake.as_client(key, endpoint.limits.heartbeat_timeout)
             )
         except (tls.SSLEOFError, tls.SSLSyscallError, tls.SSLZeroReturnError) as error:
             raise PeerLost(f"can't reach {address}: {error}", maybe_ran=False) from error
@@ -164,7 +180,7 @@ async def dial(
             if isinstance(error, PermissionError) and address.scheme == "unix":
                 raise AuthError(f"{address} belongs to another user") from error
             raise PeerLost(f"can't reach {address}: {error}", maybe_ran=False) from error
-        link = end.link(sock, timeout)
+        link = endpoint.link(sock, timeout)
         cleanup.pop_all()
         return link
 
@@ -195,7 +211,7 @@ async def listen(
     device: Device = None,
 ) -> "Listener":
     """Call `accept` with each authenticated link. No address means a private Unix socket."""
-    landing = ReceiveDevice(device)
+    receive_device = ReceiveDevice(device)
     with ExitStack() as cleanup:
         address = private_address(cleanup) if address is None else Address.parse(address)
         key, context = _secret_for(address, secret), _context_for(address, ssl)
@@ -208,21 +224,21 @@ async def listen(
             _tune(sock, name)
             sock.bind(name)
             address = replace(address, port=sock.getsockname()[1])
-        sock.listen(4096)
-        end = _End(address, accept, key, context, limits or Limits(), landing)
-        return Listener(sock, end, cleanup.pop_all())
+        sock.listen(_BACKLOG)
+        endpoint = _Endpoint(address, accept, key, context, limits or Limits(), receive_device)
+        return Listener(sock, endpoint, cleanup.pop_all())
 
 
 class Listener:
-    """A listening socket. The links that it has made are their receivers' to close."""
+    """A listening socket. Closing it leaves the links that it has made open."""
 
-    def __init__(self, sock: socket.socket, end: _End, cleanup: ExitStack) -> None:
-        self.address = end.address
+    def __init__(self, sock: socket.socket, endpoint: _Endpoint, cleanup: ExitStack) -> None:
+        self.address = endpoint.address
         self._sock = sock
-        self._end = end
+        self._endpoint = endpoint
         self._cleanup = cleanup
         self._loop = asyncio.get_running_loop()
-        self._greeting: dict[asyncio.Task[None], socket.socket] = {}
+        self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._watch()
 
@@ -238,32 +254,25 @@ class Listener:
                 _log.warning("%s can't take a connection: %s", self.address, error)
                 self._evict()
                 self._loop.remove_reader(self._sock.fileno())
-                self._loop.call_later(0.1, self._watch)
+                self._loop.call_later(_SHORTAGE_PAUSE, self._watch)
             return
-        if len(self._greeting) >= max(self._end.limits.max_connections, 128):
+        if len(self._handshakes) >= max(self._endpoint.limits.max_connections, _MIN_HANDSHAKES):
             self._evict()
-        task = self._loop.create_task(self._greet(sock), name="aiotensor-handshake")
-        self._greeting[task] = sock
-        task.add_done_callback(self._greeted)
-        self._time(task, 4)
+        task = self._loop.create_task(self._authenticate(sock), name="aiotensor-handshake")
+        self._handshakes[task] = sock
+        timer = StallTimer(self._endpoint.limits.handshake_timeout, task.cancel)
+        task.add_done_callback(partial(self._handshake_ended, timer))
 
     def _evict(self) -> None:
         """Strangers who say nothing must not keep others out, so the oldest goes."""
-        for task in self._greeting:
+        for task in self._handshakes:
             if not task.cancelling():
                 task.cancel()
                 return
 
-    def _time(self, task: asyncio.Task[None], quarters: int) -> None:
-        """Count in quarters: however long our own loop is held, the client loses only one."""
-        if not quarters:
-            task.cancel()
-        elif not task.done():
-            quarter = self._end.limits.handshake_timeout / 4
-            self._loop.call_later(quarter, self._time, task, quarters - 1)
-
-    def _greeted(self, task: asyncio.Task[None]) -> None:
-        sock = self._greeting.pop(task)
+    def _handshake_ended(self, timer: StallTimer, task: asyncio.Task[None]) -> None:
+        timer.cancel()
+        sock = self._handshakes.pop(task)
         if task.cancelled():
             sock.close()
         elif isinstance(error := task.exception(), OSError | AiotensorError):
@@ -271,32 +280,32 @@ class Listener:
         elif error is not None:
             _log.error("%s failed to accept a connection", self.address, exc_info=error)
 
-    async def _greet(self, sock: socket.socket) -> None:
-        end, verdict = self._end, Verdict.WELCOME
+    async def _authenticate(self, sock: socket.socket) -> None:
+        endpoint, verdict = self._endpoint, Verdict.WELCOME
         with ExitStack() as cleanup:
             cleanup.enter_context(sock)
             if not is_same_user(sock):
                 verdict = Verdict.OTHER_USER
-            elif end.context is not None:
+            elif endpoint.context is not None:
                 if await attempt(sock, lambda: sock.recv(1, socket.MSG_PEEK)) == _TLS_FIRST_BYTE:
-                    sock = await _secure(sock, end.context, cleanup, server_side=True)
+                    sock = await _start_tls(sock, endpoint.context, cleanup, server_side=True)
                 else:
                     verdict = Verdict.NEEDS_TLS
             steps = handshake.as_server(
-                end.secret, end.limits.heartbeat_timeout, verdict, self._is_full
+                endpoint.secret, endpoint.limits.heartbeat_timeout, verdict, self._is_full
             )
             timeout = await shake_hands(sock, steps)
-            self._links.add(end.link(sock, timeout))
+            self._links.add(endpoint.link(sock, timeout))
             cleanup.pop_all()
 
     def _is_full(self) -> bool:
-        limit = self._end.limits.max_connections
+        limit = self._endpoint.limits.max_connections
         return len(self._links) >= limit and sum(not link.closed for link in self._links) >= limit
 
     def close(self) -> None:
         """Stop accepting, drop handshakes in progress, and remove the socket's file."""
         if self._sock.fileno() >= 0 and not self._loop.is_closed():
             self._loop.remove_reader(self._sock.fileno())
-            for task in self._greeting:
+            for task in self._handshakes:
                 task.cancel()
         self._cleanup.close()

@@ -1,4 +1,12 @@
-"""Putting messages together from frames, and keeping each channel's in order."""
+"""Putting messages together from frames, and keeping each channel's in order.
+
+The frames of different channels interleave, and a message's bytes may still be on their way to a
+device when its last frame has come. The invariant: a message is delivered only when all its parts
+are complete, and never before an earlier message of its channel.
+
+A message that is too large, or finds no memory, is refused alone. A frame that makes no sense
+raises `CodecError`, which ends the link.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,10 +19,15 @@ import torch
 from aiotensor._buffers import memory
 from aiotensor._errors import CodecError, DeviceError, Overloaded
 from aiotensor._transport import frames
-from aiotensor._transport.device_copies import ReceiveDevice, explain
-from aiotensor._transport.frames import BEGIN, DENY, DROP, GRANT, RELEASE, RETURN, SLOT, WANT
+from aiotensor._transport.device_copies import ReceiveDevice, copy_error
+from aiotensor._transport.frames import BEGIN, DENY, DROP, FILLED, GRANT, RELEASE, RETURN, WANT
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.shared_memory import ReceiverBuffers, SenderBuffers, Slot
+from aiotensor._transport.shared_memory import (
+    BufferSpec,
+    ReceiverBuffers,
+    SenderBuffers,
+    SharedBuffer,
+)
 
 Buffer: TypeAlias = memoryview | torch.Tensor
 Arrival: TypeAlias = tuple[int, int, bytes, bytes, Sequence[Buffer] | Exception | bool]
@@ -37,7 +50,7 @@ class _Incoming:
     nbytes: int = 0
     device: int | None = None
     filled: int = 0
-    """Of the next block, which is gathered in `view` on the host or `targets` on a device."""
+    """Bytes received of the next block: into `view` on the host, or `targets` on a device."""
     view: memoryview | None = None
     targets: Sequence[torch.Tensor] = ()
     copies: int = 0
@@ -49,25 +62,26 @@ class Inbox:
     """The parser's sink. Whole messages collect in `arrivals`."""
 
     tells_beginnings = False
+    """Whether `arrivals` also reports messages that have begun, or were dropped."""
 
     def __init__(
         self,
         limits: Limits,
-        slots: SenderBuffers,
+        sender_buffers: SenderBuffers,
         staging: memory.Staging,
-        grants: ReceiverBuffers,
-        landing: ReceiveDevice,
-        landed: Callable[[], None],
+        receiver_buffers: ReceiverBuffers,
+        receive_device: ReceiveDevice,
+        copy_done: Callable[[], None],
     ) -> None:
         self.arrivals: deque[Arrival] = deque()
         self.held: dict[int, deque[_Incoming]] = {}
         """By channel: a message whose device copies are running, and those that came after it."""
         self._limits = limits
-        self._slots = slots
+        self._sender_buffers = sender_buffers
         self._staging = staging
-        self._grants = grants
-        self._landing = landing
-        self._landed = landed
+        self._receiver_buffers = receiver_buffers
+        self._receive_device = receive_device
+        self._copy_done = copy_done
         self._arriving: dict[int, _Incoming] = {}
         self._arriving_bytes = 0
         self._staged: memory.Pinned | None = None
@@ -86,25 +100,25 @@ class Inbox:
             self._finish(_Incoming(kind, channel, meta, body, list(parts), [], error=error))
         elif type_ == BEGIN:
             self._begin(kind, channel, meta, payload)
-        elif type_ == SLOT:
+        elif type_ == FILLED:
             if len(payload) != frames.PIECE.size:
-                raise frames.damaged("a slot's number is cut short")
-            self._slot(channel, *frames.PIECE.unpack(payload))
+                raise frames.damaged("a shared buffer's number is cut short")
+            self._filled(channel, *frames.PIECE.unpack(payload))
         elif type_ == RELEASE:
-            self._slots.released(channel, retired=bool(kind))
+            self._sender_buffers.released(channel, retired=bool(kind))
         elif type_ == DROP:
             if channel in self._arriving:
                 self._forget(channel)
                 self._tell(kind, channel, b"", False)
         elif type_ == WANT:
-            self._grants.wanted((bool(kind), channel))
+            self._receiver_buffers.wanted(BufferSpec(bool(kind), channel))
         elif type_ == GRANT:
             number = int.from_bytes(payload[:8], "little")
-            self._slots.granted(number, (bool(kind), channel), payload[8:])
+            self._sender_buffers.granted(number, BufferSpec(bool(kind), channel), payload[8:])
         elif type_ == DENY:
-            self._slots.denied((bool(kind), channel), any(payload))
+            self._sender_buffers.denied(BufferSpec(bool(kind), channel), any(payload))
         elif type_ == RETURN:
-            self._grants.returned(channel)
+            self._receiver_buffers.returned(channel)
 
     def _too_large(self, nbytes: int) -> CodecError | None:
         if nbytes <= (limit := self._limits.max_message_bytes):
@@ -137,7 +151,7 @@ class Inbox:
             self._finish(message)
             return
         if on_device:
-            message.device = self._landing.device()
+            message.device = self._receive_device.device()
         self._arriving[channel] = message
         self._arriving_bytes = total
         self._tell(kind, channel, meta, True)
@@ -145,6 +159,7 @@ class Inbox:
     # Pieces. Those of a refused or dropped message are passed over.
 
     def _expecting(self, channel: int, nbytes: int) -> _Incoming | None:
+        """The unfinished message that the next `nbytes` belong to, if it is still wanted."""
         message = self._arriving.get(channel)
         if message is not None and message.filled + nbytes > message.blocks[-1].size:
             raise frames.damaged("more bytes than were declared")
@@ -170,54 +185,58 @@ class Inbox:
             if staged is None:
                 self._advance(message, nbytes)
             else:
-                self._land(message, staged, nbytes)
+                self._copy_to_device(message, staged, nbytes)
 
-    def _slot(self, channel: int, number: int, nbytes: int) -> None:
-        slot = self._grants.claim(number, nbytes)
+    def _filled(self, channel: int, number: int, nbytes: int) -> None:
+        shared = self._receiver_buffers.claim(number, nbytes)
         message = self._expecting(channel, nbytes)
         if message is None:
-            self._grants.release(slot)
+            self._receiver_buffers.release(shared)
             return
         block = message.blocks[-1]
-        if slot.shape[0] and block.on_device and message.device is not None:
-            self._land(message, slot, nbytes)
-        elif not slot.shape[0] and not block.on_device and nbytes == block.size:
-            message.view = self._grants.lease(slot, nbytes)
+        if shared.spec.on_device and block.on_device and message.device is not None:
+            self._copy_to_device(message, shared, nbytes)
+        elif not shared.spec.on_device and not block.on_device and nbytes == block.size:
+            message.view = self._receiver_buffers.lease(shared, nbytes)
             self._advance(message, nbytes)
         else:
-            raise frames.damaged("a slot that does not suit its block")
+            raise frames.damaged("a shared buffer that does not suit its block")
 
-    def _land(self, message: _Incoming, source: Slot | memory.Pinned, nbytes: int) -> None:
+    def _copy_to_device(
+        self, message: _Incoming, source: SharedBuffer | memory.Pinned, nbytes: int
+    ) -> None:
+        """Start copying a piece to the device. `source` is given back in `_copied`."""
         assert message.device is not None
-        tensor = source.memory if isinstance(source, Slot) else source[0]
+        tensor = source.memory if isinstance(source, SharedBuffer) else source[0]
         block, copied = message.blocks[-1], partial(self._copied, message, source)
         try:
-            message.targets = self._landing.copy_out(
+            message.targets = self._receive_device.copy_out(
                 message.device, block, message.targets, tensor, message.filled, nbytes, copied
             )
         except (MemoryError, RuntimeError, DeviceError) as error:
-            if isinstance(source, Slot):
-                self._grants.release(source)
+            if isinstance(source, SharedBuffer):
+                self._receiver_buffers.release(source)
             self._refuse(message, error)
             return
         message.copies += 1
         self._advance(message, nbytes)
 
     def _copied(
-        self, message: _Incoming, source: Slot | memory.Pinned, fault: DeviceError | None
+        self, message: _Incoming, source: SharedBuffer | memory.Pinned, fault: DeviceError | None
     ) -> None:
         message.copies -= 1
         if fault is not None:
             message.error = fault
         if message.channel in self.held:
-            self._pass_on(message.channel)
-        if isinstance(source, Slot):
-            self._grants.release(source, self._landed)
+            self._release_held(message.channel)
+        if isinstance(source, SharedBuffer):
+            self._receiver_buffers.release(source, self._copy_done)
         else:
             self._staging.put(source)
-            self._landed()
+            self._copy_done()
 
     def _advance(self, message: _Incoming, nbytes: int) -> None:
+        """Count a piece, which may complete its block, and the message."""
         message.filled += nbytes
         if message.filled < message.blocks[-1].size:
             return
@@ -236,7 +255,7 @@ class Inbox:
             self._arriving_bytes -= message.nbytes
 
     def _refuse(self, message: _Incoming, error: Exception) -> None:
-        message.error = explain(error, "receiver")
+        message.error = copy_error(error, "receiver")
         self._forget(message.channel)
         self._finish(message)
 
@@ -247,12 +266,13 @@ class Inbox:
             self.arrivals.append((kind, channel, meta, b"", coming))
 
     def _finish(self, message: _Incoming) -> None:
+        """Deliver a message whose frames are all here, or hold it behind device copies."""
         if message.copies or message.channel in self.held:
             self.held.setdefault(message.channel, deque()).append(message)
         else:
             self._arrive(message)
 
-    def _pass_on(self, channel: int) -> None:
+    def _release_held(self, channel: int) -> None:
         queue = self.held[channel]
         while queue and not queue[0].copies:
             self._arrive(queue.popleft())
@@ -260,10 +280,10 @@ class Inbox:
             del self.held[channel]
 
     def _arrive(self, message: _Incoming) -> None:
-        outcome, arrivals = message.error or message.buffers, self.arrivals
+        result, arrivals = message.error or message.buffers, self.arrivals
         if arrivals and arrivals[-1][4] is True and arrivals[-1][1] == message.channel:
             arrivals.pop()  # Nothing came between its beginning and its end.
-        arrivals.append((message.kind, message.channel, message.meta, message.body, outcome))
+        arrivals.append((message.kind, message.channel, message.meta, message.body, result))
 
     def close(self) -> None:
         self._arriving.clear()

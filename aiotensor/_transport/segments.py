@@ -28,10 +28,12 @@ from aiotensor._internals import memory_maps
 _not_forking = threading.RLock()
 """Held across a fork, so that no other thread maps or leases a segment at that moment."""
 _leased: set["_Mapping"] = set()
-"""Leased and still shared. Whoever takes one out, a fork or the lease's end, decides its fate."""
+"""Leased and still shared. Whichever removes one first wins: a fork makes it private, and the
+lease's end makes it reusable."""
 _descriptors: dict[int, os.stat_result] = {}
 """The segment that each descriptor last stood for. Most have been closed since."""
 mappings: weakref.WeakSet["_Mapping"] = weakref.WeakSet()
+"""Every segment that is mapped in this process."""
 
 
 def available() -> bool:
@@ -74,7 +76,7 @@ class _Mapping:
         mappings.add(self)
 
     def make_private(self) -> None:
-        """A write by another thread lands before or after the switch, so none is lost."""
+        """Remap copy-on-write. The switch is atomic, so no other thread's write is lost."""
         address, size, page = self._region.address, self._size, self._private_page
         # Growing can fail, and would leave a hole if the same call had unmapped the target.
         grown = memory_maps.grow(page.address, mmap.PAGESIZE, size)

@@ -1,4 +1,12 @@
-"""Messages with parts on their way out: in order within a channel, in turns between channels."""
+"""Messages with parts on their way out: in order within a channel, in turns between channels.
+
+A large message takes long to send, and must not hold up the others. So each is a generator of
+steps, which yields when it needs a *turn* at the socket or must wait for a copy. A turn is one DATA
+frame, given once the socket has taken the one before, so little can queue ahead of a small message.
+
+The invariant: a message arrives whole or not at all. One that fails or is withdrawn after its first
+frame is followed by DROP, and the link lives on.
+"""
 
 import asyncio
 from collections import deque
@@ -13,12 +21,19 @@ from aiotensor._buffers import packing
 from aiotensor._codec import Part
 from aiotensor._errors import CodecError, DeviceError, Overloaded
 from aiotensor._transport import frames
-from aiotensor._transport.device_copies import explain
+from aiotensor._transport.device_copies import copy_error
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.send_blocks import DeviceOutbound, HostOutbound, Outbound, Steps, Ways
+from aiotensor._transport.send_blocks import (
+    DeviceOutbound,
+    HostOutbound,
+    Outbound,
+    SendContext,
+    Steps,
+)
 
 SLICE = 500e-6
-"""Seconds of sending or receiving after which the loop gets a turn."""
+"""Seconds of sending or receiving after which the loop's other work runs. A choice: well under
+the millisecond that is the step of uvloop's timers."""
 _FAILURES = MemoryError, RuntimeError, CodecError, DeviceError, asyncio.CancelledError
 """What fails one message, and leaves the link alive."""
 
@@ -28,6 +43,7 @@ class _Outgoing:
     kind: int
     channel: int
     opening: bytes
+    """The first frame, which is the only one if there are no blocks."""
     blocks: list[Outbound]
     nbytes: int
     steps: Steps | None = None
@@ -35,25 +51,26 @@ class _Outgoing:
 
 
 class Outbox:
-    """A turn is one chunk, given once the socket has taken the last: little can queue ahead."""
+    """One link's unsent messages, in a queue for each channel."""
 
     def __init__(
         self,
         limits: Limits,
-        ways: Ways,
+        context: SendContext,
         progress: Callable[[], None],
         failed: Callable[[int, int, Exception], None],
     ) -> None:
         self.channels: dict[int, deque[_Outgoing]] = {}
         self.nbytes = 0
         self._limits = limits
-        self._ways = ways
-        self._wire = ways.wire
+        self._context = context
+        self._writer = context.writer
         self._progress = progress
         self._failed = failed
         self._loop = asyncio.get_running_loop()
         self._turns: deque[_Outgoing] = deque()
         self._next_turn_at = 0
+        """The next turn comes once the socket has taken this many bytes in all."""
         self._due = False
 
     def send(
@@ -65,15 +82,15 @@ class Outbox:
         parts: Sequence[Part],
         copy: bool | None,
     ) -> bool:
-        """Returns whether the whole message went to the wire in one write."""
+        """Returns whether the whole message went to the socket in one write."""
         nbytes = self._measure(body, parts)
-        if self.nbytes or self._wire.blocked:
-            queued = self.nbytes + self._wire.queued - self._wire.written
+        if self.nbytes or self._writer.blocked:
+            queued = self.nbytes + self._writer.queued - self._writer.written
             if queued + nbytes > self._limits.max_queued_bytes:
                 raise overloaded(queued, self._limits)
         first = channel not in self.channels
         blocks: list[Outbound] = []
-        rest = b"" if first else None
+        rest = b"" if first else None  # What follows `opening`, if it can all leave now.
         if not parts:
             length = len(meta) + len(body)
             opening = frames.HEADER.pack(length, frames.MESSAGE, kind, len(meta), channel)
@@ -88,7 +105,7 @@ class Outbox:
                 for block in frames.plan(sizes):
                     run = parts[at : (at := at + len(block.spans))]
                     outbound = DeviceOutbound if block.on_device else HostOutbound
-                    blocks.append(outbound(block, run, copy, self._ways))
+                    blocks.append(outbound(block, run, copy, self._context))
                     blocks[-1].capture()
                 opening = frames.begin(kind, channel, meta, body, sizes)
                 rest = blocks[0].at_once(channel) if first and len(blocks) == 1 else None
@@ -96,9 +113,9 @@ class Outbox:
                 for outgoing in blocks:
                     outgoing.defer()
                     outgoing.discard()
-                _raise_explained(error)
+                _raise_copy_error(error)
         if rest is not None:
-            self._wire.write(opening + rest)
+            self._writer.write(opening + rest)
             return True
         for outgoing in blocks:
             outgoing.defer()
@@ -114,16 +131,17 @@ class Outbox:
             if eager and queue and queue[-1] is message:
                 for outgoing in eager:
                     outgoing.stop_borrowing(self._push)
-                self._wire.detach()
+                self._writer.detach()
         except BaseException as error:
             if queue and queue[-1] is message:
                 self._drop(queue.pop())
                 if not queue:
                     del self.channels[channel]
-            _raise_explained(error)
+            _raise_copy_error(error)
         return False
 
     def _measure(self, body: bytes, parts: Sequence[Part]) -> int:
+        """A message's size. Raises `CodecError` if it is over a limit."""
         if len(body) > frames.INLINE:
             raise CodecError(f"a body of {len(body):,} bytes is over {frames.INLINE:,}")
         if len(parts) > frames.MAX_PARTS:
@@ -140,8 +158,8 @@ class Outbox:
 
     def pump(self) -> None:
         """Give turns while the socket takes them."""
-        wire, until = self._wire, monotonic() + SLICE
-        while self._turns and wire.written >= self._next_turn_at and not wire.error:
+        writer, until = self._writer, monotonic() + SLICE
+        while self._turns and writer.written >= self._next_turn_at and not writer.error:
             if monotonic() > until:
                 if not self._due:
                     self._due = True
@@ -149,11 +167,11 @@ class Outbox:
                 return
             if (message := self._turns.popleft()).steps is not None:
                 self._advance(message)
-                if wire.blocked:
-                    self._next_turn_at = wire.queued
+                if writer.blocked:
+                    self._next_turn_at = writer.queued
 
     def _push(self) -> None:
-        self._wire.flush()
+        self._writer.flush()
         self.pump()
 
     def _continue(self) -> None:
@@ -161,7 +179,7 @@ class Outbox:
         self._progress()
 
     def _steps(self, message: _Outgoing) -> Steps:
-        self._wire.gather(message.opening)
+        self._writer.gather(message.opening)
         for block in message.blocks:
             yield from block.steps(message.channel)
 
@@ -175,15 +193,15 @@ class Outbox:
                     awaited.result()
                 awaited = next(message.steps)
             except StopIteration:
-                self._wire.write(b"")
-                if self._wire.error:
+                self._writer.write(b"")
+                if self._writer.error:
                     message.steps = None
                     return  # It stays listed as unsent.
                 self.nbytes -= message.nbytes
             except _FAILURES as error:
                 clear_frames(error.__traceback__)  # They hold the parts.
                 self._drop(message)
-                cause = explain(error, "sender")
+                cause = copy_error(error, "sender")
                 self._loop.call_soon(self._failed, message.kind, message.channel, cause)
             else:
                 if awaited is None:
@@ -209,8 +227,8 @@ class Outbox:
         self.nbytes -= message.nbytes
         if message.steps is not None:
             message.steps = None
-            self._wire.detach()
-            self._wire.signal(frames.frame(frames.DROP, message.channel))
+            self._writer.detach()
+            self._writer.signal(frames.frame(frames.DROP, message.channel))
         for block in message.blocks:
             block.discard()
         message.blocks = []
@@ -222,11 +240,11 @@ class Outbox:
                 self._drop(message)
             else:
                 self.nbytes -= message.nbytes
-                self._wire.write(message.opening)
+                self._writer.write(message.opening)
         return bool(queue)
 
     def close(self) -> None:
-        """Let go of everything, but for the knowledge of which channels were cut short."""
+        """Drop every message. `channels` keeps its keys, to tell which were cut short."""
         self._turns.clear()
         for queue in self.channels.values():
             while queue:
@@ -235,9 +253,9 @@ class Outbox:
                 self._drop(message)
 
 
-def _raise_explained(error: BaseException) -> NoReturn:
+def _raise_copy_error(error: BaseException) -> NoReturn:
     if isinstance(error, MemoryError | RuntimeError):
-        raise explain(error, "sender") from error
+        raise copy_error(error, "sender") from error
     raise error
 
 

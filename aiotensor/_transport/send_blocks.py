@@ -1,4 +1,15 @@
-"""Blocks on their way out: how each is captured, and which path it takes."""
+"""How one block of a message's parts is captured, and which path it takes to the peer.
+
+The caller may overwrite its tensors as soon as `send` returns, but sending takes longer, and a copy
+costs as much as the sending. So a block is copied once at most where that can be done: straight
+into a shared buffer, or only as far as the socket did not take it at once.
+
+The invariant: what arrives is what the parts held at `send`. A block that is read later is either
+private to the link, or borrowed and checked for changes before the frame that completes it.
+
+`Outbox.send` calls `capture`, then `at_once`. If the block can't leave at once, it calls `defer`,
+starts `steps`, and ends with `stop_borrowing`.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -18,21 +29,22 @@ from aiotensor._internals.address_space import bytes_of
 from aiotensor._state import default_modes
 from aiotensor._transport.device_copies import fence
 from aiotensor._transport.frames import CHUNK, DATA, HEADER, INLINE, PACK, Block
-from aiotensor._transport.shared_memory import DEVICE_SIZES, SenderBuffers, Slot
-from aiotensor._transport.writer import Wire, counters
+from aiotensor._transport.shared_memory import DEVICE_SIZES, SenderBuffers, SharedBuffer
+from aiotensor._transport.writer import FrameWriter, counters
 
 Steps: TypeAlias = Generator[asyncio.Future[Any] | None, None, None]
 """Yields a future to wait for, or None to wait for a turn at the socket."""
 
 STAGED_AHEAD = 3
-"""Chunks that are copied off the device while the socket takes an earlier one."""
+"""Chunks that are copied off the device while the socket takes an earlier one. A choice: two
+would overlap already, and the third absorbs a late copy."""
 
 
-class Ways(NamedTuple):
-    """What a link has for getting blocks out."""
+class SendContext(NamedTuple):
+    """The parts of a link that its outgoing blocks use."""
 
-    wire: Wire
-    slots: SenderBuffers
+    writer: FrameWriter
+    sender_buffers: SenderBuffers
     staging: memory.Staging
     spinner: Spinner
 
@@ -40,17 +52,19 @@ class Ways(NamedTuple):
 class Outbound(ABC):
     """One block of a message."""
 
-    _slot: Slot | None = None
+    _shared: SharedBuffer | None = None
     _busy: asyncio.Future[Any] | None = None
     """The last copy that was started. Until it is done, its source and target are held."""
 
     _borrowed: Borrowed | None = None
 
-    def __init__(self, block: Block, parts: Sequence[Part], copy: bool | None, ways: Ways) -> None:
+    def __init__(
+        self, block: Block, parts: Sequence[Part], copy: bool | None, context: SendContext
+    ) -> None:
         self.size = block.size
         self._spans = block.spans
         self._parts = parts
-        self._wire, self._slots, self._staging, self._spinner = ways
+        self._writer, self._sender_buffers, self._staging, self._spinner = context
         self.lazy = copy is None
         """Whether the parts may be read after `send` has returned."""
         # Such a block is one part. Copying a smaller one costs little more than borrowing it.
@@ -74,15 +88,15 @@ class Outbound(ABC):
 
     @abstractmethod
     def steps(self, channel: int) -> Steps:
-        """Put the block on the wire."""
+        """Send the block."""
 
     def discard(self, _: object = None) -> None:
-        """The block won't be sent. Its slot is free once no copy is writing to it."""
+        """The block won't be sent. Its shared buffer is free once no copy is writing to it."""
         if self._busy is not None and not self._busy.done():
             self._busy.add_done_callback(self.discard)
-        elif self._slot is not None:
-            self._slots.put(self._slot)
-            self._slot = None
+        elif self._shared is not None:
+            self._sender_buffers.put(self._shared)
+            self._shared = None
 
     def _check_unchanged(self) -> None:
         """Call this between the last read of the parts and the frame that ends the block."""
@@ -93,25 +107,26 @@ class Outbound(ABC):
             )
 
     def _is_flat(self) -> bool:
+        """Whether the block is one contiguous tensor, and so needs no packing."""
         part = self._parts[0]
         return len(self._parts) == 1 and part.nbytes > 0 and part.tensor.is_contiguous()
 
     def _watch(self, copying: asyncio.Future[Any]) -> asyncio.Future[Any]:
         self._busy = copying
-        copying.add_done_callback(_see_error)
+        copying.add_done_callback(_retrieve_error)
         return copying
 
     def _lend(self, channel: int, nbytes: int) -> bytes:
-        slot, self._slot = self._slot, None
-        assert slot is not None
-        return self._slots.lend(slot, channel, nbytes)
+        shared, self._shared = self._shared, None
+        assert shared is not None
+        return self._sender_buffers.lend(shared, channel, nbytes)
 
     def _write(self, channel: int, view: memoryview) -> None:
         header = _data_header(channel, len(view))
         if len(view) <= INLINE:
-            self._wire.gather(header + view)
+            self._writer.gather(header + view)
         else:
-            self._wire.write_view(header, view)
+            self._writer.write_view(header, view)
 
 
 def _data_header(channel: int, nbytes: int) -> bytes:
@@ -119,32 +134,33 @@ def _data_header(channel: int, nbytes: int) -> bytes:
     return HEADER.pack(nbytes, DATA, 0, 0, channel)
 
 
-def _see_error(copying: asyncio.Future[Any]) -> None:
+def _retrieve_error(copying: asyncio.Future[Any]) -> None:
     """A discarded block's error has nobody to reach, and need not be logged."""
     if not copying.cancelled():
         copying.exception()
 
 
 class HostOutbound(Outbound):
-    """Into a shared segment if one is free. Else to the socket, uncopied for as long as it may."""
+    """Copied into a shared buffer if one is free. Else the socket reads the tensor itself."""
 
     _rest: memoryview | None = None
     """What the socket has yet to take."""
     _owned = False
+    """Whether the block no longer depends on the caller's tensors."""
 
     def capture(self) -> None:
         if not self.lazy and self.size > INLINE:
-            self._slot = self._slots.take(self.size, False)
-        if self._slot is not None:
+            self._shared = self._sender_buffers.take(self.size, False)
+        if self._shared is not None:
             self._pack(self._target())
 
     def at_once(self, channel: int) -> bytes | None:
-        return None if self._slot is None else self._lend(channel, self.size)
+        return None if self._shared is None else self._lend(channel, self.size)
 
     def _target(self) -> memoryview:
         self._owned = True
-        if self._slot is not None:
-            return memoryview(self._slot.memory)[: self.size]
+        if self._shared is not None:
+            return memoryview(self._shared.memory)[: self.size]
         self._rest = memory.cache.take(self.size)
         return self._rest
 
@@ -171,12 +187,12 @@ class HostOutbound(Outbound):
 
     def steps(self, channel: int) -> Steps:
         large = self.size > INLINE
-        if large and self._slot is None:
+        if large and self._shared is None:
             yield None
         if not self._owned:
             if large and self.lazy:
-                self._slot = self._slots.take(self.size, False)
-            if self._slot is None and self._is_flat():
+                self._shared = self._sender_buffers.take(self.size, False)
+            if self._shared is None and self._is_flat():
                 self._rest = bytes_of(self._parts[0].tensor)
             elif self.lazy and self.size > CHUNK:
                 yield self._watch(packing.off_loop(self._pack, self._target()))
@@ -185,27 +201,27 @@ class HostOutbound(Outbound):
             if self._owned:
                 self._check_unchanged()
                 self._borrowed = None
-        if self._slot is not None:
-            self._wire.gather(self._lend(channel, self.size))
+        if self._shared is not None:
+            self._writer.gather(self._lend(channel, self.size))
         while self._rest:
             chunk, self._rest = self._rest[:CHUNK], self._rest[CHUNK:]
             if self._borrowed is not None and not self._rest:
-                self._wire.detach()
+                self._writer.detach()
                 chunk = memoryview(bytes(chunk))
             self._check_unchanged()
             self._write(channel, chunk)
             if self._rest:
                 yield None
             elif not self._owned:
-                self._wire.detach()
+                self._writer.detach()
         self._owned, self._parts, self._rest, self._borrowed = True, (), None, None
 
 
 class DeviceOutbound(Outbound):
-    """Captured in stream order, with one copy when a slot is free or the block is small.
+    """Captured in stream order, with one copy when a shared buffer is free or the block is small.
 
-    Otherwise it waits in device memory, and leaves in pieces: through slots if the peer grants
-    them, else through pinned memory and the socket.
+    Otherwise it waits in device memory, and leaves in pieces: through shared buffers if the peer
+    grants them, else through pinned memory and the socket.
     """
 
     _staged: memory.Pinned | None = None
@@ -219,11 +235,11 @@ class DeviceOutbound(Outbound):
         self._index = device
         stream = backend.current_stream(device)
         borrowed, self._borrowed = self._borrowed, None
-        slot = self._slots.take(self.size, True) if self.size > INLINE else None
+        shared = self._sender_buffers.take(self.size, True) if self.size > INLINE else None
         try:
             with default_modes():
-                if slot is not None:
-                    self._pack(slot.memory, stream, clear=False)
+                if shared is not None:
+                    self._pack(shared.memory, stream, clear=False)
                 elif self.size <= CHUNK:
                     self._staged = self._staging.take(self.size)
                     self._pack(self._staged[0], stream, clear=True)
@@ -235,12 +251,13 @@ class DeviceOutbound(Outbound):
                         self._source = backend.empty(self.size, device)
                     self._pack(self._source, stream, clear=True)
         finally:
-            # Even after a failure some copies may be enqueued. With no event, the slot is given up.
+            # Even after a failure some copies may be enqueued. With no event to wait for, the
+            # shared buffer is never used again.
             for part in self._parts:
                 if part.device is not None and part.device != device:
                     backend.order(stream, backend.current_stream(part.device))
             self._captured = stream, backend.record(stream)
-            self._slot = slot
+            self._shared = shared
 
     def _pack(self, target: torch.Tensor, stream: _device.Stream, clear: bool) -> None:
         parts = self._parts
@@ -260,7 +277,7 @@ class DeviceOutbound(Outbound):
             self._captured = None
 
     def _fits_a_frame(self) -> bool:
-        return self._slot is not None or self.size <= INLINE
+        return self._shared is not None or self.size <= INLINE
 
     def _last_frame(self, channel: int) -> bytes:
         staged, self._staged = self._staged, None
@@ -274,7 +291,7 @@ class DeviceOutbound(Outbound):
         yield self._busy
         self._parts = ()
         if self._fits_a_frame():
-            self._wire.gather(self._last_frame(channel))
+            self._writer.gather(self._last_frame(channel))
         elif self._staged is not None:
             yield None
             self._write(channel, self._staged[1][: self.size])
@@ -285,11 +302,16 @@ class DeviceOutbound(Outbound):
         self._source = self._staged = self._borrowed = None
 
     def _piece(self, channel: int, start: int, end: int) -> Steps:
-        self._slot = yield from self._slots.acquire(end - start)
-        if self._slot is not None:
-            yield self._fetch(self._slot.memory, start, end)
+        """Send a range of `_source`: in one shared buffer, or else in pinned chunks.
+
+        `_buffers.transfer` has a pipeline of pinned chunks too. That one blocks a thread, and ends
+        in a tensor. This one runs on the loop, at the socket's pace, and may be dropped midway.
+        """
+        self._shared = yield from self._sender_buffers.acquire(end - start)
+        if self._shared is not None:
+            yield self._fetch(self._shared.memory, start, end)
             self._check_unchanged()
-            self._wire.gather(self._lend(channel, end - start))
+            self._writer.gather(self._lend(channel, end - start))
             return
         ahead: deque[tuple[asyncio.Future[Any], memoryview]] = deque()
         while start < end or ahead:
@@ -305,6 +327,7 @@ class DeviceOutbound(Outbound):
             self._write(channel, view)
 
     def _fetch(self, target: torch.Tensor, start: int, end: int) -> asyncio.Future[Any]:
+        """Start copying a range of `_source` into `target`."""
         assert self._source is not None
         self._check_unchanged()
         with default_modes():

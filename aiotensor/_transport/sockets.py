@@ -1,6 +1,8 @@
 """Non-blocking sockets on any asyncio loop, plain or TLS.
 
-asyncio's transports can't pass descriptors, nor be written to while their loop is held.
+asyncio's transports can't pass descriptors, nor be written to by the heartbeat thread while their
+loop is blocked. So a link uses its socket directly. The invariant: no call here blocks, and no
+forked child keeps one of these sockets open.
 """
 
 import asyncio

@@ -1,4 +1,13 @@
-"""The writing half of a socket: whole frames, in order, in few system calls."""
+"""The writing half of a socket: whole frames, in order, in few system calls.
+
+A lone message should leave at once, but a system call for each of many small messages would cost
+more than the messages. So the first is written immediately, and those that follow it closely are
+*gathered* into one write by the loop's next turn. What the socket doesn't take waits in the
+*backlog*.
+
+The invariant: frames never interleave, although the heartbeat thread writes too. The gathered
+frames are the loop's alone; the backlog and the socket are touched only under the lock.
+"""
 
 import asyncio
 import errno
@@ -15,8 +24,11 @@ from aiotensor._transport.frames import BEAT, frame
 from aiotensor._transport.sockets import Socket
 
 BURST = 200e-6
-"""Frames that follow a write within this many seconds, with no read between, share the next."""
+"""Frames that follow a write within this many seconds, with no read between, share the next.
+A choice: far longer than it takes to start one small call."""
 
+_MAX_IOVECS = 256
+"""Buffers in one `sendmsg`. Linux and macOS allow 1,024."""
 
 counters: Counter[str] = Counter()
 """For `stats`, over the whole process: bytes sent by each path, and the shared pools' sizes."""
@@ -24,18 +36,18 @@ os.register_at_fork(after_in_child=counters.clear)
 
 
 class _WithDescriptor(bytes):
-    """A frame whose first byte carries a descriptor, which the wire closes."""
+    """A frame whose first byte carries a descriptor, which the writer closes."""
 
     descriptor: int
 
 
-def _bare(error: OSError) -> OSError:
+def _without_traceback(error: OSError) -> OSError:
     """A copy to keep: the traceback and context of `error` hold the sender's frames."""
     return type(error)(*error.args)
 
 
-class Wire:
-    """Frames gather on the loop, then pass through the backlog, which the heartbeat thread shares.
+class FrameWriter:
+    """Writes one socket's frames. Only `beat` may be called off the loop.
 
     A failed write raises nothing: it sets `error` and calls `progress`.
     """
@@ -47,7 +59,9 @@ class Wire:
         self.written = 0
         """Bytes ever taken by the socket."""
         self.descriptors = 0
+        """Descriptors that wait in the backlog."""
         self.burst_ends = 0.0
+        """Until this time, `write` gathers."""
         self._sock = sock
         self._fd = sock.fileno()
         self._loop = asyncio.get_running_loop()
@@ -84,7 +98,7 @@ class Wire:
                         sent = self._sock.send(data)
                     except OSError as error:
                         if not isinstance(error, BlockingIOError):
-                            self.error = _bare(error)
+                            self.error = _without_traceback(error)
                     self.written += sent
                     if sent == len(data):
                         return
@@ -98,7 +112,7 @@ class Wire:
             self._loop.call_soon(self._end_burst)
 
     def signal(self, data: bytes) -> None:
-        """Send a frame now, without making the next message wait for company."""
+        """Send a control frame now. Unlike `write`, it starts no burst."""
         self.queued += len(data)
         self._send(data)
         self.burst_ends = 0.0
@@ -131,6 +145,7 @@ class Wire:
                 )
 
     def flush(self, last: bytes | memoryview | None = None) -> None:
+        """Offer the socket all that is queued, and then `last`. Watch it while it is full."""
         with self._lock:
             if gathered := b"".join(self._gathered):
                 self._backlog.append(gathered)
@@ -160,7 +175,7 @@ class Wire:
         self._progress()
 
     def beat(self) -> None:
-        """From the heartbeat thread: put some bytes on the wire, whatever the loop is doing."""
+        """From the heartbeat thread: send some bytes, whatever the loop is doing."""
         with self._lock:
             if not self._open:
                 return
@@ -175,6 +190,7 @@ class Wire:
             self._loop.call_soon_threadsafe(self._resume)
 
     def _drain(self) -> None:
+        """Write the backlog until the socket is full. The caller holds the lock."""
         backlog = self._backlog
         try:
             while backlog and self._open and not self.error:
@@ -182,7 +198,7 @@ class Wire:
                 if isinstance(head, _WithDescriptor):
                     offered, sent = len(head), self._send_descriptor(head)
                 else:
-                    run = list(takewhile(_is_plain, islice(backlog, 256)))
+                    run = list(takewhile(_is_plain, islice(backlog, _MAX_IOVECS)))
                     offered, sent = sum(map(len, run)), self._sock.sendmsg(run)
                 self.written += sent
                 full = sent < offered
@@ -197,7 +213,7 @@ class Wire:
         except BlockingIOError:
             return
         except OSError as error:
-            self.error = _bare(error)
+            self.error = _without_traceback(error)
         if self.error or not self._open:
             self._discard()
 

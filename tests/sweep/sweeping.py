@@ -33,7 +33,7 @@ COLLECTIVE_SIZES = [
     _payload._MAPPED,
 ]
 HUGE = around(64 * MiB)[::-1]
-"""Around the largest device slot."""
+"""Around the largest device buffer."""
 
 _seeds = itertools.count()
 
@@ -89,7 +89,7 @@ async def sweep(echo, place, sizes, callee=None, path=None, callee_keeps=True, e
             await _reach_path(echo, paths, path, place, size)
         these = cases(place, size, every_view)
         for case in these:
-            # It takes the memory of the value before it, if that is free, and asks for a slot.
+            # It takes the memory of the value before it, if that is free, and asks for a buffer.
             await echo(case._replace(seed=next(_seeds)).make())
             expected = describe(value := case.make())
             keeper.keep(case, await echo(value, tuple(case), expected), expected)

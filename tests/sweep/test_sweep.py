@@ -107,7 +107,7 @@ async def test_a_pool(pool, place):
 
 @in_the_module
 @pytest.mark.parametrize("place", [CUDA])
-async def test_values_larger_than_a_device_slot(pool, place):
+async def test_values_larger_than_a_device_buffer(pool, place):
     await at.rpc_call(pool, "finish")
     await sweep_calls(pool, "unix", "call", place, HUGE)
 

@@ -59,7 +59,7 @@ def segments_mapped():
     return sum(int(high, 16) - int(low, 16) > resource.getpagesize() for low, high in spans)
 
 
-def figures():
+def metrics():
     return _transport.stats() | {
         "descriptors": len(os.listdir("/dev/fd")),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KiB,
@@ -102,7 +102,7 @@ class Collector:
         self.send(*tensors, **options)
         return await self.tensors()
 
-    async def figures(self):
+    async def metrics(self):
         self.send(kind=METRICS)
         return json.loads((await self.next())[3])
 
@@ -132,7 +132,7 @@ class Echo(Collector):
         elif kind == ECHO_KEPT:
             tensors, self.kept = self.kept, []
         elif kind == METRICS:
-            body = json.dumps(figures()).encode()
+            body = json.dumps(metrics()).encode()
         elif kind == HOLD_LOOP:
             time.sleep(float(body))
         elif kind == HOLD_GIL:

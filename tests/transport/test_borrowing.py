@@ -44,7 +44,7 @@ async def exact_or_refused(call, may_refuse):
 @pytest.mark.parametrize("case", CASES)
 async def test_a_changed_tensor_arrives_as_it_was_or_not_at_all(lender, case):
     make, change, may_refuse = CASES[case]
-    for turns in 0, 2:  # On one host, the second call finds the slot that the first asked for.
+    for turns in 0, 2:  # On one host, the second call finds the buffer that the first asked for.
         tensor, other = make(SIZE)
         call = at.rpc_call(lender, "extremes", tensor)
         for _ in range(turns):

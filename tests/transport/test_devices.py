@@ -70,7 +70,7 @@ async def test_round_trip(sim, net, monkeypatch, path, copy):
     assert (ipc_bytes() - before > 12 * MiB) if path == "ipc" else (ipc_bytes() == before)
 
 
-async def test_tensors_land_on_the_device_that_was_current_and_are_safe_to_free(sim, net):
+async def test_tensors_arrive_on_the_device_that_was_current_and_are_safe_to_free(sim, net):
     with sim.use(sim.stream(1)):
         sender, receiver = await net.pair()
         sender.send(sim.tensor(noise(MiB), device=1))
@@ -114,17 +114,17 @@ def no_watch(stream, event, fired):
     asyncio.get_running_loop().call_soon(fired, None)
 
 
-async def pair_with_a_free_slot(sim, net):
+async def pair_with_a_free_buffer(sim, net):
     sender, receiver = await net.pair()
     sender.send(sim.tensor(noise(2 * MiB)))
     await receiver.next()
-    await until(lambda: not sender.link._slots._lent)
+    await until(lambda: not sender.link._sender_buffers._lent)
     return sender, receiver
 
 
 @pytest.mark.parametrize("size", [KiB, 2 * MiB])
 async def test_a_quick_copy_leaves_before_send_returns_and_a_slow_one_later(sim, net, size):
-    sender, receiver = await pair_with_a_free_slot(sim, net)
+    sender, receiver = await pair_with_a_free_buffer(sim, net)
     for seed, quick in enumerate([True, False]):
         sim.auto = quick
         with sim.use(sim.stream()):
@@ -133,7 +133,7 @@ async def test_a_quick_copy_leaves_before_send_returns_and_a_slow_one_later(sim,
         assert sender.link.unsent(1) != quick
         sim.auto = True
         assert torch.equal((await receiver.tensors())[0].cpu(), noise(size, seed))
-        await until(lambda: not sender.link._slots._lent)
+        await until(lambda: not sender.link._sender_buffers._lent)
 
 
 async def test_copies_that_are_behind_kernels_seldom_hold_the_loop(sim, net, monkeypatch):
@@ -158,11 +158,11 @@ async def test_reused_staging_keeps_small_messages_apart(sim, net):
             assert torch.equal(second.cpu(), noise(size // 9, seed))
 
 
-async def test_a_half_captured_messages_slot_waits_for_its_copies(sim, net, monkeypatch):
+async def test_a_half_captured_messages_buffer_waits_for_its_copies(sim, net, monkeypatch):
     def full(target, source):
         raise torch.OutOfMemoryError("full")
 
-    sender, receiver = await pair_with_a_free_slot(sim, net)
+    sender, receiver = await pair_with_a_free_buffer(sim, net)
     monkeypatch.setattr(packing, "copy_elements", full)
     sim.auto = False
     with sim.use(sim.stream()), pytest.raises(Overloaded):
@@ -175,12 +175,12 @@ async def test_a_half_captured_messages_slot_waits_for_its_copies(sim, net, monk
 
 @pytest.mark.parametrize("wait", ["brief", "sender's", "receiver's"])
 async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, wait):
-    sender, receiver = await pair_with_a_free_slot(sim, net)
+    sender, receiver = await pair_with_a_free_buffer(sim, net)
     monkeypatch.setattr(spin.Spinner, "outwait", lambda self, event: wait == "brief")
     if wait == "sender's":
         monkeypatch.setattr(send_blocks, "fence", no_fence)
     elif wait == "receiver's":
-        monkeypatch.setattr(device_copies, "Watch", no_watch)
+        monkeypatch.setattr(device_copies, "EventCallback", no_watch)
     sender.send(sim.tensor(noise(2 * MiB)))
     (await receiver.tensors())[0].cpu()
     assert sim.races
@@ -188,7 +188,7 @@ async def test_the_simulation_notices_a_missing_wait(sim, net, monkeypatch, wait
     sim.races = type("Ignored", (list,), {"__bool__": lambda _: False})()
 
 
-async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net, monkeypatch):
+async def test_many_messages_share_a_few_buffers_which_go_back_when_idle(sim, net, monkeypatch):
     monkeypatch.setattr(memory, "IDLE", 0.2)
     sender, receiver = await net.pair()
     before = ipc_bytes()
@@ -201,12 +201,12 @@ async def test_many_messages_share_a_few_slots_which_go_back_when_idle(sim, net,
         peak = max(peak, stats()["device_ipc_pool_bytes"])
         assert tensor.cpu().min() == tensor.cpu().max() == body[0]
     assert ipc_bytes() - before == 36 * MiB
-    assert 0 < peak <= shared_memory.DEVICE_SLOTS * 2 * MiB
+    assert 0 < peak <= shared_memory.DEVICE_BUFFERS * 2 * MiB
     await until(lambda: not stats()["device_ipc_pool_bytes"])
 
 
-async def test_a_withdrawn_messages_slot_is_not_reused_while_its_copy_runs(sim, net):
-    sender, receiver = await pair_with_a_free_slot(sim, net)
+async def test_a_withdrawn_messages_buffer_is_not_reused_while_its_copy_runs(sim, net):
+    sender, receiver = await pair_with_a_free_buffer(sim, net)
     sim.auto = False
     for seed in range(2):
         with sim.use(sim.stream()):
@@ -237,7 +237,7 @@ async def test_a_fault_fails_the_message_and_not_the_link(sim, net):
     assert (await receiver.next())[3] == b"host"
 
 
-async def test_a_full_device_refuses_the_message_and_frees_its_slots(sim, net, monkeypatch):
+async def test_a_full_device_refuses_the_message_and_frees_its_buffers(sim, net, monkeypatch):
     def empty(nbytes, device, real=sim.empty):
         if device == 1 and nbytes == 3 * MiB:
             raise torch.OutOfMemoryError("full")
@@ -249,4 +249,4 @@ async def test_a_full_device_refuses_the_message_and_frees_its_slots(sim, net, m
     with pytest.raises(Overloaded, match="receiver has no memory"):
         await receiver.next()
     await asyncio.wait_for(sender.link.flushed(1), 10)
-    await until(lambda: not sender.link._slots._lent)
+    await until(lambda: not sender.link._sender_buffers._lent)

@@ -174,10 +174,10 @@ async def test_a_full_server_says_so_until_someone_leaves(net):
 async def test_a_thousand_connections_take_no_thread_or_buffer_each(net):
     server = net.server()
     first = await net.connect(server)
-    before, threads = await first.figures(), threading.active_count()
+    before, threads = await first.metrics(), threading.active_count()
     clients = await asyncio.gather(*(net.connect(server) for _ in range(1000)))
     assert await asyncio.gather(*(client.echo() for client in clients)) == [[]] * 1000
-    after = await first.figures()
+    after = await first.metrics()
     assert after["links"] == 1001
     assert after["descriptors"] == before["descriptors"] + 1000
     assert after["peak"] - before["peak"] < 40 * MiB

@@ -27,7 +27,7 @@ def mixture(seed):
     ]
 
 
-async def check(client, landing="cuda"):
+async def check(client, arrives_on="cuda"):
     """Echo from a side stream, behind a slow kernel, and overwrite at once. Returns IPC bytes."""
     before = stats()["device_ipc_bytes"]
     for seed in range(3):
@@ -43,7 +43,7 @@ async def check(client, landing="cuda"):
             for tensor in tensors:
                 tensor.zero_()
         received = await client.tensors()
-        assert [t.device.type for t in received] == [landing] * 3 + ["cpu"] + [landing] * 3
+        assert [t.device.type for t in received] == [arrives_on] * 3 + ["cpu"] + [arrives_on] * 3
         assert all(map(torch.equal, [t.cpu() for t in received], expected))
         torch.cuda.synchronize()
     return stats()["device_ipc_bytes"] - before
@@ -69,9 +69,9 @@ async def test_ipc_with_expandable_segments_and_a_sender_that_exits(net, monkeyp
     server = net.server(context=multiprocessing.get_context("spawn"))
     client = await net.connect(server)
     assert await check(client) > 3 * 70 * MiB
-    assert (await client.figures())["device_ipc_bytes"] > 3 * 70 * MiB
+    assert (await client.metrics())["device_ipc_bytes"] > 3 * 70 * MiB
     await check_lone_tensors(client)
-    await check(await net.connect(server, device="cpu"), landing="cpu")
+    await check(await net.connect(server, device="cpu"), arrives_on="cpu")
     (tensor,) = await client.echo(noise(8 * MiB).cuda(), kind=ECHO_AND_EXIT)
     server.process.join()
     assert torch.equal(tensor.cpu(), noise(8 * MiB))
@@ -91,7 +91,7 @@ def refuse_ipc():
 async def test_refused_ipc_falls_back(net):
     client = await net.connect(net.server(prepare=refuse_ipc))
     assert await check(client) == 0
-    assert (await client.figures())["device_ipc_bytes"] == 0
+    assert (await client.metrics())["device_ipc_bytes"] == 0
 
 
 @needs_ipc
@@ -99,9 +99,9 @@ async def test_the_receiver_is_killed_mid_copy(net):
     server = net.server()
     client, tensor = await net.connect(server), noise(64 * MiB).cuda()
     await client.warm(tensor, path="device_ipc_bytes")
-    await client.figures()
+    await client.metrics()
     torch.cuda._sleep(1_000_000_000)
-    client.send(tensor)  # Its copy into the receiver's slot runs after the receiver is dead.
+    client.send(tensor)  # Its copy into the receiver's buffer runs after the receiver is dead.
     server.kill()
     with pytest.raises(PeerLost):
         await client.next()

@@ -207,7 +207,7 @@ def test_a_peer_that_ends_with_a_message_unread_is_read_to_its_end(run):
         client, server = await net.pair()
         for channel in range(4):
             server.send(channel=channel, body=bytes(40_000))
-            server.link._wire.flush()
+            server.link._writer.flush()
         client.send(body=b"never read")
         server.link.abort()
         await asyncio.wait_for(client.lost, 3)

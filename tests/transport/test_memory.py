@@ -49,7 +49,7 @@ async def test_segments_are_reused_and_hold_no_descriptor_or_file(net):
     await client.warm(*tensors)
     for _ in range(50):
         assert all(map(torch.equal, await client.echo(*tensors), tensors))
-    assert 0 < (await client.figures())["shared_memory_pool_bytes"] <= 8 * MiB
+    assert 0 < (await client.metrics())["shared_memory_pool_bytes"] <= 8 * MiB
     assert len(os.listdir("/dev/fd")) <= descriptors
     assert not [name for name in set(os.listdir("/dev/shm")) - set(files) if "aiotensor" in name]
 
@@ -87,7 +87,7 @@ def test_a_lease_ends_with_its_last_view_whoever_made_that(view_of):
 
 def few_descriptors_and_a_small_pool():
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-    shared_memory.LINK_SLOTS = 140
+    shared_memory.LINK_BUFFERS = 140
 
 
 async def test_a_receiver_that_keeps_everything_wedges_nobody(net):
@@ -95,7 +95,7 @@ async def test_a_receiver_that_keeps_everything_wedges_nobody(net):
     descriptors = len(os.listdir("/dev/fd"))
     for value in range(300):
         await client.echo(torch.full((20 * KiB,), value, dtype=torch.int32), kind=KEEP)
-    assert (await client.figures())["shared_memory_pool_bytes"] == 140 * 128 * KiB
+    assert (await client.metrics())["shared_memory_pool_bytes"] == 140 * 128 * KiB
     assert len(os.listdir("/dev/fd")) <= descriptors
     kept = await client.echo(kind=ECHO_KEPT)
     assert [t.view(torch.int32).unique().tolist() for t in kept] == [[v] for v in range(300)]
@@ -150,7 +150,7 @@ async def test_idle_pools_give_memory_back_while_a_kept_tensor_lives(net, monkey
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-async def test_a_slot_leased_across_a_fork_is_never_reused(net):
+async def test_a_buffer_leased_across_a_fork_is_never_reused(net):
     client = await net.connect(net.server())
     expected = noise(MiB, 1).numpy().tobytes()
     kept = (await shared_reply(client, noise(MiB, 1))).numpy()
@@ -214,9 +214,9 @@ async def test_a_kill_mid_transfer_leaves_nothing(net, address, warm):
 
 async def test_a_large_tensor_costs_one_extra_copy_a_side(net, address):
     client = await net.connect(net.server(address))
-    before = (await client.figures())["peak"]
+    before = (await client.metrics())["peak"]
     await client.echo(torch.ones(96 * MiB, dtype=torch.uint8))
-    assert (await client.figures())["peak"] - before < 2.2 * 96 * MiB
+    assert (await client.metrics())["peak"] - before < 2.2 * 96 * MiB
 
 
 @pytest.mark.parametrize("size", [60 * KiB, 9 * MiB])
@@ -234,16 +234,16 @@ async def test_strided_views_of_any_size_keep_every_bit(net, size, copy):
         assert torch.equal((await receiver.tensors())[0], raw(view))
 
 
-async def test_a_large_block_finds_the_slot_whose_release_is_still_unread(net):
+async def test_a_large_block_finds_the_buffer_whose_release_is_still_unread(net):
     sender, receiver = await net.pair()
     tensor = noise(4 * MiB)
     for _ in range(2):
-        await until(lambda: not sender.link._slots.awaited)
+        await until(lambda: not sender.link._sender_buffers.awaited)
         sender.send(tensor)
         kept = await receiver.tensors()
     await asyncio.sleep(0)
     del kept
-    receiver.link._grants._announce()
+    receiver.link._receiver_buffers._announce()
     receiver.send(body=b"behind the release")
     before = stats()["shared_memory_bytes"]
     sender.send(tensor)

@@ -15,7 +15,7 @@ from aiotensor import CodecError, Overloaded, PeerLost
 from aiotensor._buffers import memory
 from aiotensor._transport import Limits, stats
 from aiotensor._transport import frames as framing
-from aiotensor._transport.frames import DATA, ON_DEVICE, PIECE, SLOT, begin, frame
+from aiotensor._transport.frames import DATA, FILLED, ON_DEVICE, PIECE, begin, frame
 from tests.transport.conftest import Network
 from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
 
@@ -122,7 +122,7 @@ async def test_a_large_message_is_not_starved_by_small_ones(net, address):
     sender.send(torch.zeros(16 * MiB, dtype=torch.uint8), channel=1)
     receiver.message_received = lambda *_: None
     for _ in range(5000):
-        while sender.link._wire.queued - sender.link._wire.written < 4 * MiB:
+        while sender.link._writer.queued - sender.link._writer.written < 4 * MiB:
             sender.send(channel=2, body=bytes(60 * KiB))
         await asyncio.sleep(0)
         if not sender.link.unsent(1):
@@ -159,7 +159,7 @@ async def test_a_lone_message_leaves_inside_send_and_a_burst_shares_writes(net, 
     sender, receiver = await net.pair()
     for channel in range(100_000):
         sender.send(channel=channel)
-    assert sender.link._wire.written == framing.HEADER.size
+    assert sender.link._writer.written == framing.HEADER.size
     await until(lambda: receiver.queue.qsize() == 100_000)
     assert [receiver.queue.get_nowait()[1] for _ in range(100_000)] == list(range(100_000))
 
@@ -240,7 +240,7 @@ async def test_no_memory_fails_one_message(net, monkeypatch):
 @pytest.mark.parametrize("sizes", [[1 << 50], [1 << 62] * 2, [(1 << 62) | ON_DEVICE] * 4])
 async def test_a_tiny_frame_that_declares_a_huge_tensor(net, sizes):
     sender, receiver = await net.pair()
-    sender.link._wire.signal(begin(0, 1, b"", b"", sizes) + frame(DATA, 1, b"x"))
+    sender.link._writer.signal(begin(0, 1, b"", b"", sizes) + frame(DATA, 1, b"x"))
     with pytest.raises(CodecError, match="max_message_bytes"):
         await receiver.next()
     sender.send(body=b"still here")
@@ -249,7 +249,7 @@ async def test_a_tiny_frame_that_declares_a_huge_tensor(net, sizes):
 
 async def test_a_frame_that_is_cut_short(net):
     sender, receiver = await net.pair()
-    sender.link._wire.signal(frame(framing.MESSAGE, 1, b"body")[:-1])
+    sender.link._writer.signal(frame(framing.MESSAGE, 1, b"body")[:-1])
     sender.link.abort()
     with pytest.raises(PeerLost, match="in the middle of a frame"):
         await receiver.next()
@@ -261,7 +261,7 @@ async def test_damaged_frames_end_in_a_clear_error_and_no_large_allocation(net):
             frame(framing.WANT, MiB),
             begin(0, 1, b"meta", b"body", [3, 5 | ON_DEVICE, MiB]),
             frame(DATA, 1, b"abc") + frame(DATA, 1, b"defgh"),
-            frame(SLOT, 1, PIECE.pack(1, MiB)),
+            frame(FILLED, 1, PIECE.pack(1, MiB)),
             frame(framing.RELEASE, 1) + frame(framing.RETURN, 1) + frame(framing.DROP, 1),
             frame(framing.MESSAGE, 2, b"body"),
             framing.whole(0, 3, b"", b"body", [memoryview(b"part")]),
@@ -276,7 +276,7 @@ async def test_damaged_frames_end_in_a_clear_error_and_no_large_allocation(net):
             for _ in range(flips):
                 struct.pack_into("B", data, chance.randrange(len(data)), 1 << chance.randrange(8))
             sender = await net.connect(listener)
-            sender.link._wire.signal(bytes(data))
+            sender.link._writer.signal(bytes(data))
             sender.link.abort()
             cause = (await (receiver := net.accepted.pop()).lost).__cause__
             assert isinstance(cause, CodecError | ConnectionError), cause
