@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from aiotensor._futures.threads import to_thread as to_thread
     from aiotensor._pool.handle import Worker as Worker
     from aiotensor._pool.pool import Pool as Pool
-    from aiotensor._pool.spawning import spawn as spawn
+    from aiotensor._pool.pool import spawn as spawn
     from aiotensor._rpc.client import Target as Target
     from aiotensor._rpc.client import rpc_call as rpc_call
     from aiotensor._rpc.peer import Peer as Peer
@@ -78,7 +78,7 @@ _HOMES = {
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",
-    "spawn": "_pool.spawning",
+    "spawn": "_pool.pool",
     "stats": "_telemetry.metrics",
     "stream": "_futures.streams",
     "to": "_buffers.transfer",

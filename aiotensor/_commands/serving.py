@@ -21,7 +21,7 @@ from typing import Any
 
 import aiotensor as at
 from aiotensor._commands.tls import Setting
-from aiotensor._pool.health import devices_work
+from aiotensor._pool.worker import devices_work
 from aiotensor._state import refuse_mode_decorated_async
 
 

@@ -1,7 +1,8 @@
-"""A worker's copies of the script's objects, and bringing them up to date from `mirror`'s records.
+"""A worker's copies of the script's objects, brought up to date from the parent's records.
 
-Each copy remembers how it looked when it was last filled. That tells the worker's own changes from
-the parent's, so a newer record is written over no change of the worker's.
+Each copy remembers a digest of how it looked when it was last filled. That tells the worker's own
+changes from the parent's, so a newer record is written over no change of the worker's.
+`originals` makes the records, and explains them.
 """
 
 import importlib
@@ -16,8 +17,17 @@ from torch import UntypedStorage
 
 from aiotensor._codec.namespace import globals_used, is_scripts, namespace
 from aiotensor._internals.bytecode import was_assigned, watched, watched_setattr
-from aiotensor._pool import shallow
-from aiotensor._pool.mirror import HERE, SPACE, Key, Member, Record, Route, original_by_key, walking
+from aiotensor._pool import shallow, views
+from aiotensor._pool.originals import (
+    COUNTER_BITS,
+    PROCESS_ID,
+    Key,
+    Member,
+    Record,
+    Route,
+    original_by_key,
+    walking,
+)
 from aiotensor._pool.shallow import Shallow
 
 _ABSENT: Any = object()
@@ -212,6 +222,7 @@ class _Receiver:
         self._copies: dict[Key, Copy] = {}
 
     def plan(self, keys: list[Key], user: str) -> None:
+        """Decide which copies to make anew, to fill again or to merge. Raise at a conflict."""
         routes = self._routes = {key: Route(user).to(key, user) for key in keys}
         pending = list(routes)
         for key in pending:
@@ -298,10 +309,11 @@ class _Receiver:
         return None if copy is None else copy.obj
 
     def _is_own(self, record: Record, copy: Copy | None) -> bool:
+        """Whether this process has the original, or has assigned the variable: then it stays."""
         key = record.key
         if type(key) is not tuple:
-            return record.origin == HERE and original_by_key(key) is not None
-        if record.origin == HERE:  # It has come home.
+            return record.origin == PROCESS_ID and original_by_key(key) is not None
+        if record.origin == PROCESS_ID:  # This process sent it, and a worker has sent it back.
             return key[0] is None or original_by_key(key[0]) is not None
         if (owner := self._owner(key)) is None:
             return False
@@ -311,6 +323,7 @@ class _Receiver:
         return was_assigned(owner, key[1])
 
     def apply(self, keys: list[Key]) -> list[Any]:
+        """Carry out the plan, and return the objects among `keys`."""
         objects = [self._find(key) for key in keys]
         while self._to_fill:  # Those inside objects that have not changed.
             self._find(next(iter(self._to_fill)))
@@ -322,10 +335,10 @@ class _Receiver:
         for key, copy in filled.items():
             copy.holds = [held for each in copy.record.holds if (held := _copies.get(each))]
             if copy.digest is None and type(key) is int:
-                self._settle(copy)
+                self._note_state(copy)
         return [obj for key, obj in zip(keys, objects, strict=True) if type(key) is int]
 
-    def _settle(self, copy: Copy) -> None:
+    def _note_state(self, copy: Copy) -> None:
         """Note how `copy` looks before the worker has used it."""
         if is_scripts(copy.obj):
             watch(copy.obj)
@@ -335,10 +348,11 @@ class _Receiver:
             copy.digest, copy.met = parts.digest, met
             objects = [held for held in copy.holds if type(held.record.key) is int]
             copy.copied = [held.record.key for held in objects if id(held.obj) not in met]
-        if shallow.is_memory(copy.obj) and copy.record.leaves:
+        if views.is_memory(copy.obj) and copy.record.leaves:
             copy.record = copy.record._replace(leaves=None)  # `obj` has the only copy.
 
     def _find(self, key: Key) -> Any:
+        """The object, brought up to date. A variable is assigned, and gives None."""
         if key in self._to_fill:
             if type(key) is tuple:
                 self._assign(key)
@@ -347,7 +361,7 @@ class _Receiver:
         if type(key) is tuple:
             return None
         copy = self._copies.get(key) or _copies.get(key)
-        if key >> SPACE == HERE and (obj := original_by_key(key)) is not None:  # type: ignore[operator]
+        if key >> COUNTER_BITS == PROCESS_ID and (obj := original_by_key(key)) is not None:  # type: ignore[operator]
             return obj
         if copy is None:
             raise LookupError("an object of the script is missing from the message")

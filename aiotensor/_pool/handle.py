@@ -1,4 +1,9 @@
-"""A handle on one worker, in its parent or in a process that it was sent to."""
+"""`Worker`: a handle on one worker, in its parent or in a process that it was sent to.
+
+A handle exists before its worker listens, and may be sent on at once. So its calls wait: in the
+parent on an event, and elsewhere on a socket of the parent's (`Gate`). A handle names one process
+and never reconnects, since a replacement has none of that process's state.
+"""
 
 import asyncio
 import os
@@ -9,8 +14,8 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from aiotensor._errors import PeerLost
+from aiotensor._pool.pickling import Reducer
 from aiotensor._pool.process import INDEX_VARIABLE
-from aiotensor._pool.script import Reducer
 from aiotensor._rpc import Caller, Peer, Service
 from aiotensor._rpc.peer import Device
 from aiotensor._transport import Address, Limits
@@ -27,16 +32,16 @@ class PoolConfig(NamedTuple):
 
 
 services: WeakValueDictionary[str, Service] = WeakValueDictionary()
-"""By family, for the pools that this process has spawned or works in."""
+"""By `PoolConfig.key`, for the pools that this process has spawned or works in."""
 
 
 class Identity(NamedTuple):
     """What a handle is made from, in any process."""
 
-    place: int
+    worker_index: int
     pid: int
     address: str
-    family: PoolConfig
+    config: PoolConfig
 
 
 class Gate:
@@ -61,36 +66,36 @@ async def _wait_at(gate: Address) -> None:
         await loop.sock_recv(sock, 1)
 
 
-class Deferred(Peer):
+class DeferredPeer(Peer):
     """A trusted peer for one worker. Calls wait until its address is known."""
 
-    def __init__(self, label: str, family: PoolConfig, device: Device, parent: bool = True) -> None:
+    def __init__(self, label: str, config: PoolConfig, device: Device, parent: bool = True) -> None:
         super().__init__(
             self._locate,
             trusted=True,
             device=device,
-            timeout=family.timeout,
-            limits=family.limits,
+            timeout=config.timeout,
+            limits=config.limits,
             reconnect=False,
-            service=services.get(family.key, Service()),
+            service=services.get(config.key, Service()),
             label=label,
         )
         codec = self._names.codec
         codec.reducer = Reducer(codec, parent=parent)
-        self._outcome: str | PeerLost | None = None
+        self._address_or_error: str | PeerLost | None = None
         self._known = asyncio.Event()
 
-    def _resolve(self, outcome: str | PeerLost) -> None:
-        """Give the address, or the error for the calls that wait. The first outcome stands."""
-        if self._outcome is None:
-            self._outcome = outcome
+    def _resolve(self, address: str | PeerLost) -> None:
+        """Give the address, or the error for the calls that wait. Only the first call counts."""
+        if self._address_or_error is None:
+            self._address_or_error = address
             self._known.set()
 
     async def _locate(self) -> str:
         await self._known.wait()
-        if not isinstance(self._outcome, str):
-            raise self._outcome  # type: ignore[misc]
-        return self._outcome
+        if not isinstance(self._address_or_error, str):
+            raise self._address_or_error  # type: ignore[misc]
+        return self._address_or_error
 
     async def _connect(self) -> None:
         """Unlike `open`, this is not bounded by the timeout for calls."""
@@ -111,7 +116,7 @@ class Deferred(Peer):
             caller.abort(reason)
 
 
-class Worker(Deferred):
+class Worker(DeferredPeer):
     """One process of a pool: `pool[i]`. Once that process is gone, calls raise `PeerLost`.
 
     It may be passed in a call to another worker, which then reaches this one directly.
@@ -122,21 +127,21 @@ class Worker(Deferred):
     def __init__(
         self, identity: Identity, gate: Gate | Address | None, device: Device = None
     ) -> None:
-        """`gate` is the gate itself in the parent, and elsewhere its address while it is shut."""
-        self.index, self.pid, address, family = self._identity = identity
+        """`gate` is the `Gate` in the parent, and elsewhere its address until the worker is up."""
+        self.index, self.pid, address, config = self._identity = identity
         parent = isinstance(gate, Gate) or INDEX_VARIABLE not in os.environ
-        super().__init__(f"worker {self.index} (pid {self.pid})", family, device, parent)
+        super().__init__(f"worker {self.index} (pid {self.pid})", config, device, parent)
         self._gate = gate
         self._gone: PeerLost | None = None
         _handles[_key(address)] = self
 
-    def _resolve(self, outcome: str | PeerLost) -> None:
-        super()._resolve(outcome)
+    def _resolve(self, address: str | PeerLost) -> None:
+        super()._resolve(address)
         if isinstance(self._gate, Gate):
             self._gate.close()
             self._gate = None
-        if not isinstance(outcome, str):
-            self._lose(outcome)
+        if not isinstance(address, str):
+            self._lose(address)
 
     async def _locate(self) -> str:
         if isinstance(self._gate, Address):

@@ -1,31 +1,46 @@
-"""A pool of workers: routing, and closing down."""
+"""`spawn` and `Pool`: starting the workers, choosing one for each call, and closing down.
+
+Workers come and go, so a call is routed when it is made: to the least busy of those that are
+ready, or else into a queue for the first that will be. No call is ever sent twice. However a pool
+ends (closed, cancelled, or with its loop), `_destroy` runs, and leaves no process behind.
+
+The supervisors are plain tasks, not a task group: a pool may be opened in one task and closed in
+another, or never, and a failed start raises the worker's own error, not an `ExceptionGroup`.
+"""
 
 import asyncio
 import contextvars
+import copy
 import operator
-from collections.abc import Coroutine, Iterator, Sized
+import os
+import secrets
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sized
 from math import inf
 from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
 
+from aiotensor import _device
 from aiotensor._errors import CodecError, PeerLost
 from aiotensor._futures.entry import running_loop
-from aiotensor._pool import script
-from aiotensor._pool.handle import Deferred, Worker
+from aiotensor._pool import pickling
+from aiotensor._pool.handle import DeferredPeer, PoolConfig, Worker, services
 from aiotensor._pool.process import Environment
-from aiotensor._pool.recipe import WorkerSpec
 from aiotensor._pool.supervisor import Supervisor, WorkerProcess
-from aiotensor._rpc import Caller, Options, Service, Target
-from aiotensor._state import capture, default_modes, start_task
+from aiotensor._pool.worker import WorkerSpec
+from aiotensor._rpc import Caller, Opening, Options, Service, Target
+from aiotensor._rpc.client import seconds
+from aiotensor._state import capture, default_modes, refuse_mode_decorated_async, start_task
 from aiotensor._telemetry import metrics
+from aiotensor._transport import Limits
 
 Device: TypeAlias = torch.device | str | int
 
 _CLOSED = "the pool is closed: make calls inside its `async with`, or spawn another"
 
 _open: set["Pool"] = set()
-"""A pool lives until it is closed or its loop ends, whether or not the user still holds it."""
+"""A pool processes until it is closed or its loop ends, whether or not the user still holds it."""
 _restarts_of_closed = 0
 
 
@@ -35,11 +50,11 @@ class Pool(Target):
     `spawn` makes one.
     """
 
-    def __init__(self, service: Service, recipe: WorkerSpec, landing: Device | None) -> None:
-        self._landing = landing
-        self._options = Options(recipe.family.timeout)
+    def __init__(self, service: Service, spec: WorkerSpec, reply_device: Device | None) -> None:
+        self._reply_device = reply_device
+        self._options = Options(spec.config.timeout)
         self._service = service
-        self._recipe = recipe
+        self._spec = spec
         self._loop = running_loop("spawn")
         with default_modes():
             self._state = capture()
@@ -47,23 +62,23 @@ class Pool(Target):
         self._tasks: list[asyncio.Task[None]] = []
         self._ready: list[Caller] = []
         self._turn = 0
-        self._lobby: Deferred | None = None
+        self._waiting: DeferredPeer | None = None
         """Holds the calls made while no worker is ready, for the first that is."""
         self._backlogs: dict[Caller, Sized] = {}
-        """What is still in flight from former lobbies, by the worker that took each over."""
+        """Calls that waited and are still in flight, by the worker that took them over."""
         self._closing: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
         return len(self._supervisors)
 
     def __getitem__(self, index: int) -> Worker:
-        """The process that now has this place. If it is still starting, its calls wait for it."""
+        """The process that now has this index. If it is still starting, its calls wait for it."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no worker {index} in a pool of {len(self)}")
-        return self._supervisors[index].lives[-1].worker
+        return self._supervisors[index].processes[-1].worker
 
     def __iter__(self) -> Iterator[Worker]:
-        return (supervisor.lives[-1].worker for supervisor in self._supervisors)
+        return (supervisor.processes[-1].worker for supervisor in self._supervisors)
 
     def pick(self) -> Worker:
         """The worker that a call made now would go to; if none is ready, one that is starting."""
@@ -92,7 +107,7 @@ class Pool(Target):
         if self._closing is not None and self._closing.done():
             return
         self._check_loop()
-        timeout = self._recipe.family.limits.close_timeout if timeout is None else timeout
+        timeout = self._spec.config.limits.close_timeout if timeout is None else timeout
         if self._closing is None:
             self._closing = self._start(self._close())
             self._ready = []
@@ -130,32 +145,36 @@ class Pool(Target):
         if self._closing is not None:
             raise PeerLost(_CLOSED, maybe_ran=False)
         self._check_loop()
-        if (error := self._hopeless()) is not None:
+        if (error := self._no_worker_left()) is not None:
             raise error
-        self._lobby = self._lobby or Deferred(
-            "a worker of the pool", self._recipe.family, self._landing
+        self._waiting = self._waiting or DeferredPeer(
+            "a worker of the pool", self._spec.config, self._reply_device
         )
-        return self._lobby._route()
+        return self._waiting._route()
 
     def _load(self, caller: Caller) -> int:
         return len(caller.pending) + len(self._backlogs.get(caller, ()))
 
     def _changed(self) -> None:
-        lives = [supervisor.lives[-1] for supervisor in self._supervisors if supervisor.ready]
-        ready = {caller: life for life in lives if (caller := life.worker._only) is not None}
+        processes = [
+            supervisor.processes[-1] for supervisor in self._supervisors if supervisor.ready
+        ]
+        ready = {
+            caller: process for process in processes if (caller := process.worker._only) is not None
+        }
         self._ready = [] if self._closing else list(ready)
         self._backlogs = {c: calls for c, calls in self._backlogs.items() if c in ready}
-        if self._lobby is None:
+        if self._waiting is None:
             return
-        for caller, life in ready.items():
-            life.peers.append(self._lobby)
-            self._lobby._resolve(life.address)
-            self._backlogs[caller], self._lobby = self._lobby._pending, None
+        for caller, process in ready.items():
+            process.peers.append(self._waiting)
+            self._waiting._resolve(process.address)
+            self._backlogs[caller], self._waiting = self._waiting._pending, None
             return
-        if (error := self._hopeless()) is not None:
-            self._lobby._resolve(error)
+        if (error := self._no_worker_left()) is not None:
+            self._waiting._resolve(error)
 
-    def _hopeless(self) -> PeerLost | None:
+    def _no_worker_left(self) -> PeerLost | None:
         failures = [supervisor.failure for supervisor in self._supervisors]
         if None in failures:
             return None
@@ -177,12 +196,12 @@ class Pool(Target):
     def _start(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return start_task(coroutine, self._state, loop=self._loop, context=contextvars.Context())
 
-    async def _open(self, devices: list[int | None], surroundings: Environment) -> Self:
+    async def _open(self, devices: list[int | None], environment: Environment) -> Self:
         _open.add(self)
         try:
             for index, device in enumerate(devices):
                 supervisor = Supervisor(
-                    index, device, surroundings, self._recipe, self._landing, self._changed
+                    index, device, environment, self._spec, self._reply_device, self._changed
                 )
                 self._supervisors.append(supervisor)
             self._tasks = [self._start(supervisor.start()) for supervisor in self._supervisors]
@@ -201,20 +220,23 @@ class Pool(Target):
             self._ready = []
             self._destroy()
 
-    def _lives(self) -> list[WorkerProcess]:
-        return [life for supervisor in self._supervisors for life in supervisor.lives]
+    def _processes(self) -> list[WorkerProcess]:
+        return [process for supervisor in self._supervisors for process in supervisor.processes]
 
     async def _close(self) -> None:
         """Has no deadline of its own: `_abort` makes each of its steps end."""
         try:
             # Every worker stays until all are idle, since they may be calling each other.
-            lobby = [self._lobby.aclose(inf)] if self._lobby else []
-            await asyncio.gather(*lobby, *(life.drain(inf) for life in self._lives()))
+            waiting = [self._waiting.aclose(inf)] if self._waiting else []
+            await asyncio.gather(*waiting, *(process.drain(inf) for process in self._processes()))
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.gather(
-                *(life.process.end(inf if life.was_ready else 0) for life in self._lives())
+                *(
+                    process.child.end(inf if process.was_ready else 0)
+                    for process in self._processes()
+                )
             )
         finally:
             self._destroy()
@@ -222,19 +244,19 @@ class Pool(Target):
     def _abort(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._lobby is not None:
-            self._lobby._abort("the pool was closed")
-        for life in self._lives():
-            life.abort("the pool was closed")
+        if self._waiting is not None:
+            self._waiting._abort("the pool was closed")
+        for process in self._processes():
+            process.abort("the pool was closed")
 
     def _destroy(self) -> None:
         global _restarts_of_closed
         self._abort()
-        for life in self._lives():
-            life.process.destroy()
+        for process in self._processes():
+            process.child.destroy()
         if self in _open:
             _open.remove(self)
-            script.release(self._recipe)
+            pickling.release(self._spec)
             _restarts_of_closed += self.stats()["worker_restarts"]
 
 
@@ -248,3 +270,71 @@ def stats() -> dict[str, int]:
 
 
 metrics.sources.append(stats)
+
+
+def spawn(
+    n: int,
+    service: Service | None = None,
+    *,
+    devices: Device | Iterable[Device] | None = None,
+    init: Callable[[], object] | None = None,
+    device: Device | None = None,
+    timeout: float | None = 300,
+    limits: Limits | None = None,
+) -> Opening[Pool]:
+    """Start `n` worker processes. Await it, or use `async with`.
+
+    A worker that dies, is stopped or has a device fault is replaced. No call is ever sent twice.
+
+    Args:
+        service: What the workers expose by name. Any other function or class can be sent to them.
+        devices: The workers' devices, assigned in turn. By default every GPU, or else the CPU.
+        init: Runs in each worker before it takes calls, and may be async. Handlers start from the
+            torch state that it leaves. If it raises, so does this.
+        device: Where device tensors in replies arrive, in this process. By default its current one.
+        timeout: Seconds for each call, also through a handle that is sent on; None is no limit.
+        limits: Bounds on sizes and times, for each worker.
+    """
+    if not isinstance(n, int) or isinstance(n, bool):
+        raise TypeError(f"spawn takes the number of workers first, not a {type(n).__name__}")
+    if n < 1:
+        raise ValueError(f"a pool needs at least 1 worker, not {n}")
+    if not isinstance(service, Service | None):
+        raise TypeError(
+            f"spawn takes an aiotensor.Service, not a {type(service).__name__}; "
+            "a function for each worker to run first goes in init="
+        )
+    if init is not None:
+        if not callable(init):
+            if asyncio.iscoroutine(init):
+                init.close()
+            raise TypeError(f"init= takes a function, as in init=load, not a {type(init).__name__}")
+        refuse_mode_decorated_async(init)
+    assigned = _assign_devices(devices, n)
+    if device is not None:
+        _device.backend.index(device)
+    config = PoolConfig(secrets.token_hex(8), limits or Limits(), Options(seconds(timeout)).timeout)
+    spec = WorkerSpec.of(service or Service(), init, config)
+    # What is exposed later is not in the workers, so it must travel like any other function.
+    known = services[config.key] = copy.copy(service or Service())
+    threads = str(max(1, torch.get_num_threads() // n))
+    environment = Environment(
+        {"OMP_NUM_THREADS": threads, **os.environ}, os.getcwd(), list(map(str, sys.path))
+    )
+
+    async def start() -> Pool:
+        return await Pool(known, spec, device)._open(assigned, environment)
+
+    return Opening("spawn", start())
+
+
+def _assign_devices(devices: Device | Iterable[Device] | None, n: int) -> list[int | None]:
+    backend = _device.backend
+    if devices is None:
+        devices = range(backend.device_count()) or "cpu"
+    if isinstance(devices, torch.device | str | int):
+        devices = [devices]
+    indices = [backend.index(device) for device in devices]
+    if not indices:
+        raise ValueError("devices= is empty: name at least one, or leave it out")
+    return [indices[worker % len(indices)] for worker in range(n)]

@@ -8,15 +8,18 @@ The guard also tells the worker of each SIGTERM that it gets, which shows that i
 
 import asyncio
 import os
+import pickle
 import signal
 import socket
+import struct
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from subprocess import DEVNULL, Popen, TimeoutExpired
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from aiotensor._futures.timeouts import StallTimer
 from aiotensor._transport.sockets import track
 
 INDEX_VARIABLE = "AIOTENSOR_WORKER"
@@ -36,23 +39,22 @@ _WORKER = (
     "from aiotensor._pool.worker import main; main(*map(int, sys.argv[1:3]))"
 )
 
-_TO_DIE = 5.0
+_KILL_TIMEOUT = 5.0
 """How long to wait for a killed process. One that is stuck inside a driver may never go."""
-_LOOKS = 4
 
 
 class Environment(NamedTuple):
     """What a worker inherits."""
 
-    environment: Mapping[str, str]
+    variables: Mapping[str, str]
     directory: str
     path: Sequence[str]
 
 
-class Process:
+class GuardedProcess:
     """Starts at once. `control` is a socket whose other end is the worker's."""
 
-    def __init__(self, index: int, surroundings: Environment) -> None:
+    def __init__(self, index: int, environment: Environment) -> None:
         self._children: list[Popen[bytes]] = []
         self._stopped = False
         self.cleanup = cleanup = ExitStack()
@@ -60,25 +62,27 @@ class Process:
         self.destroy = weakref.finalize(self, _destroy, os.getpid(), self._children, cleanup)
         """Kill the group, wait for it, and clean up. Blocks, unless `end` has returned."""
         try:
-            tells, hears = socket.socketpair()
+            guard_end, worker_end = socket.socketpair()
             with (
-                tells,
-                hears,
+                guard_end,
+                worker_end,
                 self._pair() as (_, lifeline),
                 self._pair() as (self.control, theirs),
             ):
                 guard = [sys.executable, "-ISc", _GUARD]
                 self._children.append(
-                    Popen(guard, stdin=lifeline.fileno(), stdout=tells.fileno(), process_group=0)
+                    Popen(
+                        guard, stdin=lifeline.fileno(), stdout=guard_end.fileno(), process_group=0
+                    )
                 )
-                passed = theirs.fileno(), hears.fileno()
+                passed = theirs.fileno(), worker_end.fileno()
                 self._worker = Popen(
-                    [sys.executable, "-c", _WORKER, *map(str, passed), *surroundings.path],
+                    [sys.executable, "-c", _WORKER, *map(str, passed), *environment.path],
                     stdin=DEVNULL,
                     pass_fds=passed,
                     process_group=self._children[0].pid,
-                    cwd=surroundings.directory,
-                    env={**surroundings.environment, INDEX_VARIABLE: str(index)},
+                    cwd=environment.directory,
+                    env={**environment.variables, INDEX_VARIABLE: str(index)},
                 )
                 self._children.append(self._worker)
         except BaseException:
@@ -93,7 +97,7 @@ class Process:
             yield self.cleanup.enter_context(track(ours)), theirs
 
     @property
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         """How the process ended."""
         code = self._worker.returncode
         if code is None:
@@ -104,18 +108,8 @@ class Process:
 
     @contextmanager
     def killed_if_stopped(self, timeout: float) -> Iterator[None]:
-        """Stands in for heartbeats, while there is no link to carry them."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def look(stopped_for: int) -> None:
-            nonlocal timer
-            stopped_for = stopped_for + 1 if self._is_stopped() else 0
-            if stopped_for > _LOOKS:
-                self.kill()
-            timer = loop.call_later(timeout / _LOOKS, look, stopped_for)
-
-        timer = loop.call_later(timeout / _LOOKS, look, 0)
+        """Stands in for heartbeats, while there is no connection to carry them."""
+        timer = StallTimer(timeout, self.kill, self._is_stopped)
         try:
             yield
         finally:
@@ -142,7 +136,7 @@ class Process:
                 self.control.shutdown(socket.SHUT_RDWR)
             await _exit_of([self._worker], 0 if self._is_stopped() else grace)
             self.kill()
-            await _exit_of(self._children, _TO_DIE)
+            await _exit_of(self._children, _KILL_TIMEOUT)
         except asyncio.CancelledError:
             self.kill()
             raise
@@ -151,6 +145,7 @@ class Process:
 
 
 async def _exit_of(children: Sequence["Popen[bytes]"], timeout: float) -> None:
+    """Poll, since asyncio watches only its own subprocesses. A held loop uses up no `timeout`."""
     waited = 0.0
     while any(child.poll() is None for child in children) and waited < timeout:
         pause = min(0.001 + waited / 2, 0.02)
@@ -172,4 +167,32 @@ def _destroy(parent: int, children: Sequence["Popen[bytes]"], cleanup: ExitStack
         with cleanup, suppress(TimeoutExpired):
             _kill(children)
             for child in children:
-                child.wait(_TO_DIE)
+                child.wait(_KILL_TIMEOUT)
+
+
+# The control socket, over which the two talk before there is a connection
+
+_LENGTH = struct.Struct("<Q")
+
+
+async def send(sock: socket.socket, value: object) -> None:
+    """Only for a socket pair between a parent and its own child."""
+    loop, data = asyncio.get_running_loop(), pickle.dumps(value, protocol=5)
+    await loop.sock_sendall(sock, _LENGTH.pack(len(data)))
+    await loop.sock_sendall(sock, data)
+
+
+async def receive(sock: socket.socket) -> Any:
+    """What the other end gave to `send`. Raises `ConnectionError` if it has hung up."""
+    (length,) = _LENGTH.unpack(await _read(sock, _LENGTH.size))
+    return pickle.loads(await _read(sock, length))
+
+
+async def _read(sock: socket.socket, nbytes: int) -> bytearray:
+    data = bytearray(nbytes)
+    rest = memoryview(data)
+    while rest:
+        if not (got := await asyncio.get_running_loop().sock_recv_into(sock, rest)):
+            raise ConnectionResetError("the other process hung up")
+        rest = rest[got:]
+    return data

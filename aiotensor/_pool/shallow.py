@@ -2,7 +2,7 @@
 
 pickle takes an object apart in two steps, and so does this: the *shell* is the call that makes it,
 and the *contents* are what is then put in. New contents can be put into an object that exists. The
-objects inside either are only referred to. Memory is an object too, so views of it go on sharing.
+objects inside either are only referred to. `views` does the same for tensors and arrays.
 """
 
 import builtins
@@ -30,6 +30,16 @@ from torch.nn.parameter import is_lazy
 from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._codec.core import HANDLES
 from aiotensor._codec.namespace import CACHED, is_scripts, namespace, reduce_cached
+from aiotensor._internals.serialization import view_base
+from aiotensor._pool.views import (
+    Leaf,
+    bytes_to_hash,
+    identity,
+    is_dense,
+    reduce_array,
+    reduce_storage,
+    reduce_tensor,
+)
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = SCALARS | {tuple, frozenset, CodeType}
@@ -56,10 +66,6 @@ class Shallow(NamedTuple):
 
 Refer = Callable[[Any], int | None]
 """The number that stands for an object, or None to pickle it here."""
-
-
-class _Leaf(NamedTuple):
-    value: Any
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -95,7 +101,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = by_type(obj) if by_type else obj.__reduce_ex__(5)
         if isinstance(reduced, str):  # It is pickled by name.
             self._inline.add(id(obj))
-            return _same, (obj,)
+            return identity, (obj,)
         return reduced  # type: ignore[no-any-return]
 
     def _dumps(self, value: object) -> bytes:
@@ -110,9 +116,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if cls in _PLAIN or id(obj) in self._inline or issubclass(cls, _IMMUTABLE):
             return None
-        if cls is _Leaf or cls in HANDLES:
-            self._leaves.append(obj.value if cls is _Leaf else obj)
-            self._hash.update(_bytes_to_hash(obj.value) if cls is _Leaf else b"%d" % id(obj))
+        if cls is Leaf or cls in HANDLES:
+            self._leaves.append(obj.value if cls is Leaf else obj)
+            self._hash.update(bytes_to_hash(obj.value) if cls is Leaf else b"%d" % id(obj))
             return -len(self._leaves)
         if cls is BuiltinFunctionType and isinstance(obj.__self__, ModuleType | type | None):
             return None
@@ -127,9 +133,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_plain(cls):
             make, args, state = obj.__reduce_ex__(5)[:3]
             slots = tuple(state[1].items()) if type(state) is tuple else ()
-            attributes = (
-                vars(obj) if cls.__dictoffset__ else None
-            )  # Itself, as `vars(obj)` may be shared.
+            # The dict itself, since something else may hold `vars(obj)`.
+            attributes = vars(obj) if cls.__dictoffset__ else None
             return make, args, (attributes, slots), None, None, _fill_plain
         if cls is CellType:
             with suppress(ValueError):
@@ -144,14 +149,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(cls, ModuleType) and cls is not ModuleType:
             return importlib.import_module, (obj.__name__,)
         if cls is UntypedStorage:
-            data = bytes_of(obj)
-            return _storage, (_Leaf(data[:0]),), _Leaf(data), None, None, _fill_storage
+            return reduce_storage(obj)
         if issubclass(cls, Tensor):
-            return _reduce_tensor(obj)
+            return reduce_tensor(obj)
         if cls is np.ndarray and obj.dtype.kind in "biufcmMSU" and not obj.dtype.metadata:
-            return _reduce_array(obj)
+            return reduce_array(obj)
         if is_cupy_array(obj):
-            return _same, (_Leaf(obj),)
+            return identity, (Leaf(obj),)
         return super().reducer_override(obj)
 
 
@@ -273,8 +277,8 @@ def held_by(obj: object) -> Callable[[object], bool]:
     start = [obj]
     if isinstance(obj, np.ndarray):  # The garbage collector doesn't see into these.
         start += [obj.base, *(obj.flat if obj.dtype == object else ())]
-    elif isinstance(obj, Tensor) and not is_lazy(obj) and _is_dense(obj):
-        start += [obj._base, obj.untyped_storage()]
+    elif isinstance(obj, Tensor) and not is_lazy(obj) and is_dense(obj):
+        start += [view_base(obj), obj.untyped_storage()]
     seen = {id(each): each for each in start}
     if isinstance(obj, FunctionType):
         function: Any = obj
@@ -316,102 +320,7 @@ def _is_importable(obj: Any) -> bool:
     return cloudpickle.Pickler(io.BytesIO()).reducer_override(obj) is NotImplemented
 
 
-# Memory, and views of it
-
-
-def bytes_of(memory: Any) -> Tensor:
-    """All of a storage, or of a contiguous array."""
-    if isinstance(memory, np.ndarray):
-        return torch.from_numpy(_array_bytes(memory))
-    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
-
-
-def _array_bytes(array: Any) -> Any:
-    return array.reshape(-1, order="A").view(np.uint8)
-
-
-def is_memory(obj: object) -> bool:
-    return type(obj) is UntypedStorage or type(obj) is np.ndarray
-
-
-def span(obj: Any) -> range | None:
-    """The addresses of an array or storage that may share them with one of the other kind."""
-    if (
-        type(obj) is np.ndarray
-        and obj.flags.forc
-        and _owner(obj) is obj
-        and not obj.dtype.hasobject
-    ):
-        return range(obj.ctypes.data, obj.ctypes.data + obj.nbytes)
-    if type(obj) is UntypedStorage and obj.device.type == "cpu" and not obj.resizable():
-        return range(obj.data_ptr(), obj.data_ptr() + obj.nbytes())
-    return None
-
-
-def reduce_alias(obj: Any, memory: Any, offset: int) -> tuple[Any, ...]:
-    """For an array or a storage that lies `offset` bytes into `memory`."""
-    if type(obj) is UntypedStorage:
-        return _storage_in, (memory, offset, obj.nbytes())
-    return _array_in, (memory, offset, obj.shape, obj.strides, obj.dtype, obj.flags.writeable)
-
-
-def _owner(array: Any) -> Any:
-    base = array.base
-    return base if type(base) is np.ndarray and base.flags.forc and array.size else array
-
-
-def _reduce_array(array: Any) -> tuple[Any, ...]:
-    if (owner := _owner(array)) is not array:
-        return reduce_alias(array, owner, array.ctypes.data - owner.ctypes.data)
-    order = "F" if array.flags.fnc else "C"
-    state = _Leaf(array), array.flags.writeable
-    return np.empty, (array.shape, array.dtype, order), state, None, None, _fill_array
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether its elements are just what its storage holds."""
-    cls: Any = type(tensor)
-    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
-        return False
-    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    return not (special or tensor.is_neg() or tensor.is_conj())
-
-
-def _reduce_tensor(tensor: Any) -> Any:
-    cls: Any = type(tensor)
-    if cls.__reduce_ex__ not in (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__):
-        return NotImplemented
-    if not _is_dense(tensor):
-        return _same, (_Leaf(tensor),)
-    place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-    if tensor.is_leaf:
-        view = tensor.untyped_storage(), tensor.dtype, *place
-        state = view, tensor.requires_grad, tuple(vars(tensor).items())
-        return _tensor, (cls,), state, None, None, _fill_tensor
-    base = tensor._base
-    if base is not None and base.is_leaf and base.dtype is tensor.dtype:
-        return _view_with_grad, (base, *place)
-    return _same, (_Leaf(tensor),)
-
-
-def _bytes_to_hash(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return _array_bytes(leaf if leaf.flags.forc else leaf.copy())
-    if is_cupy_array(leaf):
-        return pickle.dumps(leaf)
-    if _is_dense(leaf) and leaf.dtype is torch.uint8 and leaf.is_contiguous():
-        # Not `numpy()`, after which a storage can never be resized.
-        return np.from_dlpack(leaf.cpu()) if leaf.numel() else b""
-    file = io.BytesIO()
-    torch.save(leaf.detach(), file, pickle_module=cloudpickle)
-    return file.getvalue()
-
-
 # What shells and contents call
-
-
-def _same(obj: object) -> object:
-    return obj
 
 
 def _fill_plain(obj: object, state: tuple[dict[str, Any] | None, Any]) -> None:
@@ -437,9 +346,8 @@ def _fill_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
 
 
 def _function(code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
-    namespace().setdefault(
-        "__builtins__", vars(builtins)
-    )  # As `exec` does; torch.compile reads it.
+    # As `exec` does; torch.compile reads it.
+    namespace().setdefault("__builtins__", vars(builtins))
     return FunctionType(code, namespace(), closure=closure)
 
 
@@ -448,51 +356,3 @@ def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:
     for name, value in slots:
         setattr(function, name, value)
     function.__annotations__, function.__dict__ = dict(annotations), dict(attributes)
-
-
-def _storage(like: Tensor) -> UntypedStorage:
-    return like.new_empty(0).untyped_storage()
-
-
-def _fill_storage(storage: UntypedStorage, data: Tensor) -> None:
-    if storage.nbytes() != data.numel():
-        storage.resize_(data.numel())
-    # Handlers may have other streams than this thread's, before the write and after it.
-    synchronize = functools.partial(torch.get_device_module(data.device).synchronize, data.device)
-    synchronize()
-    bytes_of(storage).copy_(data)
-    synchronize()
-
-
-def _storage_in(memory: Any, offset: int, nbytes: int) -> UntypedStorage:
-    return torch.from_numpy(_array_bytes(memory)[offset : offset + nbytes]).untyped_storage()
-
-
-def _array_in(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any, writes: bool) -> Any:
-    data = _array_bytes(memory) if type(memory) is np.ndarray else bytes_of(memory).numpy()
-    array = np.ndarray(shape, dtype, data, offset, strides)
-    array.flags.writeable &= writes
-    return array
-
-
-def _fill_array(array: Any, state: tuple[Any, bool]) -> None:
-    array.flags.writeable = True
-    array[...], array.flags.writeable = state
-
-
-def _tensor(cls: type[Tensor]) -> Tensor:
-    return Tensor._make_subclass(cls, torch.empty(0))
-
-
-def _fill_tensor(tensor: Tensor, state: tuple[Any, bool, Any]) -> None:
-    (storage, dtype, shape, strides, offset), requires_grad, attributes = state
-    tensor.requires_grad = False
-    empty = torch.empty(0, dtype=dtype, device=storage.device)
-    tensor.data = empty.set_(storage, offset, shape, strides)
-    tensor.requires_grad = requires_grad
-    tensor.__dict__ = dict(attributes)
-
-
-def _view_with_grad(base: Tensor, *place: Any) -> Tensor:
-    with torch.enable_grad():
-        return base.as_strided(*place)

@@ -1,56 +1,62 @@
-"""Keeping one place in a pool filled."""
+"""Keeping one index of a pool filled with a live worker.
+
+A worker may die, be stopped or lose its device at any time. Its replacement's process starts at
+once, so `pool[i]` has a handle whose calls wait for it. But `init` runs only after the old
+process has gone, since two models may not fit on the device.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import anyio
+
 from aiotensor._codec import Codec
 from aiotensor._errors import PeerLost
-from aiotensor._pool.handle import Deferred, Gate, Identity, PoolConfig, Worker
-from aiotensor._pool.process import Environment, Process
-from aiotensor._pool.recipe import WorkerSpec, receive, send
+from aiotensor._pool.handle import DeferredPeer, Gate, Identity, PoolConfig, Worker
+from aiotensor._pool.process import Environment, GuardedProcess, receive, send
+from aiotensor._pool.worker import WorkerSpec
 from aiotensor._rpc.peer import Device
 from aiotensor._transport.address import private_address
 
 PAUSES = (0.0, 0.25, 0.5, 1.0, 2.0)
-"""Before each attempt to start a replacement. If the last one fails too, the place stays empty."""
+"""Seconds before each attempt to start a replacement, doubling. After the last, it is given up."""
 _EXIT_GRACE = 2.0
-"""For a worker that has lost its link to run its exit handlers."""
+"""Seconds for a worker that has lost its connection to run its exit handlers."""
 
 _log = logging.getLogger("aiotensor")
 
 
 class WorkerProcess:
-    """One process, from its start to its end."""
+    """One worker, from its start to its end: the process, and the handles that call it."""
 
     def __init__(
-        self, index: int, surroundings: Environment, family: PoolConfig, landing: Device
+        self, index: int, environment: Environment, config: PoolConfig, reply_device: Device
     ) -> None:
-        self.process = process = Process(index, surroundings)
-        address = private_address(process.cleanup)
+        self.child = child = GuardedProcess(index, environment)
+        address = private_address(child.cleanup)
         if address.socket_name == address.path:  # A worker that is killed leaves its file.
-            process.cleanup.callback(Path(address.path).unlink, missing_ok=True)
+            child.cleanup.callback(Path(address.path).unlink, missing_ok=True)
         self.address = str(address)
         self.was_ready = False
-        identity = Identity(index, process.pid, self.address, family)
-        self.worker = Worker(identity, Gate(process.cleanup), landing)
-        self.peers: list[Deferred] = [self.worker]
+        identity = Identity(index, child.pid, self.address, config)
+        self.worker = Worker(identity, Gate(child.cleanup), reply_device)
+        self.peers: list[DeferredPeer] = [self.worker]
         """The handle, then a peer for the calls that waited for any worker to be ready."""
         self.lost = asyncio.Event()
 
-    async def start(self, recipe: WorkerSpec, device: int | None) -> None:
-        """Return once `init` has run and the link is up, or raise why not."""
-        process, worker = self.process, self.worker
-        with process.killed_if_stopped(recipe.family.limits.heartbeat_timeout):
+    async def start(self, spec: WorkerSpec, device: int | None) -> None:
+        """Return once `init` has run and the connection is up, or raise why not."""
+        child, worker = self.child, self.worker
+        with child.killed_if_stopped(spec.config.limits.heartbeat_timeout):
             try:
-                await send(process.control, (recipe, device, self.address))
-                answer = await receive(process.control)
+                await send(child.control, (spec, device, self.address))
+                answer = await receive(child.control)
             except ConnectionError:
-                await process.end(_EXIT_GRACE)
-                message = f"{worker._label} {process.fate} before it was ready"
+                await child.end(_EXIT_GRACE)
+                message = f"{worker._label} {child.exit_reason} before it was ready"
                 raise PeerLost(message, maybe_ran=False) from None
             if answer is not None:
                 error = Codec(trusted=True).decode_error(answer)
@@ -67,7 +73,7 @@ class WorkerProcess:
     def abort(self, reason: str) -> None:
         for peer in self.peers:
             peer._abort(reason)
-        self.process.kill()
+        self.child.kill()
 
 
 class Supervisor:
@@ -77,59 +83,59 @@ class Supervisor:
         self,
         index: int,
         device: int | None,
-        surroundings: Environment,
-        recipe: WorkerSpec,
-        landing: Device,
+        environment: Environment,
+        spec: WorkerSpec,
+        reply_device: Device,
         changed: Callable[[], None],
     ) -> None:
-        self._launch = partial(WorkerProcess, index, surroundings, recipe.family, landing)
-        self._recipe = recipe
+        self._launch = partial(WorkerProcess, index, environment, spec.config, reply_device)
+        self._spec = spec
         self._device = device
         self._changed = changed
-        self.lives = [self._launch()]
-        """Those whose processes may exist. The last is the current one."""
+        self.processes = [self._launch()]
+        """Those that may still be running. The last is the current one."""
         self.ready = False
         self.restarts = 0
         self.failure: Exception | None = None
-        """Why the place is empty for good."""
+        """Why no worker is started any more."""
         self.closing = False
 
     async def start(self) -> None:
-        life = self.lives[-1]
-        life.worker._on_loss = partial(self._lost, life)
-        await life.start(self._recipe, self._device)
-        self.ready = not life.lost.is_set()
+        process = self.processes[-1]
+        process.worker._on_loss = partial(self._lost, process)
+        await process.start(self._spec, self._device)
+        self.ready = not process.lost.is_set()
         self._changed()
 
-    def _lost(self, life: WorkerProcess) -> None:
-        life.lost.set()
-        if life is self.lives[-1]:
+    def _lost(self, process: WorkerProcess) -> None:
+        process.lost.set()
+        if process is self.processes[-1]:
             self.ready = False
             self._changed()
 
     async def run(self) -> None:
-        """After `start`: return once the place is given up, or nothing more is to be started."""
+        """After `start`: return once replacing is given up, or nothing more is to be started."""
         while self.failure is None:
-            await self.lives[-1].lost.wait()
+            await self.processes[-1].lost.wait()
             if self.closing:
                 return
             await self._replace()
 
     async def _replace(self) -> None:
-        label = self.lives[-1].worker._label
+        label = self.processes[-1].worker._label
         for pause in PAUSES:
             try:
                 # It imports torch while the old one ends, and is told what to run only after:
                 # two at once may not fit on the device.
-                self.lives.append(self._launch())
-                await self._bury(self.lives[:-1])
+                self.processes.append(self._launch())
+                await self._reap(self.processes[:-1])
                 await asyncio.sleep(pause)
                 await self.start()
             except Exception as error:
                 failure = error
                 lost = PeerLost(f"the replacement for {label} failed to start: {error!r}", False)
                 lost.__cause__ = error
-                self.lives[-1].worker._resolve(lost)
+                self.processes[-1].worker._resolve(lost)
                 if self.closing:
                     break
                 _log.warning("%s", lost)
@@ -142,20 +148,20 @@ class Supervisor:
             _log.error("%s is not replaced after %d tries", label, len(PAUSES), exc_info=failure)
         self.failure = failure
         self._changed()
-        await self.lives[-1].process.end(_EXIT_GRACE)
+        await self.processes[-1].child.end(_EXIT_GRACE)
 
-    async def _bury(self, lives: list[WorkerProcess]) -> None:
-        for life in lives:
-            if life.was_ready:
+    async def _reap(self, processes: list[WorkerProcess]) -> None:
+        """End lost workers, once they have answered the calls that they still can."""
+        for process in processes:
+            if process.was_ready:
                 # One that was told to stop, or has faulted, still answers the calls that it runs.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._recipe.family.limits.close_timeout):
-                        for peer in life.peers:
-                            await peer.wait_lost()
-            await life.process.end(_EXIT_GRACE)
-            if life.was_ready:
-                cause = life.worker._gone and life.worker._gone.__cause__
+                with anyio.move_on_after(self._spec.config.limits.close_timeout):
+                    for peer in process.peers:
+                        await peer.wait_lost()
+            await process.child.end(_EXIT_GRACE)
+            if process.was_ready:
+                cause = process.worker._gone and process.worker._gone.__cause__
                 text = "%s %s, and is being replaced: %s"
-                _log.warning(text, life.worker._label, life.process.fate, cause)
-            life.abort(f"{life.worker._label} {life.process.fate}")
-            self.lives.remove(life)
+                _log.warning(text, process.worker._label, process.child.exit_reason, cause)
+            process.abort(f"{process.worker._label} {process.child.exit_reason}")
+            self.processes.remove(process)

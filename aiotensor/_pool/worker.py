@@ -1,34 +1,94 @@
-"""The program that a worker process runs."""
+"""The program that a worker process runs, and the `WorkerSpec` that it starts from.
+
+The worker reads its spec from the control socket, runs `init`, listens, and answers with None or
+with the error. It then serves until the parent hangs up, its device faults or it is told to stop.
+The spec is fixed at `spawn`, so a replacement starts as the first workers did.
+"""
 
 import asyncio
 import gc
 import inspect
 import io
+import logging
 import os
+import pickle
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import Any, Self
 
+import anyio
 import torch
 
 from aiotensor import _device
 from aiotensor._codec import Codec
+from aiotensor._errors import CodecError, DeviceError
 from aiotensor._futures.runtime import run
-from aiotensor._pool.handle import services
-from aiotensor._pool.health import devices_work
-from aiotensor._pool.recipe import WorkerSpec, receive, send
-from aiotensor._pool.script import Reducer
-from aiotensor._rpc import Server, serve
+from aiotensor._internals.backend_settings import read_settings, write_settings
+from aiotensor._pool import pickling
+from aiotensor._pool.handle import PoolConfig, services
+from aiotensor._pool.process import receive, send
+from aiotensor._rpc import Server, Service, serve
+from aiotensor._rpc.messages import copy_parts
+from aiotensor._state import default_modes
 from aiotensor._transport.sockets import track
 
 _CHECK_EVERY = 1.0
-"""A fault is looked for whenever a call fails, and this often for those that fail none."""
-_SPREAD = 0.5
+"""Seconds between checks for a device fault that has failed no call. A failed call checks too."""
+_SIGTERM_DELAY = 0.5
 """How long a SIGTERM that is sent to every process may take to reach the guard as well."""
 _NEVER = 1e9
+"""Seconds, for a timeout that is never to expire: about 30 years."""
+
+
+@dataclass(frozen=True, eq=False)
+class WorkerSpec:
+    """A service and its `init` as they were at `spawn`, so that a replacement is like the rest."""
+
+    config: PoolConfig
+    argv: list[str]
+    package: str | None
+    settings: dict[str, Any]
+    body: bytes
+    parts: list[tuple[Any, bool]]
+    """Each part's bytes, and whether they were on a device."""
+
+    @classmethod
+    def of(cls, service: Service, init: Callable[[], object] | None, config: PoolConfig) -> Self:
+        codec = Codec(trusted=True, max_bytes=sys.maxsize)
+        codec.reducer = pickling.Reducer(codec, parent=True)
+        with default_modes():
+            try:
+                start, held = pickling.for_workers([service, init])
+            except pickle.PicklingError as error:
+                raise CodecError(f"can't start the workers: {error}") from error
+            body, parts = codec.encode(start)
+            kept = [(p.tensor.cpu().numpy(), p.device is not None) for p in copy_parts(parts)]
+        package = getattr(sys.modules["__main__"], "__package__", None)
+        spec = cls(config, list(sys.argv), package, read_settings(), body, kept)
+        pickling.keep(spec, held)
+        return spec
+
+    def open(self, device: int | None) -> tuple[Service, Callable[[], object] | None]:
+        """The service and `init`, with their device tensors on `device`. Imports their modules."""
+        sys.argv[:] = self.argv
+        sys.modules["__main__"].__package__ = self.package
+        write_settings(self.settings)
+        pickling.send_to_children_by_value()
+        buffers = [
+            torch.from_numpy(data).to(_device.backend.device(device))
+            if on_device and device is not None
+            else memoryview(data)
+            for data, on_device in self.parts
+        ]
+        self.parts.clear()
+        codec = Codec(trusted=True, max_bytes=sys.maxsize)
+        service, init = codec.decode(self.body, buffers, "spawn")
+        return service, init
 
 
 def main(to_parent: int, from_guard: int) -> None:
@@ -46,17 +106,19 @@ def _adopt(descriptor: int) -> socket.socket:
 
 async def _work(control: socket.socket, guard: socket.socket) -> None:
     gc.freeze()  # Otherwise each full collection holds the loop for 0.1 s over torch's modules.
-    recipe, device, address = await receive(control)
+    spec, device, address = await receive(control)
     try:
-        server = await _prepare(recipe, device, address)
+        server = await _prepare(spec, device, address)
     except BaseException as error:
         await send(control, Codec(trusted=True).encode_error(error))
         return
-    del recipe
+    del spec
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, loop.call_later, _SPREAD, _terminated, server, guard)
+    loop.add_signal_handler(
+        signal.SIGTERM, loop.call_later, _SIGTERM_DELAY, _terminated, server, guard
+    )
     await send(control, None)
-    watcher = asyncio.create_task(_until_dismissed(control))
+    watcher = asyncio.create_task(_until_hang_up_or_fault(control))
     watcher.add_done_callback(lambda _: server._stopping.set())
     await server._stopping.wait()
     await server.aclose()
@@ -70,30 +132,39 @@ def _terminated(server: Server, guard: socket.socket) -> None:
     server._stopping.set()
 
 
-async def _prepare(recipe: WorkerSpec, device: int | None, address: str) -> Server:
+async def _prepare(spec: WorkerSpec, device: int | None, address: str) -> Server:
     """Run `init` in this task, so that handlers start from the state that it leaves."""
     if device:  # Device 0 is current already, and a worker that never uses it needs no context.
         torch.accelerator.set_device_index(device)
-    service, init = recipe.open(device)
-    services[recipe.family.key] = service
+    service, init = spec.open(device)
+    services[spec.config.key] = service
     if init is not None and inspect.isawaitable(result := init()):
         await result
     # A parent that is suspended has not died. If it does die, the guard ends this process.
-    limits = replace(recipe.family.limits, heartbeat_timeout=_NEVER)
+    limits = replace(spec.config.limits, heartbeat_timeout=_NEVER)
     server = await serve(
         service, address, trusted=True, device="cpu" if device is None else None, limits=limits
     )
-    server._codec.reducer = Reducer(server._codec, parent=False)
+    server._codec.reducer = pickling.Reducer(server._codec, parent=False)
     server.healthy = devices_work
     return server
 
 
-async def _until_dismissed(control: socket.socket) -> None:
+async def _until_hang_up_or_fault(control: socket.socket) -> None:
     """Return when the parent hangs up or a device faults."""
-    hung_up = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(control, 1))
     period = _CHECK_EVERY if _device.backend.device_count() else None
+    while devices_work():
+        with anyio.move_on_after(period):
+            with suppress(OSError):
+                await asyncio.get_running_loop().sock_recv(control, 1)
+            return
+
+
+def devices_work() -> bool:
+    """False, with the cause logged, once a device has faulted."""
     try:
-        while not hung_up.done() and devices_work():
-            await asyncio.wait([hung_up], timeout=period)
-    finally:
-        hung_up.cancel()
+        _device.backend.check()
+    except DeviceError as error:
+        logging.getLogger("aiotensor").error("process %d stops serving: %s", os.getpid(), error)
+        return False
+    return True

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from aiotensor._codec.namespace import codes_in
+from aiotensor._internals import bytecode
 from aiotensor._internals.bytecode import was_assigned, watched
 
 SOURCE = """
@@ -77,3 +78,12 @@ def test_real_code_keeps_its_jumps_handlers_and_positions(module):
     assert len(changed) > 3
     for before, after in changed:
         assert outline(after) == outline(before), before.co_name
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"), [("_IMPORT_STRIDE", 0), ("_GLOBAL_STORES", set())], ids=["import", "store"]
+)
+def test_the_startup_check_notices_another_format(monkeypatch, name, wrong):
+    monkeypatch.setattr(bytecode, name, wrong)
+    with pytest.raises(ValueError, match=r"inserted code|left the marks"):
+        bytecode._check()

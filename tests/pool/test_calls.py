@@ -12,7 +12,7 @@ import pytest_asyncio
 import torch
 
 import aiotensor as at
-from aiotensor._pool import spawning
+from aiotensor._pool.pool import _assign_devices
 from aiotensor.testing import SimulatedDevices
 from tests.pool import served
 
@@ -145,11 +145,11 @@ async def test_figures(pool):
 
 async def test_workers_are_dealt_over_the_devices():
     with SimulatedDevices(count=3):
-        assert spawning._deal(None, 5) == [0, 1, 2, 0, 1]
-        assert spawning._deal([2, "CPU"], 3) == [2, None, 2]
-        assert spawning._deal(1, 2) == [1, 1]
+        assert _assign_devices(None, 5) == [0, 1, 2, 0, 1]
+        assert _assign_devices([2, "CPU"], 3) == [2, None, 2]
+        assert _assign_devices(1, 2) == [1, 1]
     with SimulatedDevices(count=0):
-        assert spawning._deal(None, 2) == [None, None]
+        assert _assign_devices(None, 2) == [None, None]
 
 
 @torch.no_grad()

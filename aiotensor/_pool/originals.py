@@ -1,13 +1,14 @@
-"""Keeping a worker's copies of the script's objects in step with the parent's.
+"""The parent's side of keeping a worker's copies of the script's objects up to date.
 
 The parent numbers each mutable object that it sends, and stamps it with the time at which it was
 last seen to have changed. A global or a class attribute is a *variable*, stamped in the same way.
 A message has a record of everything that its function can reach, so it depends on no earlier one.
 
-A worker makes one copy for each number, so whatever shares an object in the parent shares its copy,
-whenever each arrives. A newer record is written into that copy. No write is lost on the way: a
-variable that the worker has assigned is left alone, and so is a key or an attribute that only the
-worker has changed. Where both have changed the same thing, and now differ, the message is refused.
+A worker (`copies`) makes one copy for each number, so whatever shares an object in the parent
+shares its copy, whenever each arrives. A newer record is written into that copy. No write is lost
+on the way: a variable that the worker has assigned is left alone, and so is a key or an attribute
+that only the worker has changed. Where both have changed the same thing, and now differ, the
+message is refused.
 
 A record for each row of a data set would cost twenty times its pickle. So a long container of plain
 data is *packed* in one record, and a row that something else holds is sent as its place in there.
@@ -32,16 +33,16 @@ from numpy import ndarray
 from torch import Tensor
 
 from aiotensor._codec.namespace import globals_used, is_scripts, submodules_used
-from aiotensor._pool import shallow
+from aiotensor._pool import shallow, views
 from aiotensor._pool.shallow import Shallow
 
 Key: TypeAlias = int | tuple[int | None, str]
 """An object's number, or a variable: its class's number, or None for a global, and its name."""
 
-SPACE = 48
+COUNTER_BITS = 48
 """A number's bits above these are random, and tell which process gave it."""
-HERE = secrets.randbits(62) + 1
-_numbers = count(HERE << SPACE)
+PROCESS_ID = secrets.randbits(62) + 1
+_numbers = count(PROCESS_ID << COUNTER_BITS)
 _lock = threading.RLock()
 _LONG = 1000
 """Items from which a container is packed. As many records take about 10 ms."""
@@ -51,7 +52,7 @@ _FRAMES = 4000
 
 @contextmanager
 def walking() -> Iterator[None]:
-    """One walk at a time."""
+    """Allow one walk over the objects at a time, with room to recurse."""
     with _lock:
         depth = sys.getrecursionlimit()
         sys.setrecursionlimit(depth + _FRAMES)
@@ -67,10 +68,12 @@ class Record(NamedTuple):
     key: Key
     time: int
     origin: int
+    """The `PROCESS_ID` of the process that has the original."""
     name: str
     """Of a function or a class."""
     packed: bool
     holds: tuple[Key, ...]
+    """The objects that it refers to, and the variables that it uses."""
     imports: tuple[str, ...]
     shell: bytes
     contents: bytes
@@ -242,7 +245,7 @@ class Sender:
         if type(key) is tuple and key[0] is None:
             kept = _globals.setdefault(id(obj[0]), (obj[1], []))[1]
             kept[:] = {original, *original.holds, *kept}
-        head = key, original.time, HERE, name, packed is not None, (*holds,), (*imports,)
+        head = key, original.time, PROCESS_ID, name, packed is not None, (*holds,), (*imports,)
         record = self._records[key] = Record(*head, *parts)
         return record
 
@@ -302,21 +305,21 @@ class Sender:
                 return Member, (pack.get(), pack.time, pack.members[id(obj)][0])
             original.pack = None
         # Nothing leads from `torch.from_numpy(array)` to the array but its address.
-        if not (own := shallow.span(obj)):
+        if not (own := views.span(obj)):
             return None
         owners = _memories.setdefault(type(obj), WeakSet())
         if original in owners:
             return None
         for other in [each for kind in _memories.values() if kind is not owners for each in kind]:
             memory = other.get()
-            theirs = shallow.span(memory)
+            theirs = views.span(memory)
             if theirs and theirs.start < own.stop and own.start < theirs.stop:
                 if own.start < theirs.start or theirs.stop < own.stop:
                     raise ValueError(
                         "a part of its memory was sent before, as a tensor or array of its own; "
                         "convert the whole between NumPy and torch and slice that, or copy the part"
                     )
-                return shallow.reduce_alias(obj, memory, own.start - theirs.start)
+                return views.reduce_alias(obj, memory, own.start - theirs.start)
         owners.add(original)
         return None
 

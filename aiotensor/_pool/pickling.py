@@ -1,8 +1,9 @@
-"""The functions and classes of a script or notebook, which a worker can't import.
+"""Sending the functions and classes of a script or notebook, which a worker can't import.
 
 They travel by value, and in a worker they all share the namespace of its `__main__`. One that is a
-global of the script has a single copy there, kept by `mirror` like the globals that it uses. Any
-other, such as a lambda, is copied for each call, as its arguments are; but its globals are not.
+global of the script has a single copy there, kept up to date like the globals that it uses (see
+`originals`). Any other, such as a lambda, is copied for each call, as its arguments are; but its
+globals are not.
 """
 
 import functools
@@ -29,8 +30,8 @@ from aiotensor._codec.namespace import (
     reduce_cached,
     with_receivers_globals,
 )
-from aiotensor._pool import copies, mirror
-from aiotensor._pool.mirror import Key, Record
+from aiotensor._pool import copies, originals
+from aiotensor._pool.originals import Key, Record
 
 _CODE = (FunctionType, type, functools.partial, MethodType, CACHED)
 
@@ -51,7 +52,7 @@ class _Call:
 
 
 class Reducer:
-    """A codec's `reducer`. Only a parent's states new values: a worker's passes on its parent's."""
+    """A codec's `reducer`. A parent sends current values; a worker passes on its parent's."""
 
     def __init__(self, codec: Codec, *, parent: bool) -> None:
         self._parent = parent
@@ -69,7 +70,9 @@ class Reducer:
             return reduced
         # cloudpickle's stand-in for a function's globals, unused here, lasts as long as the pickle.
         per_pickle = reduced[1][1] if is_scripts(value) else {}
-        sender = per_pickle.setdefault(mirror.Sender, mirror.Sender()) if self._parent else None
+        sender = (
+            per_pickle.setdefault(originals.Sender, originals.Sender()) if self._parent else None
+        )
         user = getattr(value, "__qualname__", type(value).__name__)
         if keys := _keys(value, sender):
             records = _records(keys, user, sender)
@@ -99,7 +102,7 @@ def _is_wrapper(value: object) -> bool:
     return "__wrapped__" in getattr(value, "__dict__", ())
 
 
-def _keys(value: Any, sender: mirror.Sender | None) -> list[Key]:
+def _keys(value: Any, sender: originals.Sender | None) -> list[Key]:
     """If `value` is a global, or is part of one, that global's key and its own."""
     if sender is None:
         key = copies.key_of_copy(value)
@@ -110,12 +113,12 @@ def _keys(value: Any, sender: mirror.Sender | None) -> list[Key]:
         names = [qualname.partition(".")[0]]
     else:
         names = [name for name, other in space.copy().items() if other is value][:1]
-    if not names and not (isinstance(value, type) and mirror.was_sent(value)):
+    if not names and not (isinstance(value, type) and originals.was_sent(value)):
         return []
     return [*sender.globals(names, space), sender.key_of(value)]
 
 
-def _records(keys: list[Key], user: str, sender: mirror.Sender | None) -> list[Record]:
+def _records(keys: list[Key], user: str, sender: originals.Sender | None) -> list[Record]:
     return copies.pass_on(keys) if sender is None else sender.records(keys, user)
 
 
@@ -148,7 +151,7 @@ def _load_once(definition: bytes) -> Any:
 
 def for_workers(values: list[Any]) -> tuple[object, object]:
     """What unpickles as `values`, and what to `keep` so that later globals share their objects."""
-    sender = mirror.Sender()
+    sender = originals.Sender()
     keys: list[Key] = [sender.key_of(values)]
     records = sender.records(keys, "the service or init")
     return _receiving(records, keys, "the service or init", keep=True), sender.originals[keys[0]]
@@ -161,7 +164,7 @@ def keep(pool: object, held: object) -> None:
 def release(pool: object) -> None:
     _pools.pop(pool, None)
     if not _pools:
-        mirror.forget()
+        originals.forget()
 
 
 class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]

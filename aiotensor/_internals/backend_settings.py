@@ -1,4 +1,9 @@
-"""torch's process-wide settings that change results, which a worker takes from its parent."""
+"""torch's process-wide settings that change results, which a pool's worker takes from its parent.
+
+A worker must compute what its parent would. torch has no call that lists these settings, and the
+attributes of `torch.backends` overlap, so that copying them one by one sets some wrongly. The
+getters and setters behind them, in `torch._C`, are copied here in a fixed order.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,6 +12,8 @@ from functools import partial
 from typing import Any
 
 import torch
+
+from aiotensor._internals import startup_check
 
 _FLAGS = (
     # The three older ways to choose float32's precision overlap, and so go from broad to narrow.
@@ -72,7 +79,7 @@ def _set_deterministic(mode: bool, warn_only: bool) -> None:
     torch.use_deterministic_algorithms(mode, warn_only=warn_only)
 
 
-def read() -> dict[str, Any]:
+def read_settings() -> dict[str, Any]:
     values = {}
     for name, getter, _ in _settings():
         # The older getters of precision raise once the newer setters have been used.
@@ -81,7 +88,7 @@ def read() -> dict[str, Any]:
     return values
 
 
-def write(values: dict[str, Any]) -> None:
+def write_settings(values: dict[str, Any]) -> None:
     """Set those that differ: some setters import much, or warn."""
     for name, getter, setter in _settings():
         if name not in values:
@@ -91,3 +98,9 @@ def write(values: dict[str, Any]) -> None:
             if getter() == value:
                 continue
         setter(*value) if type(value) is tuple else setter(value)
+
+
+with startup_check("torch's backend settings"):
+    # Only that each getter and setter is there: a getter may ask CUDA about its devices.
+    if not any(name == "cudnn_benchmark" for name, _, _ in list(_settings())):
+        raise AttributeError("torch._C has no _get_cudnn_benchmark")
