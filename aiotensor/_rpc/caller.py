@@ -179,7 +179,7 @@ class Caller:
         timeout, trace = options.timeout, call._trace
         # A handler's call may inherit its request's deadline, trace and place in program order.
         parent, task = current_request.get(), current_task_of(loop)
-        order_key = calling_thread.get() or id(task)
+        order_key = calling_thread.get() or id(task)  # The header's `task`.
         if parent is not None:
             trace = trace or parent.header.trace  # Passed on even if nothing is traced here.
             timeout = min(timeout, parent.adopt(call, task, order_key) - now)

@@ -5,7 +5,7 @@ each is a `Target` with its own `_route`. A request is sent before `rpc_call` re
 what captures its arguments and keeps program order. It is never sent twice, and whatever goes
 wrong comes at the `await`.
 
-A call's way, with no step back:
+A call's way, there and back:
 
     client      rpc_call, request         the target picks a connection
     caller      Caller.send               encode, send, and watch the deadline

@@ -44,7 +44,7 @@ from aiotensor._transport import Limits, Link
 
 
 class Callee(Responder):
-    """The serving end of one connection."""
+    """Admits the requests that arrive on a link, and starts their handlers."""
 
     alive: ClassVar[Registry["Callee"]] = Registry()
     served_by_closed: ClassVar[int] = 0

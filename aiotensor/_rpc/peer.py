@@ -345,7 +345,7 @@ def connect(
         ssl: Needed off loopback: a context, or False to say that the network is trusted.
         allow: Types that replies may hold, beyond plain data and called functions' signatures.
         trusted: Send functions, and exchange pickles: the server can run any code here.
-        device: Where device tensors in replies land. By default the current device.
+        device: The device on which replies' device tensors arrive. By default the current one.
         timeout: Seconds for each call; None is no limit.
         wait: Seconds to wait for a server to appear, now and whenever none is connected.
         limits: Bounds on sizes and times.

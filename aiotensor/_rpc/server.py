@@ -213,7 +213,7 @@ def serve(
         ssl: Needed off loopback: a context, or False to say that the network is trusted.
         allow: Types that arguments may hold, beyond plain data and the exposed signatures.
         trusted: Take any function and any pickled object: callers can run any code here.
-        device: Where device tensors in arguments land. By default the current device.
+        device: The device on which arguments' device tensors arrive. By default the current one.
         limits: Bounds on sizes, counts and times.
     """
     otel.publish_metrics()

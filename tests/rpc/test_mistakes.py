@@ -43,3 +43,10 @@ async def test_a_pool_that_was_not_awaited():
     with pytest.raises(TypeError, match="await spawn"):
         pool[0]
     pool.close()
+
+
+async def test_a_calls_future_has_no_public_attribute_beyond_a_futures(peer):
+    call = at.rpc_call(peer, "echo")
+    await call
+    extra = set(dir(call)) - set(dir(at.Future()))
+    assert not {name for name in extra if not name.startswith("_")}
