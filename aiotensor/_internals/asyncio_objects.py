@@ -67,6 +67,11 @@ def awaited_by(task: object) -> AnyFuture | None:
     return getattr(task, "_fut_waiter", None)
 
 
+def peek_exception(future: AnyFuture) -> BaseException | None:
+    """A future's error. After `exception()`, one that nobody else retrieves would not be logged."""
+    return future._exception
+
+
 def hide_own_frames(future: Any) -> None:
     """In debug mode, have a new future's `repr` and logs name the line that called aiotensor."""
     stack = future._source_traceback or []
@@ -98,3 +103,4 @@ with startup_check("asyncio's futures"), closing(asyncio.SelectorEventLoop()) as
     if not hasattr(asyncio.Task, "_fut_waiter") or len(descriptors_of(_loop)) < 2:
         raise RuntimeError("a task's future or a loop's descriptors can't be found")
     hide_own_frames(_inner)
+    peek_exception(_inner)

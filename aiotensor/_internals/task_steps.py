@@ -78,7 +78,7 @@ with startup_check("asyncio's task steps"):
     _enter_task, _leave_task = _tasks._enter_task, _tasks._leave_task
     getattr(asyncio.BaseEventLoop, FINALIZER_HOOK)
 
-    running_task: Callable[[asyncio.AbstractEventLoop], object] = (
+    running_task: Callable[[asyncio.AbstractEventLoop], asyncio.Task[Any] | None] = (
         asyncio.current_task if HAS_EAGER_TASKS else _tasks._current_tasks.get
     )
     """`asyncio.current_task`, without the Python frame that it has on 3.11: each step calls it."""

@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Protocol
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
 from aiotensor._futures.future import Future
-from aiotensor._internals.asyncio_fields import current_task_of, peek_exception
+from aiotensor._internals.asyncio_objects import peek_exception
+from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import current_request
 from aiotensor._rpc.deadlines import Deadlines
@@ -178,7 +179,7 @@ class Caller:
         now = monotonic()
         timeout, trace = options.timeout, call._trace
         # A handler's call may inherit its request's deadline, trace and place in program order.
-        parent, task = current_request.get(), current_task_of(loop)
+        parent, task = current_request.get(), running_task(loop)
         order_key = calling_thread.get() or id(task)  # The header's `task`.
         if parent is not None:
             trace = trace or parent.header.trace  # Passed on even if nothing is traced here.
