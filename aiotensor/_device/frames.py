@@ -1,9 +1,14 @@
-"""Which of the user's lines is running, for reports in tests and in debug mode."""
+"""Which of the user's lines is running, for reports in tests and in debug mode.
+
+A race or a wait is noticed deep inside aiotensor or torch, but only the user's line is worth
+naming. So the stack is walked outwards, past code that acts for its caller. The walk stops at a
+loop or a thread pool: the line that started those did not ask for this.
+"""
 
 import asyncio
 import concurrent.futures.thread
 import contextlib
-import sys
+import inspect
 import traceback
 from collections.abc import Iterator
 from functools import cache
@@ -33,7 +38,10 @@ def users_frames(passed: tuple[str, ...], ends: tuple[str, ...]) -> Iterator[Fra
 
     Each holds the beginnings of paths. The longest that fits decides.
     """
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+    here = inspect.currentframe()
+    caller = here and here.f_back
+    del here  # A frame that held itself would keep its callers' tensors until a collection.
+    for frame, _ in traceback.walk_stack(caller):
         known = _longest(frame.f_code.co_filename, passed + ends)
         if known in ends:
             return

@@ -1,10 +1,12 @@
 """Read-only views of the thread-local memory in which torch keeps its modes.
 
-Asking torch for every mode costs several task steps; comparing a few hundred bytes costs a
-fraction of one. The bytes are never interpreted: if they are as they were when the modes were last
-asked for, so are the modes, and otherwise torch is asked again. Where they lie is found by trying
-each mode at start-up. The views are empty, and torch is asked every time, off Linux or if some
-mode leaves no trace in them.
+After every task step, a runtime must know whether the modes have changed. A step takes 11.5 µs if
+torch is asked for every mode, and 1.5 µs if a few hundred bytes are compared instead.
+
+The bytes are never interpreted: if they are as they were when the modes were last asked for, so are
+the modes, and otherwise torch is asked again. Where they lie is found by trying each mode at
+start-up (`modes.check_torch`). The views are empty, and torch is asked every time, off Linux or if
+some mode leaves no trace in them.
 """
 
 import ctypes
@@ -19,15 +21,19 @@ import numpy as np
 import torch
 
 _LIBRARIES = ("libc10.so", "libtorch_cpu.so")
-_PT_TLS = 7
-_RTLD_DI_TLS_DATA = 10
+"""The libraries among whose thread-local variables the modes are."""
+_PT_TLS = 7  # From <elf.h>.
+_RTLD_DI_TLS_DATA = 10  # From <dlfcn.h>.
 _MARGIN = 128
 """Takes in the whole of a container, of which one push changes only the end pointer."""
 
 BLIND = (memoryview(b""), memoryview(b""))
+"""The views where there is no fingerprint. No cached modes ever match them."""
 
 
 class _Span(NamedTuple):
+    """A range of bytes in the thread-local block of the library with this `dlopen` handle."""
+
     handle: int
     start: int
     stop: int
@@ -86,6 +92,7 @@ def _views(spans: list[_Span]) -> tuple[memoryview, ...]:
 def _block_size(library: Path) -> int:
     """The size of a 64-bit ELF file's thread-local segment."""
     with library.open("rb") as file:
+        # `e_phoff` and `e_phnum` of the header, then `p_type` and `p_memsz` of each segment.
         offset, count = struct.unpack("=32xQ16xH", file.read(58))
         file.seek(offset)
         segments = struct.iter_unpack("=I36xQ8x", file.read(56 * count))

@@ -1,9 +1,16 @@
 """torch's per-thread modes as values: reading them, and the calls that lead from one to another.
 
-Every private call that task-local state makes into torch is in this file.
+torch offers its modes as context managers, which must end in the order opposite to their start.
+Tasks don't take turns in that order, so a task's modes have to be read, taken off the thread and
+put back later, and Python has no binding of `at::ThreadLocalState`, which does that in C++. These
+private getters and setters do it piece by piece.
+
+After `setters(old, new)` have run on a thread in `old`, `read_values()` equals `new`. That is tried
+at import, for every field of `Values`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from operator import is_, setitem
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +19,7 @@ import torch
 import torch.utils._device
 import torch.utils._python_dispatch
 
-from aiotensor._internals import startup_check
+from aiotensor._internals import fingerprint, startup_check
 
 Setter: TypeAlias = Callable[[], object]
 
@@ -22,7 +29,7 @@ with startup_check("torch's modes"):
     # Takes effect when built; its exit, or its destruction, restores what it found.
     _InferenceGuard = _C._InferenceMode
     _AUTOCAST_DEVICES = tuple(_C._autocast_supported_devices())
-    _deepen, _undeepen = _C.autocast_increment_nesting, _C.autocast_decrement_nesting
+    _nest, _unnest = _C.autocast_increment_nesting, _C.autocast_decrement_nesting
     _inference = _C.is_inference_mode_enabled
     _forward_grad, _set_forward_grad = _C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled
     _threaded, _set_threaded = _C._is_multithreading_enabled, _C._set_multithreading_enabled
@@ -48,23 +55,29 @@ with startup_check("torch's modes"):
 
 
 class Values(NamedTuple):
-    """The defaults are torch's."""
+    """All of one thread's modes. The defaults are torch's."""
 
     dtypes: tuple[torch.dtype, ...]
     """Autocast's dtype for each device type, enabled or not."""
     autocast: tuple[bool, ...] = (False,) * len(_AUTOCAST_DEVICES)
     nesting: int = 0
+    """How many autocast blocks are open. The end of the outermost drops the cached weights."""
     weight_cache: bool = True
     grad: bool = True
     inference: bool = False
     forward_grad: bool = True
     threaded: bool = True
+    """Whether backward may use several threads."""
     functions: tuple[Any, ...] = ()
+    """The stack of `TorchFunctionMode`s, outermost first."""
     default_device: Any = None
     """The mode that `set_default_device` made. A `with torch.device` is in `functions` alone."""
     dispatchers: tuple[Any, ...] = ()
+    """The stack of `TorchDispatchMode`s."""
     hooks: tuple[tuple[Any, Any], ...] = ()
+    """The stack of saved-tensor hooks, as pairs of pack and unpack."""
     hook_ban: str | None = None
+    """The message given to `disable_saved_tensors_hooks`."""
 
     @property
     def plain(self) -> bool:
@@ -113,8 +126,9 @@ class Values(NamedTuple):
 
 
 def read_values() -> Values:
-    _deepen()
-    nesting = _undeepen()
+    """Ask torch for every mode of this thread."""
+    _nest()  # The nesting has no getter, but each change returns it.
+    nesting = _unnest()
     functions = tuple(map(_function_at, range(_function_count())))
     return Values(
         dtypes=tuple(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)),
@@ -161,18 +175,18 @@ def has_objects(values: Values) -> bool:
 
 
 def round_trip(outer: Values, inner: Values) -> tuple[list[Setter], list[Setter]]:
-    """The moves from `outer` to `inner`, and back. For one thread, strictly in turn."""
+    """The setters from `outer` to `inner`, and back. For one thread, strictly in turn."""
     if outer.inference == inner.inference:
-        return moves(outer, inner), moves(inner, outer)
+        return setters(outer, inner), setters(inner, outer)
     inference, guards = inner.inference, []
     between = _under_guard(outer, inference)
-    there = [lambda: guards.append(_InferenceGuard(inference)), *moves(between, inner)]
+    there = [lambda: guards.append(_InferenceGuard(inference)), *setters(between, inner)]
     # The guard's end restores the autograd flags itself.
     flags = {name: getattr(inner, name) for name in ("grad", "forward_grad", "threaded")}
-    return there, [*moves(inner, between._replace(**flags)), guards.clear]
+    return there, [*setters(inner, between._replace(**flags)), guards.clear]
 
 
-def moves(old: Values, new: Values) -> list[Setter]:
+def setters(old: Values, new: Values) -> list[Setter]:
     """The calls that take a thread from `old` to `new`."""
     plan: list[Setter] = []
     if old.inference != new.inference:
@@ -196,7 +210,7 @@ def moves(old: Values, new: Values) -> list[Setter]:
             plan += [partial(setter, device, now) for device, was, now in changes if was != now]
     if old.weight_cache != new.weight_cache:
         plan.append(partial(torch.set_autocast_cache_enabled, new.weight_cache))
-    plan += [_deepen] * (new.nesting - old.nesting) + [_undeepen] * (old.nesting - new.nesting)
+    plan += [_nest] * (new.nesting - old.nesting) + [_unnest] * (old.nesting - new.nesting)
 
     if _ids(old.functions) != _ids(new.functions):
         plan += [_pop_function] * len(old.functions)
@@ -210,7 +224,7 @@ def moves(old: Values, new: Values) -> list[Setter]:
     if _ids(old.dispatchers) != _ids(new.dispatchers):
         plan += [partial(_pop_dispatch, None)] * len(old.dispatchers)
         plan += [partial(_push_dispatch, mode) for mode in new.dispatchers]
-        plan += _dispatch_flag_moves(new.dispatchers)
+        plan += _dispatch_flag_setters(new.dispatchers)
     if old.hooks != new.hooks or old.hook_ban != new.hook_ban:
         plan += [_allow_hooks] * (old.hook_ban is not None) + [_pop_hooks] * len(old.hooks)
         plan += [partial(_push_hooks, *pair) for pair in new.hooks]
@@ -219,7 +233,7 @@ def moves(old: Values, new: Values) -> list[Setter]:
     return plan
 
 
-def _dispatch_flag_moves(dispatchers: tuple[Any, ...]) -> list[Setter]:
+def _dispatch_flag_setters(dispatchers: tuple[Any, ...]) -> list[Setter]:
     """What entering these modes would have told the compiler."""
     intrusive = any(not mode.ignore_compile_internals() for mode in dispatchers)
     flags = {
@@ -234,6 +248,7 @@ def _dispatch_flag_moves(dispatchers: tuple[Any, ...]) -> list[Setter]:
 
 
 def _under_guard(values: Values, inference: bool) -> Values:
+    """What building an `_InferenceGuard` makes of `values`."""
     on = not inference
     return values._replace(inference=inference, grad=on, forward_grad=on, threaded=on)
 
@@ -268,3 +283,53 @@ def after_backward(callback: Callable[[], object]) -> None:
 def hide_from_compiler(function: Callable[..., object]) -> None:
     """Keep torch.compile off `function` and its callees, should it run inside compiled code."""
     _set_strategy(function.__code__, _SKIP_WITH_CALLEES)
+
+
+# The start-up check
+
+
+def check_torch() -> None:
+    """Raise `AiotensorError`, rather than let tasks share state on a torch that has changed.
+
+    Trying every mode also shows the fingerprint where each is kept.
+    """
+    contexts: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+        "no_grad": torch.no_grad,
+        "inference_mode": torch.inference_mode,
+        "autocast": partial(torch.autocast, "cpu"),
+        "torch.device": partial(torch.device, "meta"),
+        "saved_tensors_hooks": partial(
+            torch.autograd.graph.saved_tensors_hooks, torch.clone, torch.clone
+        ),
+    }
+    with startup_check("torch's modes"):
+        importers = read_values()
+        default = Values(importers.dtypes)
+        with _visiting(importers, default):
+            for name, context in contexts.items():
+                with context():
+                    inside = read_values()
+                    if inside == default:
+                        raise RuntimeError(f"{name} can't be seen")
+                    with _visiting(inside, default):
+                        pass
+            changes = [partial(_visiting, default, each) for each in default.variations()]
+            fingerprint.calibrate(changes)
+
+
+@contextmanager
+def _visiting(here: Values, there: Values) -> Iterator[None]:
+    _set_and_verify(here, there)
+    yield
+    _set_and_verify(there, here)
+
+
+def _set_and_verify(old: Values, new: Values) -> None:
+    for setter in setters(old, new):
+        setter()
+    for name, wanted, found in zip(Values._fields, new, read_values(), strict=True):
+        if wanted != found:
+            raise RuntimeError(f"setting {name} to {wanted} gave {found}")
+
+
+check_torch()

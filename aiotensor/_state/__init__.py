@@ -1,6 +1,10 @@
-"""Task-local torch and CuPy state: modes, current device and current streams."""
+"""Task-local torch and CuPy state: modes, current device and current streams.
 
-from aiotensor._state.check import check_torch
+`snapshot` makes a thread's state a value. `runner` carries one through a coroutine, on any loop.
+In a runtime, `loop_hooks` passes each of a loop's callbacks to `switcher`, which does so for every
+task.
+"""
+
 from aiotensor._state.loop_hooks import hooked_loops, start_task, turn_off, turn_on
 from aiotensor._state.runner import StateRunner, isolate, refuse_mode_decorated_async
 from aiotensor._state.snapshot import State, capture, default_modes
@@ -17,5 +21,3 @@ __all__ = [
     "turn_off",
     "turn_on",
 ]
-
-check_torch()

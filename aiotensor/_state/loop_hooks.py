@@ -1,6 +1,12 @@
-"""Ties a scheduler into a loop and into the interpreter, and unties it.
+"""Passes every callback of a loop through its `StateSwitcher`, for as long as a runtime lasts.
 
-Every step of every task goes through `loop.call_soon`, the first included.
+A runtime must cover tasks that are already running, and those made with `asyncio.Task(...)`, on a
+loop that someone else may own. A task factory misses both. But every step of every task goes
+through `loop.call_soon`, the first included. So that method and its kin are shadowed by attributes
+of the one loop object. No class or module is changed, and the last exit leaves the loop as it was.
+
+Two kinds of code exit a task's contexts from outside its steps, and are hooked too: the closing of
+an abandoned async generator, and the collection of an abandoned task.
 """
 
 import asyncio
@@ -38,8 +44,10 @@ _CALLBACK_POSITIONS = {
     "add_writer": 1,
     "add_signal_handler": 1,
 }
+"""The loop's other methods that take a callback, and its position among their arguments."""
 
 hooked_loops: dict[asyncio.AbstractEventLoop, "LoopHooks"] = {}
+"""The loops that are in a runtime. Outside this module, only read it."""
 _lock = threading.Lock()
 
 
@@ -48,7 +56,7 @@ class LoopHooks:
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
-        self.scheduler = StateSwitcher(loop)
+        self.switcher = StateSwitcher(loop)
         self.users = 0
         self._finalize = getattr(loop, FINALIZER_HOOK)
         hooks = self._hooks()
@@ -57,9 +65,9 @@ class LoopHooks:
         self._replace_finalizer(self._finalize, self._finalize_generator)
 
     def _hooks(self) -> dict[str, Any]:
-        loop, scheduler, run = self.loop, self.scheduler, self.scheduler.run
+        loop, switcher, run = self.loop, self.switcher, self.switcher.run
         run_forever, is_running, close_loop = loop.run_forever, loop.is_running, loop.close
-        soon, assign = loop.call_soon, scheduler.assign
+        soon, assign = loop.call_soon, switcher.assign
         asked_at: object = None
         """Where `is_running` was last called from: an eager task asks just before `call_soon`."""
 
@@ -78,10 +86,11 @@ class LoopHooks:
                 type(callback) is C_STEP
                 or (type(callback) is MethodType and callback.__func__ is PYTHON_STEP)
             ) and callback.__self__ is not running_task(loop):
+                # A task's constructor is calling, so the thread is in the creator's state.
                 if asked_at is not None:
                     eager, asked_at = asked_at == call_site(), None
                     if eager:
-                        return _start_eagerly(scheduler, callback, context)
+                        return _start_eagerly(switcher, callback, context)
                 assign(callback.__self__, capture())
             return soon(run, callback, args, context=context)
 
@@ -92,7 +101,7 @@ class LoopHooks:
 
         def resume() -> None:
             if not is_running():
-                scheduler.resume()
+                switcher.resume()
             run_forever()
 
         def is_running_without_eager_start() -> int:
@@ -123,7 +132,7 @@ class LoopHooks:
             if not hooked_loops:
                 gc.callbacks.remove(_around_collection)
                 _before_collection.clear()
-        self.scheduler.stop()
+        self.switcher.stop()
         for name, shadowed in self._shadowed.items():
             if shadowed is None:
                 vars(self.loop).pop(name, None)
@@ -138,13 +147,13 @@ class LoopHooks:
 
     def _finalize_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
         """A generator's open contexts are part of its consumer's state, so they close there."""
-        loop, scheduler = self.loop, self.scheduler
-        in_step = scheduler.on and not _before_collection and asyncio._get_running_loop() is loop
+        loop, switcher = self.loop, self.switcher
+        in_step = switcher.on and not _before_collection and asyncio._get_running_loop() is loop
         consumer = asyncio.current_task() if in_step else None
-        if consumer is None or scheduler.at_home():
+        if consumer is None or switcher.in_base():
             self._finalize(generator)
         else:
-            closing = Isolated(generator.aclose(), _SharedRunner(scheduler, consumer))
+            closing = Isolated(generator.aclose(), _SharedRunner(switcher, consumer))
             loop.call_soon(loop.create_task, closing)
 
 
@@ -158,7 +167,7 @@ def _schedule(method: Any, position: int, run: Any, /, *args: Any, **options: An
 
 
 class _Callback:
-    """A callback that runs under the scheduler, and that the loop's messages still name."""
+    """A callback that runs under the switcher, and that the loop's messages still name."""
 
     __slots__ = ("__wrapped__", "_run")
 
@@ -178,29 +187,31 @@ class _Callback:
 class _SharedRunner(StateRunner):
     """Steps that continue a task's state, for as long as that task lives."""
 
-    def __init__(self, scheduler: StateSwitcher, task: Task) -> None:
+    def __init__(self, switcher: StateSwitcher, task: Task) -> None:
         super().__init__(current())
-        self._scheduler, self._task = scheduler, task
+        self._switcher, self._task = switcher, task
 
     def step(self, fn: Callable[..., T], /, *args: Any) -> T:
-        if self._task.done() or not self._scheduler.on:
+        if self._task.done() or not self._switcher.on:
             return super().step(fn, *args)
-        self.state = self._scheduler.state_of(self._task)
+        self.state = self._switcher.state_of(self._task)
         try:
             return super().step(fn, *args)
         finally:
-            self._scheduler.assign(self._task, self.state)
+            self._switcher.assign(self._task, self.state)
 
 
-def _start_eagerly(scheduler: StateSwitcher, step: Any, context: Context) -> None:
+def _start_eagerly(switcher: StateSwitcher, step: Any, context: Context) -> None:
+    """Take a task's first step now. Whatever it does to the state, its creator's stays."""
     runner = StateRunner(capture())
     try:
         runner.step(step_now, step.__self__, step, context)
     finally:
-        scheduler.assign(step.__self__, runner.state)
+        switcher.assign(step.__self__, runner.state)
 
 
 _before_collection: list[State] = []
+"""While a collection runs, the state of the thread that it runs on."""
 
 
 def _around_collection(phase: str, info: object) -> None:
@@ -220,12 +231,12 @@ def turn_on(loop: asyncio.AbstractEventLoop) -> StateSwitcher:
     """Start a runtime on `loop`, or count one more user of it. Call it on the loop's thread."""
     hooks = hooked_loops.get(loop) or LoopHooks(loop)
     hooks.users += 1
-    hooks.scheduler.when_all_home = None
+    hooks.switcher.when_all_in_base = None
     with _lock:
         if not hooked_loops:
             gc.callbacks.append(_around_collection)
         hooked_loops[loop] = hooks
-    return hooks.scheduler
+    return hooks.switcher
 
 
 def turn_off(loop: asyncio.AbstractEventLoop) -> None:
@@ -238,8 +249,8 @@ def turn_off(loop: asyncio.AbstractEventLoop) -> None:
     hooks.users -= 1
     if hooks.users > 0:
         return
-    if hooks.scheduler.others_away() and not loop.is_closed():
-        hooks.scheduler.when_all_home = hooks.remove
+    if hooks.switcher.others_differ() and not loop.is_closed():
+        hooks.switcher.when_all_in_base = hooks.remove
     else:
         hooks.remove()
 
@@ -256,5 +267,5 @@ def start_task(
     if hooks is None:
         return asyncio.Task(isolate(coro, state), loop=loop, context=context)
     task = asyncio.Task(coro, loop=loop, context=context)
-    hooks.scheduler.assign(task, state)
+    hooks.switcher.assign(task, state)
     return task

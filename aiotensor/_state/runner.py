@@ -1,4 +1,9 @@
-"""Coroutines and steps of work that carry a state of their own, with or without a runtime."""
+"""Coroutines and steps of work that carry a state of their own, with or without a runtime.
+
+A generator that is advanced on worker threads, or a handler on a loop with no runtime, may be
+suspended inside `with torch.no_grad()`. Its state is applied before each step and taken off after
+it, so the thread is always left as it was found, and the work resumes as it left off.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
@@ -33,24 +38,24 @@ class StateRunner:
 
 
 class Isolated(Coroutine[Any, Any, T]):
-    """A coroutine, each of whose steps runs on a strand."""
+    """A coroutine, each of whose steps runs through a `StateRunner`."""
 
-    __slots__ = ("_inner", "_strand")
+    __slots__ = ("_inner", "_runner")
 
-    def __init__(self, awaitable: Awaitable[T], strand: StateRunner) -> None:
-        self._strand = strand
+    def __init__(self, awaitable: Awaitable[T], runner: StateRunner) -> None:
+        self._runner = runner
         self._inner: Any = awaitable if hasattr(awaitable, "send") else _await(awaitable)
 
     def send(self, value: Any = None, /) -> Any:
-        return self._strand.step(self._inner.send, value)
+        return self._runner.step(self._inner.send, value)
 
     __next__ = send
 
     def throw(self, *error: Any) -> Any:
-        return self._strand.step(self._inner.throw, *error)
+        return self._runner.step(self._inner.throw, *error)
 
     def close(self) -> None:
-        self._strand.step(self._inner.close)
+        self._runner.step(self._inner.close)
 
     def __await__(self) -> Any:
         return self
@@ -62,6 +67,7 @@ class Isolated(Coroutine[Any, Any, T]):
         return getattr(self._inner, name)
 
     def __del__(self) -> None:
+        # Left to Python, its open contexts would exit in the state of whoever dropped it.
         if getattr(self._inner, "cr_suspended", False):
             self.close()
 

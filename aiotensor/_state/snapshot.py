@@ -1,21 +1,168 @@
-"""A thread's whole state (modes, device, streams) as a value, and running code in one."""
+"""A thread's whole state (modes, device, streams) as a value, and running code in one.
+
+torch keeps this state for each thread, but aiotensor's work belongs to tasks, and moves between
+threads. So the state is read into a `State`, which can be applied anywhere, any number of times.
+
+Reading happens at every call and every new task, so it must be cheap. There is one `Modes` object
+for each set of values, so that `is` compares them, and each thread remembers its fingerprint in the
+modes that it was lately in, so that torch is seldom asked.
+"""
 
 import sys
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ParamSpec, TypeVar
 
 from aiotensor import _device
 from aiotensor._device import Backend, Placement
-from aiotensor._internals import cupy_state
+from aiotensor._internals import cupy_state, fingerprint
 from aiotensor._internals.cupy_state import CupyState
-from aiotensor._state.modes import Modes, read_modes
+from aiotensor._internals.modes import Setter, Values, has_objects, read_values, setters
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _modules = sys.modules
+
+_CACHED_MODES = 8
+"""Fingerprints that a thread remembers. Not tuned, but small: they are searched in turn."""
+
+
+# Modes
+
+
+class Modes:
+    """One immutable set of modes. Those that `modes_of` makes from the same values are one object.
+
+    They are equal if they compute alike, which two `with torch.device("cuda")` blocks do.
+    """
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.plain = values.plain
+        self._plans: dict[int, list[Setter]] = {}
+        """The setters that lead to other modes, by the id of those."""
+
+    @cached_property
+    def _key(self) -> Hashable:
+        return self.values.key(devices_by_value=True)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Modes) and self._key == other._key
+
+    @cached_property
+    def inherited(self) -> "Modes | None":
+        """What a child starts from, if that differs.
+
+        A child never leaves the autocast block that it inherits, so nothing would ever drop the
+        weights that it cached.
+        """
+        if not self.values.in_autocast:
+            return None
+        modes = modes_of(self.values._replace(nesting=1, weight_cache=False))
+        return None if modes is self else modes
+
+    @cached_property
+    def default_modes(self) -> "Modes | None":
+        """torch's default modes, if these differ."""
+        modes = modes_of(Values(self.values.dtypes))
+        return None if modes is self else modes
+
+    def switch_to(self, target: "Modes") -> None:
+        """Take this thread, which is in these modes, to `target`."""
+        plan = self._plans.get(id(target))
+        if plan is None:
+            plan = setters(self.values, target.values)
+            if target.plain:
+                self._plans[id(target)] = plan
+        for setter in plan:
+            setter()
+
+
+# Plain modes are few and live for good, so their ids can be keys. Others hold the user's objects.
+_plain: dict[Values, Modes] = {}
+_others: weakref.WeakValueDictionary[Hashable, Modes] = weakref.WeakValueDictionary()
+
+
+def modes_of(values: Values) -> Modes:
+    if values.plain:
+        return _plain.get(values) or _plain.setdefault(values, Modes(values))
+    return _others.setdefault(values.key(), Modes(values))
+
+
+class CachedModes:
+    """What one thread's fingerprint was when it was last seen in some modes.
+
+    Equal bytes mean equal flags and equally deep stacks, but not the same objects on them.
+    `first` and `second` are copies of the fingerprint's two views.
+    """
+
+    __slots__ = ("first", "modes", "second")
+
+    def __init__(self, modes: Modes) -> None:
+        self.modes = weakref.ref(modes)
+        self.first: object = None
+        self.second: object = None
+
+
+class _ThisThread(threading.local):
+    parts: tuple[tuple[memoryview, ...], list[CachedModes]] = fingerprint.BLIND, []
+    """Blind at first: a collection, which reads the modes, may start inside `__init__`."""
+
+    def __init__(self) -> None:
+        self.parts = fingerprint.views(), []
+
+
+_thread = _ThisThread()
+
+
+def refresh_views() -> None:
+    """Have every thread ask for the fingerprint's views again, as tests without one need."""
+    global _thread
+    _thread = _ThisThread()
+
+
+def read_modes() -> Modes:
+    """This thread's modes."""
+    (first, second), cache = _thread.parts
+    for cached in cache:
+        if cached.first == first and cached.second == second:
+            modes = cached.modes()
+            if modes is not None and (modes.plain or has_objects(modes.values)):
+                return modes
+    before: tuple[object, object] = bytearray(first), bytearray(second)
+    modes = modes_of(read_values())
+    # A finalizer or a signal handler may have changed the modes while they were being read.
+    if first and before == (first, second):
+        cached = cached_modes_of(modes)
+        cached.first, cached.second = before
+    return modes
+
+
+def cached_modes_of(modes: Modes) -> CachedModes:
+    """This thread's record of `modes`."""
+    cache = _thread.parts[1]
+    for cached in cache:
+        if cached.modes() is modes:
+            return cached
+    cached = CachedModes(modes)
+    if len(cache) >= _CACHED_MODES:
+        del cache[1]  # The first is the thread's usual state.
+    cache.append(cached)
+    return cached
+
+
+# Modes, device and streams together
 
 
 class State:
@@ -76,6 +223,7 @@ class _Entered:
 
 
 _last = State(read_modes().default_modes or read_modes(), _device.backend, None, None)
+"""The latest state read on any thread, kept to save making an equal one."""
 
 
 def current() -> State:
@@ -109,6 +257,7 @@ def switch(source: State, target: State) -> None:
 
 
 _default_placement: tuple[Backend | None, Placement] = (None, None)
+"""What the backend last reported after `place(None)`: from there, nothing need be done."""
 
 
 def switch_devices(source: State, target: State) -> None:
@@ -127,14 +276,14 @@ def switch_devices(source: State, target: State) -> None:
         cupy_state.write(source.cupy, target.cupy, new)
 
 
-def device_move(source: State, target: State) -> Callable[[], None]:
+def device_setter(source: State, target: State) -> Callable[[], None]:
     """`switch_devices`, prepared for many uses."""
     if source.backend is target.backend and target.placement and not (source.cupy or target.cupy):
         return partial(target.backend.move, source.placement, target.placement)
     return partial(switch_devices, source, target)
 
 
-class _Neutral:
+class _InModes:
     __slots__ = ("inner", "outer")
 
     def __init__(self, outer: Modes, inner: Modes) -> None:
@@ -147,13 +296,15 @@ class _Neutral:
         self.inner.switch_to(self.outer)
 
 
-class _AlreadyNeutral:
-    # Calls into C alone. The exit returns "", which is false.
+class _NoChange:
+    """A context manager that does nothing, and unlike `nullcontext` runs no Python to do it."""
+
+    # The exit returns "", which is false, so exceptions pass.
     __enter__: Any = staticmethod(type(None))
     __exit__ = staticmethod("".format)
 
 
-_ALREADY_NEUTRAL: Any = _AlreadyNeutral()
+_NO_CHANGE: Any = _NoChange()
 
 
 def default_modes() -> AbstractContextManager[None]:
@@ -162,4 +313,4 @@ def default_modes() -> AbstractContextManager[None]:
     Enter it at once. The block must not await, nor leave a mode changed.
     """
     modes = read_modes()
-    return _ALREADY_NEUTRAL if modes.default_modes is None else _Neutral(modes, modes.default_modes)
+    return _NO_CHANGE if modes.default_modes is None else _InModes(modes, modes.default_modes)

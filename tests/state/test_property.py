@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiotensor._internals import fingerprint
-from aiotensor._state import capture, modes, start_task
+from aiotensor._state import capture, snapshot, start_task
 from aiotensor.testing import SimulatedDevices
 from tests.state.support import CONTEXTS, HOSTS, UNDOING, observe
 
@@ -106,9 +106,9 @@ def test_tasks_observe_what_they_observe_alone(host, tasks):
         if host == "no runtime":
             run, spawners = asyncio.run, dict.fromkeys(SPAWNERS, SPAWNERS["start_task"])
         if host == "no fingerprint":
-            stack.callback(modes.refresh_views)
+            stack.callback(snapshot.refresh_views)
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(fingerprint, "_spans", [])
-            modes.refresh_views()
+            snapshot.refresh_views()
         before, expected = observe(), [alone(program, contexts) for program in tasks]
         assert run(together(tasks, contexts, spawners)) == expected
         assert observe() == before

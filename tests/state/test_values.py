@@ -14,11 +14,10 @@ from aiotensor._internals import fingerprint
 from aiotensor._internals import modes as internals
 from aiotensor._state import (
     capture,
-    check,
     default_modes,
     isolate,
-    modes,
     refuse_mode_decorated_async,
+    snapshot,
     start_task,
 )
 from aiotensor.testing import SimulatedDevices
@@ -157,7 +156,7 @@ def test_a_torch_that_has_changed_is_refused(monkeypatch, private):
     with before.entered(), monkeypatch.context() as patch:
         patch.setattr(internals, private, lambda *args: None if "ban" in private else False)
         with pytest.raises(at.AiotensorError, match="the check of torch's modes failed"):
-            check.check_torch()
+            internals.check_torch()
     assert capture().modes is before.modes
 
 
@@ -165,12 +164,12 @@ def test_a_torch_that_has_changed_is_refused(monkeypatch, private):
 def test_torch_is_not_asked_again_until_a_mode_changes(monkeypatch):
     assert fingerprint.views() is not fingerprint.BLIND
     default, asked = internals.read_values(), []
-    monkeypatch.setattr(modes, "read_values", lambda: asked.append(1) or internals.read_values())
+    monkeypatch.setattr(snapshot, "read_values", lambda: asked.append(1) or internals.read_values())
     for values in default.variations():
-        with check._visiting(default, values):
-            found = modes.read_modes()
+        with internals._visiting(default, values):
+            found = snapshot.read_modes()
             asked.clear()
             assert found.values == values
-            assert modes.read_modes() is found
+            assert snapshot.read_modes() is found
             assert not asked
-        assert modes.read_modes().values == default
+        assert snapshot.read_modes().values == default
