@@ -36,7 +36,7 @@ from aiotensor._futures.threads import executor_owner, serves_many
 from aiotensor._rpc.context import current_request
 from aiotensor._state import capture, default_modes, start_task
 from aiotensor._telemetry import metrics
-from aiotensor._telemetry.registry import Registry
+from aiotensor._telemetry.metrics import Registry
 from aiotensor._tree import ATOMS
 
 _IN_FLIGHT = 3

@@ -23,8 +23,8 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.executors import at_work
 from aiotensor._internals.timer import FineTimer
-from aiotensor._telemetry import lag, metrics
-from aiotensor._telemetry.registry import Registry
+from aiotensor._telemetry import metrics
+from aiotensor._telemetry.metrics import Registry
 
 _BUSY = 45e-6
 """A loop that spends this much CPU between two polls is awake anyway, so polling it is cheap."""
@@ -232,7 +232,7 @@ def _metrics() -> dict[str, float]:
 
 
 metrics.sources.append(_metrics)
-lag.loop_sources.append(lambda: [poller.loop for poller in _alive.members()])
+metrics.loop_sources.append(lambda: [poller.loop for poller in _alive.members()])
 
 
 class _PerThread(threading.local):

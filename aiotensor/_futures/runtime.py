@@ -11,11 +11,11 @@ import uvloop
 from aiotensor._futures import fork  # noqa: F401  (it registers its hooks)
 from aiotensor._state import hooked_loops, turn_off, turn_on
 from aiotensor._state.snapshot import current, switch
-from aiotensor._telemetry import lag, otel
+from aiotensor._telemetry import metrics, otel
 
 T = TypeVar("T")
 
-lag.loop_sources.append(lambda: list(hooked_loops))
+metrics.loop_sources.append(lambda: list(hooked_loops))
 
 
 def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:

@@ -28,8 +28,8 @@ from aiotensor._rpc.deadlines import Deadlines
 from aiotensor._rpc.messages import REPLY, Body, Buffers, copy_parts, encode_header, on_device
 from aiotensor._rpc.service import Names, Service
 from aiotensor._state import State, capture, default_modes
-from aiotensor._telemetry import lag, metrics
-from aiotensor._telemetry.registry import Registry
+from aiotensor._telemetry import metrics
+from aiotensor._telemetry.metrics import Registry
 from aiotensor._transport import Limits, Link
 
 if TYPE_CHECKING:
@@ -421,4 +421,4 @@ def _metrics() -> dict[str, int]:
 
 
 metrics.sources.append(_metrics)
-lag.loop_sources.append(lambda: [caller.loop for caller in Caller.alive.members()])
+metrics.loop_sources.append(lambda: [caller.loop for caller in Caller.alive.members()])

@@ -36,10 +36,9 @@ from aiotensor._rpc.responder import Responder
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._rpc.streaming import ServerStream
 from aiotensor._state import State, default_modes
-from aiotensor._telemetry import lag as loop_lag
 from aiotensor._telemetry import metrics
+from aiotensor._telemetry.metrics import Registry
 from aiotensor._telemetry.otel import API, modules, recorder
-from aiotensor._telemetry.registry import Registry
 from aiotensor._transport import Limits, Link
 
 
@@ -281,7 +280,7 @@ def _record_refusal(kind: int, header: m.RequestHeader, error: Exception) -> Non
 
 
 async def _describe(table: HandlerTable) -> dict[str, Any]:
-    loop_lag.figures()  # The first reading starts the probe, which then has its first turn.
+    metrics.loop_lag()  # The first reading starts the probe, which then has its first turn.
     await asyncio.sleep(0)
     stats = metrics.stats()
     stats["calls_running"] -= 1  # This request is none of the service's work.
@@ -311,4 +310,4 @@ def _metrics() -> dict[str, int]:
 
 
 metrics.sources.append(_metrics)
-loop_lag.loop_sources.append(lambda: [callee.loop for callee in Callee.alive.members()])
+metrics.loop_sources.append(lambda: [callee.loop for callee in Callee.alive.members()])

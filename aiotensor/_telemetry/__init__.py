@@ -1,1 +1,1 @@
-"""Metrics, traces and debug mode."""
+"""Watching a process: metrics, OpenTelemetry's traces, and debug mode."""

@@ -1,4 +1,8 @@
-"""OpenTelemetry's instruments. Importing this makes them, on the global meter provider."""
+"""OpenTelemetry's instruments. Importing this makes them, on the global meter provider.
+
+OpenTelemetry wants each instrument made once, which an import ensures. Until the program sets a
+provider they are the API's proxies, which record nothing.
+"""
 
 from functools import partial
 
@@ -7,6 +11,7 @@ from opentelemetry import metrics
 from aiotensor._telemetry.metrics import METRICS, stats
 
 _SECONDS = [step * 10.0**power for power in range(-5, 3) for step in (1, 2.5, 5)]
+"""Bucket bounds from 10 µs to 500 s. The SDK's own suit milliseconds, and start at 5."""
 
 _meter = metrics.get_meter("aiotensor")
 

@@ -1,6 +1,8 @@
 """Whether OpenTelemetry is in use. Until the program has imported it, aiotensor doesn't.
 
-A hot path first tests `API in modules`, which is all that a program without it pays.
+A hot path first tests `API in modules`, which is all that a program without it pays. That
+is why this is three modules: `meters` is imported once the program has imported the metrics API,
+and `spans` once it has set a provider.
 """
 
 import sys

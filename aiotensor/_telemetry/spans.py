@@ -1,4 +1,9 @@
-"""Spans and durations for calls and batches, through OpenTelemetry's API."""
+"""Spans and durations for calls and batches, through OpenTelemetry's API.
+
+A call begins in one callback and ends in another, so its span can't be a `with` block. A `Record`
+holds it instead, and whoever settles the call ends that, once. Names and attributes follow
+OpenTelemetry's conventions for RPC.
+"""
 
 import asyncio
 import contextvars
@@ -14,8 +19,10 @@ from aiotensor._errors import AuthError, DeadlineExceeded
 from aiotensor._telemetry import meters
 
 Carrier = dict[str, str]
+"""The trace context and baggage, as they travel with a request."""
 
 _NAME_LENGTH = 100
+"""A caller chooses the name that it asks for, so a span takes no more than this. A round number."""
 _SYSTEM = {"rpc.system.name": "aiotensor"}
 
 
@@ -37,14 +44,14 @@ class Record:
         error = error if self.error is None else self.error
         # Callers choose the names that are refused, and each name would be a time series.
         method = "_OTHER" if isinstance(error, AuthError) else self.name
-        attributes = {**_SYSTEM, "rpc.method": method, **_outcome(span, error)}
+        attributes = {**_SYSTEM, "rpc.method": method, **_record_status(span, error)}
         span.update_name(self.name)
         span.set_attributes(attributes)
         span.end()
         self._durations.record(elapsed, attributes, trace.set_span_in_context(span))
 
 
-def _outcome(span: Span, error: BaseException | None) -> dict[str, str]:
+def _record_status(span: Span, error: BaseException | None) -> dict[str, str]:
     """Put an error on `span`, and give the attributes for it. A cancellation is no error."""
     if error is None or isinstance(error, asyncio.CancelledError):
         return {"rpc.response.status_code": "OK" if error is None else "CANCELLED"}
@@ -104,5 +111,5 @@ class Recorder:
             try:
                 yield
             except BaseException as error:
-                span.set_attributes(_outcome(span, error))
+                span.set_attributes(_record_status(span, error))
                 raise

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._telemetry import lag
+from aiotensor._telemetry import metrics
 from aiotensor._telemetry.metrics import METRICS
 from tests.rpc.waiting import until
 
 
 def probes():
     loop = asyncio.get_running_loop()
-    return [probe for probe in lag._probes.members() if probe.loop is loop]
+    return [probe for probe in metrics._probes.members() if probe.loop is loop]
 
 
 async def test_a_kernel_that_runs_too_long_times_out_and_shows_its_age(rig):
@@ -23,9 +23,9 @@ async def test_a_kernel_that_runs_too_long_times_out_and_shows_its_age(rig):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(at.ready(x), 0.05)
     young = at.ready(x)
-    for figures in at.stats(), await asyncio.to_thread(at.stats):
-        assert figures["pending_events"] == before + 2
-        assert figures["oldest_event_age"] >= 0.045
+    for values in at.stats(), await asyncio.to_thread(at.stats):
+        assert values["pending_events"] == before + 2
+        assert values["oldest_event_age"] >= 0.045
     rig.release()
     await young
     assert (at.stats()["pending_events"], at.stats()["oldest_event_age"]) == (0, 0)
@@ -105,7 +105,7 @@ async def test_loop_lag_shows_a_block_while_it_lasts_and_afterwards():
 
 
 async def test_the_loop_is_probed_only_while_somebody_asks(monkeypatch):
-    monkeypatch.setattr(lag, "INTEREST", 0.06)
+    monkeypatch.setattr(metrics, "PROBE_LIFETIME", 0.06)
     async with at.runtime(), at.serve(at.Service()) as server, at.connect(server.address) as peer:
         await peer.ping()
         assert not probes()
@@ -113,7 +113,7 @@ async def test_the_loop_is_probed_only_while_somebody_asks(monkeypatch):
         [probe] = probes()
         await until(lambda: not probes())
         ticks = len(probe._samples)
-        await asyncio.sleep(3 * lag.PERIOD)
+        await asyncio.sleep(3 * metrics.PROBE_PERIOD)
         assert len(probe._samples) == ticks > 1
 
 
