@@ -44,7 +44,7 @@ _PACKAGE = Path(__file__).parents[1]
 _WAITERS = (
     f"{Path(torch.__file__).parent}/",
     str(_PACKAGE / "_internals" / "sync_debug.py"),
-    str(_PACKAGE / "_device" / "simulated"),
+    str(_PACKAGE / "testing" / "_simulated"),
     __file__,
 )
 """Code that waits on its caller's behalf."""

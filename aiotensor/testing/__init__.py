@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from aiotensor._device.simulated import SimulatedDevices
     from aiotensor.testing._leaks import LeakWarning
     from aiotensor.testing._servers import Servers
+    from aiotensor.testing._simulated import SimulatedDevices
 
 __all__ = ["LeakWarning", "Servers", "SimulatedDevices"]
 
 _HOMES = {
     "LeakWarning": "testing._leaks",
     "Servers": "testing._servers",
-    "SimulatedDevices": "_device.simulated",
+    "SimulatedDevices": "testing._simulated",
 }
 
 if not TYPE_CHECKING:

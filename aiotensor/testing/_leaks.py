@@ -1,4 +1,9 @@
-"""Noting where a test makes things, to name those that it leaves behind."""
+"""Noting where a test makes things, to name those that it leaves behind.
+
+A pending future or an open connection troubles a later test, far from its cause. So for the length
+of a test their constructors note the user's line. The product itself keeps no such record, and what
+aiotensor makes on its own behalf has no such line, and is not reported.
+"""
 
 import functools
 import gc

@@ -1,4 +1,8 @@
-"""Services served in the test's own loop, over real sockets."""
+"""Services served in the test's own loop, over real sockets.
+
+Nothing is mocked, so a test meets the encoding and the errors that a client in another process
+would. Whatever is opened here is closed when the test ends, and is no leak.
+"""
 
 from typing import Any
 

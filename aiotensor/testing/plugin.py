@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _FAILED = pytest.StashKey[bool]()
 _SCOPES = ("function", "class", "module", "package", "session")
+_UNWIND_TURNS = 10
+"""A choice: what a test cancelled last needs a turn of the loop for each task that it awaits."""
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -48,7 +50,7 @@ async def _checked_runtime(request: pytest.FixtureRequest) -> AsyncIterator[Serv
         with pytest.MonkeyPatch.context() as patches:
             leaks = Leaks(patches)
             yield servers
-        for _ in range(10):  # What the test cancelled last has yet to unwind.
+        for _ in range(_UNWIND_TURNS):
             await asyncio.sleep(0)
         found = leaks.unsettled()
         await servers.aclose()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aiotensor as at
-from aiotensor._device.simulated import SimulatedDevices
+from aiotensor.testing import SimulatedDevices
 from tests.rpc import served
 
 

@@ -7,9 +7,9 @@ import torch
 
 from aiotensor import DeviceError, Overloaded
 from aiotensor._buffers import memory, packing
-from aiotensor._device.simulated import SimulatedDevices
 from aiotensor._futures import spin
 from aiotensor._transport import device_copies, send_blocks, shared_memory, stats
+from aiotensor.testing import SimulatedDevices
 from tests.transport.peers import Echo, KiB, MiB, noise, raw, until
 
 

@@ -17,16 +17,6 @@ import torch
 
 from aiotensor import _device
 from aiotensor._device.interface import Stream
-from aiotensor._device.simulated_streams import (
-    Access,
-    Block,
-    Clock,
-    SimulatedStream,
-    SimulatedStreams,
-    describe,
-    here,
-    merge,
-)
 from aiotensor._internals.dispatch import (
     NO_TORCH_FUNCTION,
     READ_SCALAR,
@@ -38,6 +28,16 @@ from aiotensor._internals.dispatch import (
     schema_of,
     tree_leaves,
     tree_map_only,
+)
+from aiotensor.testing._simulated_streams import (
+    Access,
+    Block,
+    Clock,
+    SimulatedStream,
+    SimulatedStreams,
+    describe,
+    here,
+    merge,
 )
 
 _aten = torch.ops.aten
