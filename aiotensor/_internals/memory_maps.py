@@ -6,26 +6,36 @@
   its memory becomes private before a `fork`.
 - It can't free pages of memory that it did not map.
 
+`os.memfd_create` and the names of its flags are missing from a Python that was built against an old
+glibc, as conda-forge's is, whatever the system it runs on. So that call is made here too.
+
 Only `discard_pages` is used off Linux.
 """
 
 import _thread
 import ctypes
+import fcntl
 import mmap
 import os
+import sys
 from contextlib import suppress
 from typing import Any
 
 from aiotensor._internals import startup_check
 
 _MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 """From Linux's `<sys/mman.h>`."""
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+"""From Linux's `<fcntl.h>`."""
 
 with startup_check("libc's calls on memory mappings"):
     _libc = ctypes.CDLL(None, use_errno=True)
     _madvise_holding_gil = ctypes.PyDLL(None).madvise
     _munmap, _start_thread = _libc.munmap, _thread.start_new_thread
-    if hasattr(os, "memfd_create"):
+    HAVE_MEMFD = sys.platform == "linux" and hasattr(_libc, "memfd_create")
+    if HAVE_MEMFD:
         _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 
 
@@ -35,6 +45,21 @@ def _call(function: Any, *args: int) -> int:
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def create_memfd(name: bytes) -> int:
+    """The descriptor of a new, empty file in memory, which can be sealed."""
+    text = ctypes.create_string_buffer(name)
+    return _call(_libc.memfd_create, ctypes.addressof(text), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+
+
+def seal_size(descriptor: int) -> None:
+    """Fix the size of a `memfd` file for good, for every process."""
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+
+
+def can_shrink(descriptor: int) -> bool:
+    return not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK
 
 
 def map_file(descriptor: int, size: int, sharing: int) -> int:

@@ -9,7 +9,6 @@ A private mapping takes a descriptor to make. So one page of it is made with the
 grown when it is needed.
 """
 
-import fcntl
 import mmap
 import os
 import threading
@@ -37,7 +36,7 @@ mappings: weakref.WeakSet["_Mapping"] = weakref.WeakSet()
 
 
 def available() -> bool:
-    return hasattr(os, "memfd_create")
+    return memory_maps.HAVE_MEMFD
 
 
 class _Region:
@@ -89,12 +88,11 @@ class _Mapping:
 def create(size: int) -> tuple[Bytes, int]:
     """A new segment, which takes no memory until it is written, and its descriptor."""
     with _not_forking:
-        descriptor = os.memfd_create("aiotensor", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memory_maps.create_memfd(b"aiotensor")
         track(descriptor)
     try:
         os.ftruncate(descriptor, size)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        memory_maps.seal_size(descriptor)
         return np.asarray(_Mapping(descriptor, size, leasable=True)), descriptor
     except BaseException:
         os.close(descriptor)
@@ -103,8 +101,7 @@ def create(size: int) -> tuple[Bytes, int]:
 
 def attach(descriptor: int, size: int) -> Bytes:
     """Map a peer's segment. One that could shrink is refused: touching it would be a SIGBUS."""
-    sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-    if not sealed or os.fstat(descriptor).st_size != size:
+    if memory_maps.can_shrink(descriptor) or os.fstat(descriptor).st_size != size:
         raise OSError("the segment is not sealed at its size")
     return np.asarray(_Mapping(descriptor, size, leasable=False))
 

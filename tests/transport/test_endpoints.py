@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from aiotensor import AuthError, Overloaded, PeerLost
+from aiotensor._internals import memory_maps
 from aiotensor._transport import Limits, handshake, stats
 from tests.transport.peers import SECRET, Echo, MiB, noise, until
 
@@ -146,7 +147,7 @@ async def test_socket_files(net, tmp_path_factory):
 
 
 async def test_a_system_without_linuxs_extras(net, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(memory_maps, "HAVE_MEMFD", False)
     monkeypatch.delattr(socket, "SO_PEERCRED", raising=False)
     listener = await net.listen(None, Echo)
     directory = Path(listener.address.path).parent

@@ -13,6 +13,7 @@ import torch
 
 from aiotensor import PeerLost
 from aiotensor._buffers import memory, packing
+from aiotensor._internals import memory_maps
 from aiotensor._transport import segments, shared_memory, stats
 from tests.transport.peers import (
     ECHO_KEPT,
@@ -124,9 +125,15 @@ async def test_with_no_segment_to_be_had_the_socket_carries_everything(net):
     assert stats()["shared_memory_pool_bytes"] == before["shared_memory_pool_bytes"]
 
 
+async def test_a_python_built_without_memfd_create_still_shares_memory(net, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    client = await net.connect(await net.listen(None, Echo))
+    assert is_shared(await shared_reply(client, noise(MiB)))
+
+
 def test_a_segment_cannot_shrink_and_one_that_can_is_refused():
     _, sealed = segments.create(MiB)
-    loose = os.memfd_create("loose")
+    loose = memory_maps.create_memfd(b"loose")
     os.ftruncate(loose, MiB)
     with pytest.raises(PermissionError):
         os.ftruncate(sealed, 1)
