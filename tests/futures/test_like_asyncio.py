@@ -178,11 +178,12 @@ async def test_a_cancel_message_reaches_children_sources_and_wrappers():
 async def test_no_future_has_a_public_attribute_that_the_manual_lacks():
     service = at.Service()
     service.expose(abs)
-    async with at.serve(service):
+    async with at.serve(service) as server, at.connect(server.address) as peer:
         futures = [
             at.ready(),
             at.to_thread(int),
             at.batched(2)(lambda batch: batch)(torch.ones(1)),
+            at.rpc_call(peer, "abs", -1),
         ]
         for future in futures:
             added = {name for name in dir(future) if name[0] != "_"} - set(dir(asyncio.Future))
