@@ -1,7 +1,6 @@
 """From callers' items to a batch, and from a batch's result to each caller's row."""
 
 import copy
-import ctypes
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from aiotensor._futures.snapshots import (
     pinned_bytes,
     snapshot,
 )
-from aiotensor._internals.address_space import bytes_of
+from aiotensor._internals.address_space import bytes_of, memmove
 from aiotensor._internals.storages import held_elsewhere
 from aiotensor._state import default_modes
 from aiotensor._tree import ATOMS, Tree, is_dense
@@ -54,7 +53,7 @@ class ItemBuffers:
             self._spare_bytes -= nbytes
         else:
             flat = tensor.new_empty(tensor.numel())
-        ctypes.memmove(flat.data_ptr(), tensor.data_ptr(), nbytes)  # No GIL, and no OpenMP.
+        memmove(flat.data_ptr(), tensor.data_ptr(), nbytes)
         return flat
 
     def give_back(self, flat: torch.Tensor) -> None:

@@ -16,6 +16,9 @@ from aiotensor._internals import startup_check
 ADDRESS_SPACE = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 """Address n is item n - 1, since a buffer can't start at the null pointer."""
 
+memmove = ctypes.memmove
+"""A copy by addresses that releases the GIL and, unlike `Tensor.copy_`, waits for no OpenMP."""
+
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """By item size. A copy as integers keeps every bit, and exists for every dtype."""
 

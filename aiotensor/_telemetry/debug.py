@@ -32,7 +32,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from aiotensor import _device
-from aiotensor._device.frames import users_frames
+from aiotensor._device.user_lines import users_frames
 from aiotensor._internals.modes import hide_from_compiler
 from aiotensor._internals.sync_debug import sync_debug_mode
 

@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from aiotensor._buffers import memory
-from aiotensor._device.frames import user_line
+from aiotensor._device.user_lines import user_line
 from aiotensor._futures.future import Future
 from aiotensor._pool.pool import Pool
 from aiotensor._rpc import Peer, Server

@@ -17,7 +17,7 @@ import torch
 
 from aiotensor import _device
 from aiotensor._device.interface import Stream
-from aiotensor._internals.dispatch import (
+from aiotensor._internals.tensor_subclass import (
     NO_TORCH_FUNCTION,
     READ_SCALAR,
     UNSAFE_VIEW,

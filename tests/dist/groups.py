@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from aiotensor import _device
-from aiotensor._internals.dispatch import plain
+from aiotensor._internals.tensor_subclass import plain
 
 
 class Relay(dist.ProcessGroup):
