@@ -1,9 +1,18 @@
-"""A script's code, sent to a process that may run the same script, with globals of its own.
+"""Pickling the functions and classes of `__main__` (the script) for a peer that may run it too.
 
-What a `def` or `class` statement of the script has named travels by that name, and the receiver
-uses its own, after checking that it is the same code. In a job, the script's other functions travel
-by value without their globals, so no call works on a copy of a global. Any other trusted peer may
-run another program. What it lacks brings copies of its globals, and so may not assign to them.
+A function that is pickled by value brings copies of its globals, so it would neither see nor change
+the receiver's. So what a `def` or `class` statement of the script has named travels as that name
+and a fingerprint of its code, and the receiver uses its own definition if the two match.
+
+    between the ranks of a job (`in_job`)
+        All run the same script, so a missing or different definition is an error. Lambdas and
+        nested functions travel by value, but use the receiver's globals.
+    to any other trusted peer (`to_any_peer`, for functions only)
+        It may run another program, so a copy travels too, for when it has no match. The copy
+        brings copies of its globals, and is refused if it assigns to them.
+
+Both take `reduced`, what cloudpickle's `reducer_override` gave for the value (`NotImplemented` for
+ordinary pickling), and return what to use in its place.
 
 A pool's workers don't run the script, so `_pool.pickling` sends them its code and its globals.
 """
@@ -30,7 +39,7 @@ from aiotensor._codec.namespace import (
 
 
 def in_job(value: Any, reduced: Any) -> Any:
-    """The `reducer` of a rank's codecs."""
+    """Send the script's code with none of its globals. The `Codec.reducer` between ranks."""
     if not callable(value) or (isinstance(value, type) and value.__module__ not in MAIN):
         return reduced
     if (place := _place_of(value)) is not None:
@@ -43,20 +52,22 @@ def in_job(value: Any, reduced: Any) -> Any:
 
 
 def to_any_peer(value: Any, reduced: Any) -> Any:
-    """What a codec with no `reducer` does."""
+    """Send a script's function both by name and by value. For a codec with no `reducer`."""
     if reduced is NotImplemented or not is_scripts(value):
         return reduced
+    # `make(*args)` builds a bare function; `fill(function, state)` adds its globals and the rest.
     make, args, state, _, _, fill = reduced
     own = (*place, _fingerprint(value)) if (place := _place_of(value)) else None
     return _own_or_copy, (own, make, args), (fill, state), None, None, _fill_copy
 
 
 def _own_or_copy(own: tuple[str, int, bytes] | None, make: Any, args: tuple[Any, ...]) -> Any:
+    """At the receiver: its own function if that matches, or else a bare copy for `_fill_copy`."""
     with suppress(LookupError):
         if own is not None:
             return _own(*own)
     function = make(*args)
-    function.__globals__["__name__"] = "<sent>"  # They are not this process's script's.
+    function.__globals__["__name__"] = "<sent>"  # So `is_scripts` is false of the copy.
     for step in (s for code in codes_in(function.__code__) for s in dis.get_instructions(code)):
         if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             raise RuntimeError(
@@ -67,6 +78,7 @@ def _own_or_copy(own: tuple[str, int, bytes] | None, make: Any, args: tuple[Any,
 
 
 def _fill_copy(function: FunctionType, state: tuple[Any, Any]) -> None:
+    """Fill in a copy only: the sender's globals must not overwrite the receiver's own."""
     if function.__globals__ is not namespace():
         fill, rest = state
         fill(function, rest)
@@ -96,7 +108,10 @@ def _layers(value: Any) -> list[Any]:
 
 
 def _place_of(value: Any) -> tuple[str, int] | None:
-    """The name of the statement that made `value`, and which of its layers that is."""
+    """Where the script has `value`: (name, depth), for `_layers(look_up(name))[depth]`.
+
+    None if no name leads to it, as when its qualified name has `<lambda>` or `<locals>` in it.
+    """
     for layer in _layers(value):
         if is_scripts(layer) or (isinstance(layer, type) and layer.__module__ in MAIN):
             name = layer.__qualname__
@@ -111,11 +126,12 @@ def _place_of(value: Any) -> tuple[str, int] | None:
 
 
 def _fingerprint(value: Any) -> bytes:
-    """Equal for the same code, whatever its place in the file and the values around it."""
+    """A hash of the bytecode. It ignores line numbers, defaults, and closed-over or global data."""
     return hashlib.sha256(b"".join(map(_digest, _codes(value)))).digest()[:8]
 
 
 def _codes(value: Any) -> Iterator[CodeType]:
+    """The script's code in `value`: that of its layers, and of a class's methods and getters."""
     for layer in _layers(value):
         if is_scripts(layer):
             yield layer.__code__
@@ -155,6 +171,7 @@ def _stable(constant: object) -> object:
 
 
 def _own(name: str, depth: int, fingerprint: bytes) -> Any:
+    """At the receiver: its own definition at a place from `_place_of`, if it is the same code."""
     if (named := look_up(name)) is None:
         raise LookupError(
             f"the script of the rank that receives {name!r} has not defined it: "

@@ -40,7 +40,7 @@ Device: TypeAlias = torch.device | str | int
 _CLOSED = "the pool is closed: make calls inside its `async with`, or spawn another"
 
 _open: set["Pool"] = set()
-"""A pool processes until it is closed or its loop ends, whether or not the user still holds it."""
+"""Keeps each pool alive until it is closed or its loop ends, even if the user drops it."""
 _restarts_of_closed = 0
 
 
@@ -58,15 +58,22 @@ class Pool(Target):
         self._loop = running_loop("spawn")
         with default_modes():
             self._state = capture()
+            """The torch state that the pool's own tasks start from."""
         self._supervisors: list[Supervisor] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._ready: list[Caller] = []
+        """The connection to each ready worker, which is its handle's `_only`."""
         self._turn = 0
+        """Rotates through `_ready`, so that equally busy workers take turns."""
         self._waiting: DeferredPeer | None = None
         """Holds the calls made while no worker is ready, for the first that is."""
         self._backlogs: dict[Caller, Sized] = {}
-        """Calls that waited and are still in flight, by the worker that took them over."""
+        """Calls that waited and are still in flight, by the worker that took them over.
+
+        They use a connection of their own, so that worker's `Caller.pending` leaves them out.
+        """
         self._closing: asyncio.Task[None] | None = None
+        """Set once closing begins, and done once `_destroy` has run."""
 
     def __len__(self) -> int:
         return len(self._supervisors)
@@ -156,6 +163,7 @@ class Pool(Target):
         return len(caller.pending) + len(self._backlogs.get(caller, ()))
 
     def _changed(self) -> None:
+        """A worker became ready, was lost or was given up: update `_ready` and `_waiting`."""
         processes = [
             supervisor.processes[-1] for supervisor in self._supervisors if supervisor.ready
         ]
@@ -166,6 +174,7 @@ class Pool(Target):
         self._backlogs = {c: calls for c, calls in self._backlogs.items() if c in ready}
         if self._waiting is None:
             return
+        # The first ready worker takes all the calls that waited.
         for caller, process in ready.items():
             process.peers.append(self._waiting)
             self._waiting._resolve(process.address)
@@ -216,7 +225,7 @@ class Pool(Target):
 
     def _supervision_ended(self, task: asyncio.Task[None]) -> None:
         if task.cancelled() and self._closing is None:  # The loop is ending.
-            self._closing = task
+            self._closing = task  # It is done, so a later `aclose` returns at once.
             self._ready = []
             self._destroy()
 
@@ -242,6 +251,7 @@ class Pool(Target):
             self._destroy()
 
     def _abort(self) -> None:
+        """Stop replacing workers, fail every call and kill every process. Safe to repeat."""
         for task in self._tasks:
             task.cancel()
         if self._waiting is not None:
@@ -284,7 +294,8 @@ def spawn(
 ) -> Opening[Pool]:
     """Start `n` worker processes. Await it, or use `async with`.
 
-    A worker that dies, is stopped or has a device fault is replaced. No call is ever sent twice.
+    A worker that dies, is stopped (as by SIGSTOP) or has a device fault is replaced. No call is
+    ever sent twice.
 
     Args:
         service: What the workers expose by name. Any other function or class can be sent to them.
@@ -315,20 +326,21 @@ def spawn(
         _device.backend.index(device)
     config = PoolConfig(secrets.token_hex(8), limits or Limits(), Options(seconds(timeout)).timeout)
     spec = WorkerSpec.of(service or Service(), init, config)
-    # What is exposed later is not in the workers, so it must travel like any other function.
-    known = services[config.key] = copy.copy(service or Service())
+    # A copy, since the workers lack whatever is exposed later: that can't be called by name.
+    snapshot = services[config.key] = copy.copy(service or Service())
     threads = str(max(1, torch.get_num_threads() // n))
     environment = Environment(
         {"OMP_NUM_THREADS": threads, **os.environ}, os.getcwd(), list(map(str, sys.path))
     )
 
     async def start() -> Pool:
-        return await Pool(known, spec, device)._open(assigned, environment)
+        return await Pool(snapshot, spec, device)._open(assigned, environment)
 
     return Opening("spawn", start())
 
 
 def _assign_devices(devices: Device | Iterable[Device] | None, n: int) -> list[int | None]:
+    """Each worker's device index; None is the CPU."""
     backend = _device.backend
     if devices is None:
         devices = range(backend.device_count()) or "cpu"

@@ -63,7 +63,7 @@ def _is_library(base: type, cls: type) -> bool:
 
 
 def _redefines(new: object, old: object) -> bool:
-    """Whether a notebook's cell has been run again."""
+    """Whether both have one top-level name in `__main__`, as when a notebook's cell runs again."""
     first, second = (
         (getattr(fn, "__module__", ""), getattr(fn, "__qualname__", "<")) for fn in (new, old)
     )
@@ -71,10 +71,15 @@ def _redefines(new: object, old: object) -> bool:
 
 
 class Handler:
-    """Something callable, and how to run it. `sent` means that a trusted caller sent it."""
+    """Something callable, and how to run it.
+
+    `sent` means that a trusted caller sent `fn` itself, not a name. Such a class also offers the
+    methods that it inherits from libraries.
+    """
 
     relays = False
-    """It only passes requests on, so what its errors say of them is true of the original."""
+    """It only forwards the request. So its call inherits the deadline, and if that call fails with
+    `PeerLost(maybe_ran=False)`, the request has not run either."""
 
     def __init__(self, fn: Callable[..., Any], sent: bool = False) -> None:
         refuse_mode_decorated_async(fn)
@@ -82,7 +87,8 @@ class Handler:
         self.fn = fn
         self.kind = _kind_of(fn)
         self.direct = is_wrapper(fn)
-        """It is offloaded or batched, so its result can be encoded where it is made."""
+        """It is offloaded or batched, so `call_directly` can skip copying its arguments, and have
+        its result encoded on the thread that makes it."""
 
     @cached_property
     def methods(self) -> dict[str, Callable[..., Any]]:
@@ -102,6 +108,7 @@ class Handler:
         if isinstance(cls := self.fn, type):
             for base in reversed(cls.__mro__):
                 offered = self._sent or not _is_library(base, cls)
+                # A library's names map to None, so they still hide those that they override.
                 members |= vars(base) if offered else dict.fromkeys(vars(base))
         return dict(sorted(members.items()))
 
@@ -199,6 +206,7 @@ class Service:
 
 
 _USES = {
+    # A function may be streamed, since it may return an iterable.
     "function": ((CALL, STREAM), "a function: use rpc_call"),
     "coroutine": ((CALL, STREAM), "a function: use rpc_call"),
     "generator": ((STREAM,), "a generator: use rpc_stream"),
@@ -214,7 +222,7 @@ class HandlerTable:
         self.context = context
         """Each handler runs in a copy of this."""
         self.calls: dict[str | None, Handler] = {}
-        """What `find` gave for plain calls, where it may be used again."""
+        """A cache of `find` for `CALL`s, by name. None, a sent function's name, always misses."""
 
     def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
         """The handler for a request of this kind. Only a trusted caller's `fn` is not a name."""
@@ -262,6 +270,7 @@ class ServiceTable(HandlerTable):
         self._service = service
         self._codec = codec
         self._stale = False
+        """The service has changed, and `codec` does not yet allow its new signatures' types."""
         service.allow_in(codec)
         service._tables.add(self)
 
@@ -309,7 +318,10 @@ class ObjectTable(HandlerTable):
 
 
 class _ExecutorOwner:
-    """Owns a remote object's worker thread in its place, so no copied context keeps it alive."""
+    """Stands in for a remote object as its `executor_owner`.
+
+    Copies of a context may outlive the object, and would keep it alive if they held it.
+    """
 
 
 def _with_executor(context: Context, owner: object) -> Context:
@@ -337,9 +349,13 @@ class Names:
         self._allowed: WeakSet[Callable[..., Any]] = WeakSet()
 
     def of(self, fn: object, service: Service | None, remote_object: int) -> str | None:
-        """The name to send; None if the function itself must travel. `service` is the callee's."""
+        """The name to send; None if the function itself must travel.
+
+        `service` is the callee's, if known. `remote_object` is the id of the object whose method
+        is called, or 0 for none.
+        """
         if isinstance(fn, str):
-            return str.__str__(fn)
+            return str.__str__(fn)  # A plain `str`, even of a subclass such as an enum.
         if not callable(fn):
             if inspect.iscoroutine(fn):
                 fn.close()

@@ -12,6 +12,9 @@ or a count of bytes that it wants sent into it, and returns the peer's heartbeat
     proof            ->
                      <-             verdict, proof
 
+A hello is `MAGIC`, `VERSION` and `_TERMS`; the verdict in the client's is ignored. After any
+verdict but `WELCOME` the server sends no more, and both ends raise.
+
 The client proves itself first: a stranger who dials gets nothing to guess the secret from.
 """
 
@@ -41,9 +44,11 @@ class Verdict(IntEnum):
 
     WELCOME = 0
     STRANGER = 1
+    """The client's hello was malformed, or of another protocol or version."""
     OTHER_USER = 2
     WRONG_SECRET = 3
     FULL = 4
+    """Judged after the client's proof, so only one who knows the secret learns of it."""
     NEEDS_TLS = 5
 
 
@@ -67,7 +72,10 @@ def _hello(verdict: Verdict, heartbeat_timeout: float) -> bytes:
 
 
 def _read_hello() -> Generator[int, bytes, tuple[bytes, int, float]]:
-    """The magic and the version come first in every version, and are judged before the rest."""
+    """The peer's whole hello, its verdict and its heartbeat timeout.
+
+    The magic and the version come first in every version, and are judged before the rest.
+    """
     magic = yield len(MAGIC)
     if magic != MAGIC:
         raise AuthError(f"the other end is not aiotensor: it began with {magic!r}")
@@ -79,12 +87,13 @@ def _read_hello() -> Generator[int, bytes, tuple[bytes, int, float]]:
         )
     terms = yield _TERMS.size
     verdict, timeout, _ = _TERMS.unpack(terms)
-    if not timeout > 0:
+    if not timeout > 0:  # Also refuses NaN.
         raise AuthError(f"the other end asked for a heartbeat timeout of {timeout}")
     return magic + version + terms, verdict, timeout
 
 
 def _proof(secret: bytes, role: bytes, hellos: bytes) -> bytes:
+    """`hellos` ties it to both nonces; `role` keeps a proof from being echoed back."""
     return hmac.digest(secret, role + hellos, "sha256")
 
 

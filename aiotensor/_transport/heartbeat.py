@@ -1,10 +1,12 @@
 """Noticing a peer that is stopped or cut off, whose socket never closes.
 
 Each end sends heartbeats, and gives up on a peer that stays silent. But a loop may be blocked for
-long by honest work. So one thread beats for every link of the process, whatever the loops do.
+long by honest work. So one thread beats for every link (connection) of the process, whatever the
+loops do.
 
 The invariant: only the peer's own silence counts against it. Time in which this process was
-stopped, or its loop did not read, does not.
+stopped does not: `_tick` leaves it out. Nor does time in which its loop did not read: the link
+reads its socket once more before it gives up.
 
 The same thread trims the cache of host buffers, which is in use only while there are links.
 """
@@ -29,10 +31,10 @@ class MonitoredLink(Protocol):
 
     @property
     def framed(self) -> int:
-        """Bytes handed to the socket so far."""
+        """Bytes handed to the socket so far. Only for the statistics, which outlive the link."""
 
     def beat(self, elapsed: float) -> None:
-        """On the heartbeat thread: send a beat, and check that the peer is not silent."""
+        """On the heartbeat thread: send a beat, and add `elapsed` seconds to any silence."""
 
     def disown(self) -> None:
         """In a forked child: stop, touching nothing that the parent shares."""
@@ -43,11 +45,14 @@ class Heartbeats:
 
     def __init__(self) -> None:
         self._links: dict[MonitoredLink, float] = {}
+        """The most seconds that each link may go between beats."""
         self._changed = threading.Condition()
         self._running = False
         self._period = memory.IDLE
+        """The current wait: the shortest that a link needs, or that trimming the cache does."""
 
     def add(self, link: MonitoredLink, timeout: float) -> None:
+        """`timeout` is the shorter of the two ends': a beat both sends and checks."""
         with self._changed:
             if not self._running:
                 threading.Thread(target=self._run, name="aiotensor-heartbeat", daemon=True).start()
@@ -67,7 +72,8 @@ class Heartbeats:
 
     def _count_links(self) -> None:
         counters["links"] = len(self._links)
-        memory.cache.enabled = bool(self._links)  # Only this thread trims the cache.
+        # With no links the thread ends, and nothing would trim the cache.
+        memory.cache.enabled = bool(self._links)
 
     def links(self) -> list[MonitoredLink]:
         return list(self._links)
@@ -84,13 +90,13 @@ class Heartbeats:
                 self._running = False
                 return False
             self._period = period = min(memory.IDLE, *self._links.values())
-            start, waited_for = monotonic(), set(self._links)
+            start, links_at_start = monotonic(), set(self._links)
             self._changed.wait(period)
             links = list(self._links)
         # Time in which this process was itself stopped is not the peer's silence.
         elapsed = min(monotonic() - start, period)
         for link in links:
-            link.beat(elapsed if link in waited_for else 0.0)
+            link.beat(elapsed if link in links_at_start else 0.0)
         return True
 
     def _forked(self) -> None:
@@ -114,8 +120,10 @@ class PeerMonitor:
         self.heard = False
         self._timeout = timeout
         self._pid = pid
+        """The peer's process on this machine, or 0 if there is none to watch."""
         self._silence = 0.0
         self._cpu_time = 0
+        """The peer's CPU clock at the last check in this silence, or 0 before the first."""
 
     @property
     def overdue(self) -> bool:
@@ -130,7 +138,10 @@ class PeerMonitor:
         return self.overdue
 
     def _computes(self) -> bool:
-        """A call that keeps the GIL silences the peer's heartbeat thread, but burns CPU time."""
+        """Whether the peer has used CPU time since the last check, which counts as being heard.
+
+        A call that keeps the GIL silences the peer's heartbeat thread, but burns CPU time.
+        """
         before = self._cpu_time
         if self._pid:
             with suppress(OSError):
