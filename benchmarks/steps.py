@@ -101,11 +101,15 @@ def table(title: str, contexts: dict[str, Context]) -> None:
     compare("entering no_grad around each await", partial(futures, torch.no_grad), futures)
     compare("create and finish a task", creations, creations)
 
-    def in_neutral() -> None:
+    def in_default_modes() -> None:
         with default_modes():
             pass
 
-    calls = {"capture": capture, "State.call": partial(capture().call, int), "neutral": in_neutral}
+    calls = {
+        "capture": capture,
+        "State.call": partial(capture().call, int),
+        "default_modes": in_default_modes,
+    }
     for name, call in calls.items():
         best = min(timeit.repeat(call, number=STEPS, repeat=ROUNDS, timer=time.thread_time))
         print(f"| {name:<40} | {'':9} | {best / STEPS * 1e6:10.2f} | {'':5} | {'':6} |")

@@ -378,10 +378,12 @@ class Names:
         return name
 
     def _allow(self, fn: Callable[..., Any]) -> None:
-        if fn not in self._allowed:
-            Handler(fn).allow_in(self.codec)
-            with suppress(TypeError):  # It can't be weakly referenced.
-                self._allowed.add(fn)
+        with suppress(TypeError):  # It has no hash.
+            if fn in self._allowed:
+                return
+        Handler(fn).allow_in(self.codec)
+        with suppress(TypeError):  # It can't be hashed, or weakly referenced.
+            self._allowed.add(fn)
 
 
 def _exposed_as(fn: Callable[..., Any], own: str | None) -> str | None:

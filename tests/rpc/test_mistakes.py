@@ -1,5 +1,7 @@
 """What a new user gets wrong, and is told."""
 
+from dataclasses import dataclass
+
 import pytest
 
 import aiotensor as at
@@ -50,3 +52,17 @@ async def test_a_calls_future_has_no_public_attribute_beyond_a_futures(peer):
     await call
     extra = set(dir(call)) - set(dir(at.Future()))
     assert not {name for name in extra if not name.startswith("_")}
+
+
+async def test_a_callable_with_no_hash_is_called_by_itself(at_serve):
+    @dataclass
+    class Scale:
+        factor: int
+
+        def __call__(self, x: int) -> int:
+            return x * self.factor
+
+    service, double = at.Service(), Scale(2)
+    double.__name__ = "double"
+    service.expose(double)
+    assert await at.rpc_call(await at_serve(service), double, 4) == 8
