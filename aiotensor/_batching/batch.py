@@ -265,7 +265,8 @@ class Batch:
 
     def _note_inputs(self, calls: Sequence[BatchedCall]) -> None:
         # Any other object beside the item is common to the calls, as it would be to calls in a row.
-        shared = [(self._group, self._group.borrowed.values), *((c, c._item.shared) for c in calls)]
+        shared: list[tuple[object, list[Any]]] = [(self._group, self._group.borrowed.values)]
+        shared += [(call, call._item.shared) for call in calls if call._item.shared]
         misses = 0
         for owner, objects in shared:
             if objects and misses < _MOST_MISSES:
@@ -281,10 +282,11 @@ class Batch:
         large = rows.pinned_bytes > _COPY_ON_LOOP
         values = await background(rows.finish) if large else rows.finish()
         links = downstream(calls)[1] + 1 if rows.shares_objects else 0
+        on_device = bool(result.devices)
         for call, row in zip(calls, values, strict=True):
             if isinstance(row, Exception):
                 call._fail(row)
-            elif result.devices:
+            elif on_device:
                 call._set_finished_result(row)
             else:
                 call._set_host_result(row)

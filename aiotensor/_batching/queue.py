@@ -33,6 +33,7 @@ from aiotensor._errors import Overloaded
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
 from aiotensor._futures.threads import executor_owner, serves_many
+from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc.context import current_request
 from aiotensor._state import capture, default_modes, start_task
 from aiotensor._telemetry import metrics
@@ -92,8 +93,8 @@ class Batcher:
         self._dispatch_soon()
         if self._queued >= options.max_queue:
             raise Overloaded(f"{self._queued} calls are waiting for {options.name}: retry later")
-        scope = current_request.get()
-        call._client = id(asyncio.current_task() if scope is None else scope.callee)
+        request = current_request.get()
+        call._client = id(running_task(self._loop) if request is None else request.callee)
         call._private = private
         if private or type(item) in ATOMS:
             call._item = Snapshot(item, [])
