@@ -86,6 +86,8 @@ class RequestContext:
 
     def _follow(self, future: Future[Any], maker: "_Maker") -> None:
         children = vars(self).setdefault("children", {})
+        if future in children:  # One connection refused it, and it is being sent on another.
+            return
         children[future] = maker
         future._producers_references += 1
         asyncio.Future.add_done_callback(future, children.pop)

@@ -25,7 +25,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -277,9 +277,35 @@ def _watching_libraries() -> Iterator[None]:
             for owner in (cupy.cuda.Event, cupy.cuda.Stream, cupy.cuda.ExternalStream):
                 if hasattr(owner, "synchronize"):
                     stack.enter_context(_wrapping_synchronize(owner))
+        if sys.version_info[:2] == (3, 12):
+            stack.enter_context(_monitoring_waits())
         if _device.backend.type == "cuda":
             stack.enter_context(sync_debug_mode(functools.partial(_notice, "operation")))
         yield
+
+
+def _on_call(code: object, offset: int, called: Any, first_argument: object) -> None:
+    if type(called) is MethodType:
+        called = called.__func__
+    if called is _WORK_WAIT or (called is _FUTURE_WAIT and _may_be_pending(sys._getframe(1))):
+        _notice("wait")
+
+
+@contextmanager
+def _monitoring_waits() -> Iterator[None]:
+    """Early releases of Python 3.12 don't show pybind11's methods to a profile function."""
+    monitoring = vars(sys)["monitoring"]
+    # Ids 3 and 4 are set aside for no kind of tool.
+    tool = next(each for each in (4, 3, 5, 2, 1, 0) if monitoring.get_tool(each) is None)
+    monitoring.use_tool_id(tool, "aiotensor")
+    monitoring.register_callback(tool, monitoring.events.CALL, _on_call)
+    monitoring.set_events(tool, monitoring.events.CALL)
+    try:
+        yield
+    finally:
+        monitoring.set_events(tool, 0)
+        monitoring.register_callback(tool, monitoring.events.CALL, None)
+        monitoring.free_tool_id(tool)
 
 
 @contextmanager
@@ -302,5 +328,6 @@ def _wrapping_synchronize(owner: Any) -> Iterator[None]:
 
 
 hide_from_compiler(_notice)
+hide_from_compiler(_on_call)
 hide_from_compiler(_CallWatcher.on_event)
 hide_from_compiler(_CopyCheck.__torch_function__)

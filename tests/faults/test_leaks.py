@@ -53,3 +53,22 @@ async def test_a_handle_that_its_own_connection_refers_to_is_collected(make, nam
     await asyncio.sleep(0)
     gc.collect()
     assert reference() is None
+
+
+async def test_a_handlers_call_that_moves_to_a_new_connection_is_followed_once():
+    reported, front = [], at.Service()
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: reported.append(context))
+
+    @front.expose
+    async def relay():
+        back._route().link._shutdown(socket.SHUT_RDWR)
+        return await at.rpc_call(back, "len", "abc")
+
+    async with (
+        at.serve(service) as far,
+        at.connect(far.address) as back,
+        at.serve(front) as near,
+        at.connect(near.address) as peer,
+    ):
+        assert await at.rpc_call(peer, "relay") == 3
+    assert reported == []
