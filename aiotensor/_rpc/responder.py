@@ -29,6 +29,7 @@ from aiotensor._errors import AiotensorError, CodecError, DeadlineExceeded, Over
 from aiotensor._futures.future import Future, wrap
 from aiotensor._futures.interop import is_pending
 from aiotensor._futures.snapshots import pinned_bytes
+from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._futures.waiters import is_private
 from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
@@ -246,6 +247,10 @@ class Responder:
         # On the loop an exit may come from a signal. A worker thread's has become a RemoteError.
         if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
             raise error
+        if request.cancelled:
+            # On Python 3.12 and 3.13 the error outlives the task, and its frames would hold the
+            # handler's tensors, and the calls that `cancel_leftovers` must find unheld.
+            drop_frames(error)
 
     def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
         self._note(channel, error)

@@ -85,9 +85,11 @@ async def test_nothing_is_announced_or_delivered_before_its_copy_is_done(sim, ne
     sender = await net.connect(await net.listen(None, Echo))
     await sender.warm(sim.tensor(noise(MiB)), path="device_ipc_bytes")
     sender, receiver = await net.pair()
-    for _ in range(2):
+    cold = ipc_bytes()
+    while ipc_bytes() == cold:  # The first messages take the socket, while a buffer is granted.
         sender.send(sim.tensor(noise(2 * MiB)))
         await receiver.next()
+    await asyncio.sleep(0.05)  # For that buffer's release.
     sim.auto, before = False, ipc_bytes()
     sender.send(sim.tensor(noise(MiB)), body=b"first")
     sender.send(body=b"second")
