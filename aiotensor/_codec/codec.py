@@ -44,6 +44,8 @@ _NONE = dump(None)
 _SPILLED = dump([SPILLED])
 _ERROR_DEPTH = 128
 """The default `max_depth`. An error must arrive even where the user has set a lower one."""
+_SHORT_TEXT = MAX_BODY // 8
+"""Characters. At 4 bytes each at most, so many fit in a body with room to spare."""
 
 
 class Codec:
@@ -124,8 +126,13 @@ class Codec:
         for part in parts:
             size += part.nbytes
         lone = tree[0] if packer is pack_call and len(tree) == 3 and tree[1] is None else tree
-        if type(lone) is list and lone[-1] == TENSOR and size + MAX_BODY <= self.max_bytes:
-            body: bytes | bytearray = dump(tree)  # It holds no text that could unfold.
+        # A lone tensor, number or short string holds no text that could unfold.
+        if (kind := type(lone)) is list:
+            small = lone[-1] == TENSOR
+        else:
+            small = kind is int or kind is float or (kind is str and len(lone) <= _SHORT_TEXT)
+        if small and size + MAX_BODY <= self.max_bytes:
+            body: bytes | bytearray = dump(tree)
         else:
             body = dump_within(tree, self.max_bytes, size, writer.cells)
         if writer.deferred:
