@@ -43,6 +43,12 @@ class Limits:
     close_timeout: float = 10.0
     """How long a graceful close may take."""
 
+    stuck_timeout: float = 300.0
+    """How long a call may run on after its caller has gone, before its process counts as stuck."""
+
+    start_timeout: float = 1800.0
+    """How long a pool's worker may take to start, its `init` and `on_start` included."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
