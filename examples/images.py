@@ -33,8 +33,7 @@ async def read(request: Request) -> tuple[torch.Tensor, int]:
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise web.Refused("send the file itself as the body, not a form: --data-binary @FILE", 415)
     body = await web.read_body(request, MAX_BODY)
-    with web.while_connected(request):
-        return await decode(body), int(top)
+    return await decode(body), int(top)
 
 
 @at.offload(concurrency=2)

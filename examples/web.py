@@ -2,23 +2,17 @@
 
 import argparse
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-)
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
-import anyio
 import msgspec
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 import aiotensor as at
+from aiotensor import asgi
 
 T = TypeVar("T")
 
@@ -66,15 +60,16 @@ def run(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with at.runtime(), AsyncExitStack() as stack:
+        async with AsyncExitStack() as stack:
             app.state.pools = [await stack.enter_async_context(pool) for pool in spawn()]
             app.state.timeout = options.timeout
             yield
 
     app.router.lifespan_context = lifespan
+    app.add_middleware(asgi.Middleware)
     app.add_api_route("/health", health)
     # Only `Exception`'s handler lets the error go on to the log.
-    for kind in (Refused, HTTPException, ClientDisconnect, *EXPECTED, Exception):
+    for kind in (Refused, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     uvicorn.run(
         app,
@@ -139,49 +134,29 @@ def check_model(asked: str, served: str) -> None:
         raise Refused(f"the model {asked[:100]!r} is not served here: ask for {served!r}", 404)
 
 
-@contextmanager
-def while_connected(request: Request) -> Iterator[None]:
-    """Cancel the block, and so its calls, if the client hangs up. Read the body first."""
-    with anyio.CancelScope() as scope:
-        hung_up = asyncio.ensure_future(request.receive())
-        hung_up.add_done_callback(lambda _: scope.cancel())
-        try:
-            yield
-        finally:
-            hung_up.cancel()
-    if scope.cancelled_caught:
-        raise ClientDisconnect
+def while_connected(request: Request) -> nullcontext[None]:
+    return nullcontext()
 
 
 # Responses
 
-EXPECTED = {
-    at.Overloaded: (429, "overloaded", "the workers are at their limit: retry later"),
-    at.PeerLost: (503, "worker_lost", "the worker was lost: retry later"),
-    at.DeadlineExceeded: (504, "deadline_exceeded", "the worker did not answer in time"),
-}
-
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """A status, and a body in OpenAI's shape. Tracebacks and paths are not for clients."""
-    status, code, message = 500, None, "the server failed: its log has the cause"
+    if answer := asgi.describe(error):
+        return answer
+    status, message = 500, "the server failed: its log has the cause"
     if isinstance(error, Refused):
         status, message = error.status, error.args[0]
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    elif isinstance(error, ClientDisconnect):
-        status, message = 400, "the client hung up"
-    elif type(error) in EXPECTED:
-        status, code, message = EXPECTED[type(error)]
-    kind = "invalid_request_error" if status < 500 and code is None else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 async def error_response(_: Request, error: Exception) -> Response:
     status, body = describe(error)
     response = json_response(body, status)
-    if status in (429, 503):
-        response.headers["retry-after"] = "1"
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
