@@ -14,8 +14,7 @@ app = FastAPI(openapi_url=None)
 async def classes(request: Request) -> Response:
     image, top = await images.read(request)
     then = request.app.state.pools[1].pick()
-    with web.while_connected(request):
-        result = await at.rpc_call(web.workers(request), stages.begin, image, then, top)
+    result = await at.rpc_call(web.workers(request), stages.begin, image, then, top)
     return web.json_response({"classes": result["classes"]})
 
 
