@@ -40,8 +40,7 @@ app = FastAPI(openapi_url=None)
 @app.post("/classify")
 async def classes(request: Request) -> Response:
     image, top = await images.read(request)
-    with web.while_connected(request):
-        best = await at.rpc_call(web.workers(request), classify, image, top)
+    best = await at.rpc_call(web.workers(request), classify, image, top)
     return web.json_response({"classes": best})
 
 
