@@ -23,6 +23,7 @@ from aiotensor._codec.pickled import pack_pickled
 from aiotensor._codec.wire import (
     CALL,
     MAX_BODY,
+    PREAMBLE,
     SPILLED,
     TENSOR,
     Buffers,
@@ -61,6 +62,8 @@ class Codec:
 
     With one, the definition of a script's class always decides over the receiver's own copy.
     """
+    preamble: Callable[[], bytes] | None = None
+    """Gives a pickle that the receiver is to load before the value, or no bytes."""
 
     def __init__(
         self,
@@ -107,7 +110,7 @@ class Codec:
         if type(value) is tuple and len(value) == 2:
             args, kwargs = value
             if type(args) is tuple and type(kwargs) is dict:
-                if not args and not kwargs:
+                if not (args or kwargs or (self.preamble and self.preamble())):
                     return _NO_ARGUMENTS, []
                 packer = pack_call
         if depth is None:
@@ -131,6 +134,8 @@ class Codec:
             small = lone[-1] == TENSOR
         else:
             small = kind is int or kind is float or (kind is str and len(lone) <= _SHORT_TEXT)
+        if self.preamble is not None and (preamble := self.preamble()):
+            tree = [preamble, tree, PREAMBLE]
         if small and size + MAX_BODY <= self.max_bytes:
             body: bytes | bytearray = dump(tree)
         else:

@@ -5,6 +5,7 @@ leaves), so they are not copied into it and arrive as they do without pickle. An
 receiver refuses the node before reading any of the pickle.
 """
 
+import functools
 import io
 import pickle
 from collections import deque
@@ -35,7 +36,7 @@ from aiotensor._codec.objects import reduce_container
 from aiotensor._codec.own_code import to_any_peer
 from aiotensor._codec.plans import BASES, plan_of, set_state
 from aiotensor._codec.tensors import is_torchs_own, is_wrapper, pack_tensor
-from aiotensor._codec.wire import CLASS, PICKLE, Node, Refusal, TooLarge, printable
+from aiotensor._codec.wire import CLASS, PICKLE, PREAMBLE, Node, Refusal, TooLarge, printable
 from aiotensor._errors import CodecError
 from aiotensor._internals.serialization import is_pending
 
@@ -184,6 +185,18 @@ def _build(reader: Reader, node: Node, depth: int) -> Any:
         return unpickler.load()
     except Exception as error:
         raise Refusal("a pickled object", printable(f"loading it raised {error!r:.500}")) from error
+
+
+_load_preamble = functools.lru_cache(maxsize=1)(pickle.loads)  # Each message repeats it.
+
+
+@builds(PREAMBLE)
+def _build_after_preamble(reader: Reader, node: Node, depth: int) -> Any:
+    if not reader.codec.trusted:
+        raise Refusal("a pickled preamble", "the receiver does not trust the sender")
+    preamble, value = node
+    _load_preamble(preamble)
+    return reader.build(value, depth + 1)
 
 
 @packs(type, subclasses=True)

@@ -52,7 +52,8 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     TABLE,
     SUMMARY,
     RAISED,
-) = range(31)
+    PREAMBLE,
+) = range(32)
 
 INLINE_BUDGET = 48 << 10
 """The most bytes of tensors, arrays and long bytes objects that are copied into one body.
