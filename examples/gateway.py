@@ -59,8 +59,7 @@ async def embeddings(request: Request) -> Response:
     pool = web.workers(request)
     calls = [at.rpc_call(pool, embed, text) for text in texts]
     try:
-        with web.while_connected(request):
-            rows = await asyncio.gather(*calls)
+        rows = await asyncio.gather(*calls)
     finally:
         for call in calls:  # When one fails, `gather` leaves the others running.
             call.cancel()

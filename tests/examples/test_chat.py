@@ -1,7 +1,9 @@
 """One server for all tests. The last one kills its worker."""
 
+import functools
 import os
 import signal
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -12,12 +14,14 @@ pytestmark = [pytest.mark.hub, pytest.mark.timeout(PATIENCE)]
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATH = "/v1/chat/completions"
+PAGES = 64
 LONG_REPLY = "Write a long story about a lighthouse keeper."
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("chat"), "chat.py", "--replies", 2) as server:
+    limits = "--replies", 4, "--pages", PAGES
+    with Server(tmp_path_factory.mktemp("chat"), "chat.py", *limits) as server:
         yield server
 
 
@@ -29,9 +33,11 @@ def greedy(server):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
-    def generate(text, limit):
+    @functools.cache
+    def generate(text, limit, system=None):
+        messages = [{"role": "system", "content": system}] * bool(system) + said(text)
         prompt = tokenizer.apply_chat_template(
-            said(text), add_generation_prompt=True, return_tensors="pt", return_dict=True
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
         length = prompt["input_ids"].numel()
         reply = model.generate(**prompt, max_new_tokens=limit, do_sample=False)[0, length:]
@@ -49,8 +55,18 @@ def usage(server):
     return only
 
 
-def streaming(server, text):
-    return server.http.stream("POST", PATH, json={"messages": said(text), "stream": True})
+def streaming(server, text, **fields):
+    return server.http.stream("POST", PATH, json={"messages": said(text), "stream": True, **fields})
+
+
+def ask(server, text, **options):
+    """The text of a streamed reply, and why it ended."""
+    with server.openai() as client:
+        chunks = client.chat.completions.create(
+            model=NAME, messages=said(text), stream=True, **options
+        )
+        choices = [chunk.choices[0] for chunk in chunks]
+    return "".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason
 
 
 def test_concurrent_streams_equal_greedy_generation(server, greedy, threads):
@@ -58,7 +74,7 @@ def test_concurrent_streams_equal_greedy_generation(server, greedy, threads):
     expected = [greedy(text, 16) for text in texts]
     assert not expected[0][0].isascii() and expected[1][1] > 128
 
-    def ask(text):
+    def counted(text):
         with server.openai() as client:
             *chunks, last = client.chat.completions.create(
                 model=NAME,
@@ -71,8 +87,71 @@ def test_concurrent_streams_equal_greedy_generation(server, greedy, threads):
         reply = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         return reply, last.usage.prompt_tokens, last.usage.completion_tokens
 
-    assert list(threads.map(ask, texts)) == expected
-    until(lambda: usage(server)["caches"] == 0)
+    assert list(threads.map(counted, texts)) == expected
+    until(lambda: usage(server)["replies"] == 0)
+
+
+def test_replies_that_join_and_leave_share_steps_and_get_what_they_get_alone(server, threads):
+    ways = [
+        {"temperature": 1, "seed": 1, "max_tokens": 6},
+        {"temperature": 1, "seed": 2, "max_tokens": 12},
+        {"top_p": 0.9, "seed": 3, "max_tokens": 9},
+    ]
+
+    def sample(way):
+        return ask(server, "Invent a name, and say why.", **way)[0]
+
+    alone = list(map(sample, ways))
+    assert not alone[1].startswith(alone[0])
+    before = usage(server)["steps"]
+    with streaming(server, LONG_REPLY):
+        until(lambda: usage(server)["steps"] > before + 1)
+        before = usage(server)["steps"]
+        assert list(threads.map(sample, ways)) == alone
+        assert usage(server)["steps"] - before < 2 * (6 + 12 + 9)
+    until(lambda: usage(server)["replies"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "kept"), [(1, 1, 4), (2, 1, 4), (1, 0.7, 2), (2, 0.7, 3), (1, 0, 1)]
+)
+def test_samples_have_the_chances_that_were_asked_for(monkeypatch, temperature, top_p, kept):
+    from examples import smollm
+
+    logits, count = torch.tensor([0.5, 0.3, 0.15, 0.05], device=smollm.DEVICE).log(), 20_000
+    monkeypatch.setattr(smollm, "noise", smollm.gumbel_windows(4), raising=False)
+    tokens = smollm.sample(
+        logits.repeat(count, 1), [temperature] * count, [top_p] * count, range(0, 4 * count, 4)
+    )
+    expected = [*(logits[:kept] / temperature).softmax(0).tolist(), *[0] * (4 - kept)]
+    assert (tokens.bincount(minlength=4) / count).tolist() == pytest.approx(expected, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [
+        ("tal of Fr", "The capi", "stop"),
+        (["France", "of Fra"], "The capital ", "stop"),
+        (["capital city", " is Rome"], "The capital of France is", "length"),
+    ],
+    ids=["across tokens", "the first of two", "begun and not finished"],
+)
+def test_a_stop_ends_the_reply_and_is_not_sent(server, stop, text, reason):
+    assert ask(server, "What is the capital of France?", stop=stop, max_tokens=5) == (text, reason)
+
+
+def test_what_the_openai_client_sends(server, greedy):
+    parts = [{"type": "text", "text": text} for text in ("Hello!", "Who are you?")]
+    nulls = "stop", "seed", "temperature", "top_p", "logit_bias", "tools", "stream_options"
+    with server.openai() as client:
+        messages = [{"role": "developer", "content": "You are a pirate."}, *said(parts)]
+        create = functools.partial(
+            client.chat.completions.create, model=NAME, n=1, frequency_penalty=0, logprobs=False
+        )
+        reply = create(messages=messages, max_tokens=8, **dict.fromkeys(nulls)).choices[0].message
+        assert reply.content == greedy("Hello!\nWho are you?", 8, "You are a pirate.")[0]
+        again = create(messages=[*messages, reply.model_dump(), *said("Why?")], max_tokens=1)
+    assert again.usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize(("limit", "reason"), [(3, "length"), (40, "stop")])
@@ -90,8 +169,8 @@ def test_a_disconnect_stops_generation_and_frees_the_cache(server, text):
     with streaming(server, text):
         until(lambda: usage(server)["steps"] > before + 1)
         running = usage(server)
-    assert running["caches"] == 1
-    until(lambda: usage(server)["caches"] == 0)
+    assert running["replies"] == 1 and running["free_pages"] < PAGES
+    until(lambda: usage(server)["free_pages"] == PAGES)
     assert usage(server)["steps"] < running["steps"] + 10
     assert "Traceback" not in server.log
 
@@ -100,16 +179,19 @@ def test_so_does_giving_up_on_a_whole_reply(server):
     with pytest.raises(pytest.importorskip("httpx").ReadTimeout):
         server.http.post(PATH, json={"messages": said(LONG_REPLY)}, timeout=0.3)
     running = usage(server)
-    until(lambda: usage(server)["caches"] == 0)
+    until(lambda: usage(server)["replies"] == 0)
     assert usage(server)["steps"] < running["steps"] + 10
     assert "Traceback" not in server.log
 
 
-def test_too_many_replies_is_429(server):
+@pytest.mark.parametrize(("count", "limit"), [(4, None), (1, 8100)], ids=["replies", "pages"])
+def test_a_full_worker_is_429(server, count, limit):
     question = {"messages": said("Hello"), "max_tokens": 1}
-    with streaming(server, LONG_REPLY), streaming(server, LONG_REPLY):
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(streaming(server, LONG_REPLY, max_tokens=limit))
         assert refusal(server.http.post(PATH, json=question))[0] == 429
-    until(lambda: usage(server)["caches"] == 0)
+    until(lambda: usage(server)["replies"] == 0)
     assert server.http.post(PATH, json=question).status_code == 200
 
 
@@ -122,8 +204,14 @@ def test_too_many_replies_is_429(server):
         ({"messages": said("word " * 60_000)}, 413, "limit"),
         ({"max_tokens": 10**30}, 400, "context holds 8192"),
         ({"max_tokens": 0}, 400, "$.max_tokens"),
-        ({"temperature": 0.7}, 400, "greedily"),
-        ({"n": 2}, 400, "unknown field `n`"),
+        ({"temperature": -1}, 400, "$.temperature"),
+        ({"top_p": 1.5}, 400, "$.top_p"),
+        ({"n": 2}, 400, "$.n"),
+        ({"stop": [""]}, 400, "$.stop[0]"),
+        ({"logprobs": True}, 400, "$.logprobs"),
+        ({"presence_penalty": 1}, 400, "$.presence_penalty"),
+        ({"tools": [{}]}, 400, "unknown field `tools`"),
+        ({"messages": said([{"type": "image_url"}])}, 400, "'image_url'"),
     ],
 )
 def test_a_bad_request_is_told_why(server, fields, status, cause):
