@@ -8,10 +8,8 @@ from functools import partial
 
 from opentelemetry import metrics
 
+from aiotensor._telemetry.labels import BOUNDS
 from aiotensor._telemetry.metrics import METRICS, stats
-
-_SECONDS = [step * 10.0**power for power in range(-5, 3) for step in (1, 2.5, 5)]
-"""Bucket bounds from 10 µs to 500 s. The SDK's own suit milliseconds, and start at 5."""
 
 _meter = metrics.get_meter("aiotensor")
 
@@ -20,7 +18,7 @@ client_duration, server_duration = (
         f"rpc.{side}.call.duration",
         "s",
         f"How long calls and streams last, as their {side} sees them",
-        explicit_bucket_boundaries_advisory=_SECONDS,
+        explicit_bucket_boundaries_advisory=BOUNDS,
     )
     for side in ("client", "server")
 )

@@ -2,7 +2,7 @@
 
 A call begins in one callback and ends in another, so its span can't be a `with` block. A `Record`
 holds it instead, and whoever settles the call ends that, once. Names and attributes follow
-OpenTelemetry's conventions for RPC.
+OpenTelemetry's stable conventions for RPC (semantic conventions 1.45).
 """
 
 import asyncio
@@ -15,26 +15,34 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.metrics import Histogram
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode
 
-from aiotensor._errors import AuthError, DeadlineExceeded
+from aiotensor._errors import AuthError
 from aiotensor._telemetry import meters
+from aiotensor._telemetry.labels import OTHER, label, recognize, status_of
 
 Carrier = dict[str, str]
 """The trace context and baggage, as they travel with a request."""
 
 _NAME_LENGTH = 100
 """A caller chooses the name that it asks for, so a span takes no more than this. A round number."""
-_SYSTEM = {"rpc.system.name": "aiotensor"}
+_SYSTEM = "aiotensor"
+
+_relaying = contextvars.ContextVar("relaying", default=False)
+"""The running handler passes a request on, so the name in its call is a stranger's choice."""
 
 
 class Record:
     """One call, from one end's side."""
 
-    __slots__ = ("_began", "_durations", "_span", "error", "name")
+    __slots__ = ("_began", "_durations", "_own", "_span", "error", "name", "server")
 
-    def __init__(self, name: str, span: Span, durations: Histogram) -> None:
+    def __init__(self, name: str, own: bool, span: Span, durations: Histogram) -> None:
         self.name = name
         self.error: BaseException | None = None
         """The first reason why the call did not succeed."""
+        self.server: dict[str, str | int] = {}
+        """For a client's span: `server.address` and `server.port`."""
+        self._own = own
+        """The program chose the name. If it is mistyped, the server says so."""
         self._span = span
         self._durations = durations
         self._began = perf_counter()
@@ -42,27 +50,37 @@ class Record:
     def end(self, error: BaseException | None = None) -> None:
         elapsed, span = perf_counter() - self._began, self._span
         error = error if self.error is None else self.error
-        # Callers choose the names that are refused, and each name would be a time series.
-        method = "_OTHER" if isinstance(error, AuthError) else self.name
-        attributes = {**_SYSTEM, "rpc.method": method, **_record_status(span, error)}
-        span.update_name(self.name)
-        span.set_attributes(attributes)
+        if error is None or (self._own and not isinstance(error, AuthError)):
+            recognize(self.name)
+        title, attributes = _naming(self.name)
+        attributes |= _record_status(span, error)
+        span.update_name(title)
+        span.set_attributes({**attributes, **self.server})
+        if attributes["rpc.method"] != self.name:
+            span.set_attribute("rpc.method_original", self.name[:_NAME_LENGTH])
         span.end()
         self._durations.record(elapsed, attributes, trace.set_span_in_context(span))
 
 
+def _naming(name: str, own: bool = False) -> tuple[str, dict[str, str]]:
+    """A span's name, and the attributes that say what was called."""
+    method = name if own else label(name)
+    attributes = {"rpc.system.name": _SYSTEM, "rpc.method": method}
+    return _SYSTEM if method == OTHER else method, attributes
+
+
 def _record_status(span: Span, error: BaseException | None) -> dict[str, str]:
     """Put an error on `span`, and give the attributes for it. A cancellation is no error."""
+    attributes = {"rpc.status_code": status_of(error)}
     if error is None or isinstance(error, asyncio.CancelledError):
-        return {"rpc.response.status_code": "OK" if error is None else "CANCELLED"}
+        return attributes
     span.set_status(StatusCode.ERROR, type(error).__qualname__)
     if span.is_recording():
         try:
             span.record_exception(error)
         except Exception:  # Its `__str__` is broken, and the call must still settle.
             span.add_event("exception", {"exception.type": type(error).__qualname__})
-    code = "DEADLINE_EXCEEDED" if isinstance(error, DeadlineExceeded) else "ERROR"
-    return {"rpc.response.status_code": code, "error.type": type(error).__qualname__}
+    return {**attributes, "error.type": type(error).__qualname__}
 
 
 class Recorder:
@@ -71,26 +89,35 @@ class Recorder:
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("aiotensor")
 
-    def _start(self, name: str, kind: SpanKind, parent: context.Context | None) -> Span:
-        span = self._tracer.start_span(name, parent, kind, {**_SYSTEM, "rpc.method": name})
+    def _start(self, name: str, own: bool, kind: SpanKind, parent: context.Context | None) -> Span:
+        title, attributes = _naming(name, own)
+        span = self._tracer.start_span(title, parent, kind, attributes)
         if span.get_span_context().is_valid:
             return span
         return trace.NonRecordingSpan(trace.get_current_span(parent).get_span_context())
 
     def calling(self, name: str) -> tuple[Record, Carrier]:
         """Begin a call under the current span. The carrier goes with the request."""
-        span, carrier = self._start(name, SpanKind.CLIENT, None), Carrier()
+        own = not _relaying.get()
+        span, carrier = self._start(name, own, SpanKind.CLIENT, None), Carrier()
         propagate.inject(carrier, trace.set_span_in_context(span))
-        return Record(name, span, meters.client_duration), carrier
+        return Record(name, own, span, meters.client_duration), carrier
 
-    def serving(self, name: str, carrier: Carrier | None, variables: contextvars.Context) -> Record:
-        """Begin serving a request. Its span and the caller's baggage are current in `variables`."""
-        name = name[:_NAME_LENGTH]
+    def serving(
+        self, name: str, carrier: Carrier | None, variables: contextvars.Context, found: bool = True
+    ) -> Record:
+        """Begin serving a request. Its span and the caller's baggage are current in `variables`.
+
+        `found` means that its handler is here: it is neither refused nor passed on.
+        """
+        if found:
+            recognize(name)
+        variables.run(_relaying.set, not found)
         # From an empty context: the span that was current at `serve` is no request's parent.
         parent = propagate.extract(carrier or {}, context.Context())
-        span = self._start(name, SpanKind.SERVER, parent)
+        span = self._start(name, False, SpanKind.SERVER, parent)
         variables.run(context.attach, trace.set_span_in_context(span, parent))
-        return Record(name, span, meters.server_duration)
+        return Record(name, False, span, meters.server_duration)
 
     def current(self) -> SpanContext | None:
         """The current span, for a later one to link to."""

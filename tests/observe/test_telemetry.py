@@ -39,7 +39,7 @@ def chain(facts, name):
 
 def outcomes(facts, name):
     return [
-        (span["kind"], span["status"], span["attributes"]["rpc.response.status_code"])
+        (span["kind"], span["status"], span["attributes"]["rpc.status_code"])
         for span in chain(facts, name)
     ]
 
@@ -131,7 +131,7 @@ def test_every_figure_and_each_calls_duration_is_a_metric(facts):
     assert {f"aiotensor.{name}" for name in METRICS} <= metrics.keys()
     assert metrics["aiotensor.inline_bytes"][0]["value"] > 0
     calls = {
-        (point["rpc.method"], point["rpc.response.status_code"]): point["count"]
+        (point["rpc.method"], point["rpc.status_code"]): point["count"]
         for point in metrics["rpc.client.call.duration"]
     }
     assert (calls["double", "OK"], calls["fail", "ERROR"], calls["wait", "CANCELLED"]) == (4, 2, 1)
