@@ -61,6 +61,11 @@ class RemoteObject(ObjectTarget[T]):
         finally:
             self._finalizer()  # In case the request was never started.
 
+    def _abandon(self) -> None:
+        """Close it, without waiting for word."""
+        self._closed = True
+        self._finalizer()
+
     async def __aenter__(self) -> Self:
         return self
 

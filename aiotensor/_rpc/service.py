@@ -218,6 +218,9 @@ _USES = {
 class HandlerTable:
     """The handlers at one address, or of one remote object."""
 
+    id = 0
+    """A remote object's name among all those of its process."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         """Each handler runs in a copy of this."""
@@ -260,6 +263,13 @@ class HandlerTable:
 
     async def release(self) -> None:
         """Called when a remote object's handle is closed."""
+
+    def abandon(self) -> None:
+        """Called in place of `release` when its owner has dropped it, or is gone."""
+
+    def public(self) -> "HandlerTable":
+        """This remote object, with only the methods that an untrusted caller may call."""
+        return self
 
 
 class ServiceTable(HandlerTable):

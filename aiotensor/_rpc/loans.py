@@ -1,0 +1,261 @@
+"""What one end of a connection keeps alive for the other: remote objects, and loans.
+
+A handle that is sent must stay good while the receiver has it, even if the sender drops its own.
+So the sender keeps its own as a *loan*, until the receiver says DROPPED or the connection ends. No
+count is kept at the object's home, so messages on different connections have nothing to race for.
+
+A message may never be decoded: its call may be cancelled, refused or damaged. Only the caller sees
+every ending of a call, so it settles the loans that a call's end leaves untaken:
+
+    in the arguments   the callee says TAKEN as it decodes one; the caller forgets the others
+    in an answer       the callee says LENT before it sends one; the caller drops those not decoded
+
+The invariant: each object and each loan belongs to one connection, counts against its limits, and
+ends with it at the latest.
+"""
+
+import asyncio
+import secrets
+import struct
+from collections.abc import Callable, Mapping
+from contextvars import Context
+from functools import partial
+from typing import Any, Final, Protocol
+from weakref import WeakValueDictionary
+
+from aiotensor._codec import Codec
+from aiotensor._errors import CodecError, PeerLost
+from aiotensor._futures.entry import on_loop
+from aiotensor._rpc.context import current_request
+from aiotensor._rpc.service import HandlerTable
+from aiotensor._transport import Limits
+
+LOAN: Final = 32
+"""The kind of a message about a loan, from either end. It has no body, and is on channel 0."""
+LENT, TAKEN, DROPPED = range(3)
+NOTICE: Final = struct.Struct("<BQQ")
+"""The meta of a LOAN: one of those three, the loan's number, and for LENT the answer's channel."""
+
+PUBLIC: Final = 1
+"""Added to an object's id, which is even, it asks for only the methods that strangers may call."""
+
+published: WeakValueDictionary[int, HandlerTable] = WeakValueDictionary()
+"""This process's open objects by id. Only a trusted connection may name one that isn't its own."""
+
+
+def new_id() -> int:
+    """Random, so that a stale one names nothing; and above any channel, so the two can mix."""
+    return (secrets.randbits(61) | 1 << 61) << 1
+
+
+def publish(table: HandlerTable, number: int = 0) -> int:
+    table.id = number or new_id()
+    published[table.id] = table
+    return table.id
+
+
+def unpublish(table: HandlerTable) -> None:
+    published.pop(table.id, None)
+
+
+class End(Protocol):
+    """A `Caller` or a `Callee`."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def tell(self, kind: int, channel: int, meta: bytes = b"") -> None: ...
+
+
+class CallingEnd(End, Protocol):
+    closed: "asyncio.Future[None]"
+    limits: Limits
+    _channel: int
+    """That of the request that is being encoded."""
+
+    @property
+    def pending(self) -> Mapping[int, "asyncio.Future[Any]"]: ...
+
+
+class Loans:
+    """The handles that this end has lent."""
+
+    def __init__(self, end: End) -> None:
+        self.end = end
+        self._lent: dict[int, object] = {}
+
+    def lend(self, number: int, kept: object) -> None:
+        """A message that holds a handle has been encoded. Keep `kept` for its receiver."""
+        raise NotImplementedError
+
+    def take(self, number: int, wanted: bool) -> None:
+        """The other end's loan has been decoded. If it is `wanted`, `drop` must follow."""
+        raise NotImplementedError
+
+    def drop(self, number: int) -> None:
+        self._tell(DROPPED, number)
+
+    def _tell(self, notice: int, number: int, channel: int = 0) -> None:
+        # On no request's channel, where it would wait behind large parts.
+        self.end.tell(LOAN, 0, NOTICE.pack(notice, number, channel))
+
+
+def _read(meta: bytes, *expected: int) -> tuple[int, int, int]:
+    if len(meta) != NOTICE.size or meta[0] not in expected:
+        raise CodecError("a message about a handle is damaged")
+    return NOTICE.unpack(meta)
+
+
+class CallerLoans(Loans):
+    """A caller's side: what it has lent in arguments, and what it is about to be lent."""
+
+    end: CallingEnd
+    peer: Callable[[], Any] = staticmethod(lambda: None)
+    """A weak reference to the target whose connection this is."""
+
+    def __init__(self, end: CallingEnd) -> None:
+        super().__init__(end)
+        self._offered: dict[int, tuple[int, object]] = {}
+        """Loans in messages that are not decoded yet, each with its channel. The callee's keep
+        None here."""
+        self._by_channel: dict[int, set[int]] = {}
+        end.closed.add_done_callback(lambda _: self._lent.clear(), context=Context())
+
+    def lend(self, number: int, kept: object) -> None:
+        self._offer(number, self.end._channel, kept)
+
+    def take(self, number: int, wanted: bool) -> None:
+        self._withdraw(number)
+        if not wanted:
+            self.drop(number)
+
+    def received(self, meta: bytes) -> None:
+        notice, number, channel = _read(meta, LENT, TAKEN, DROPPED)
+        if notice == DROPPED:
+            self._lent.pop(number, None)
+        elif notice == TAKEN:
+            if (kept := self._withdraw(number)) is not None:
+                self._lent[number] = kept
+        elif len(self._offered) < self.end.limits.max_objects:
+            self._withdraw(number)
+            self._offer(number, channel, None)
+        else:
+            raise CodecError("the callee is sending more handles at once than max_objects")
+
+    def _offer(self, number: int, channel: int, kept: object) -> None:
+        self._offered[number] = channel, kept
+        if channel not in self._by_channel:
+            self._by_channel[channel] = set()
+            # A request that is being encoded is not pending yet, and may never be.
+            self.end.loop.call_soon(self._watch, channel, context=Context())
+        self._by_channel[channel].add(number)
+
+    def _withdraw(self, number: int) -> object:
+        channel, kept = self._offered.pop(number, (0, None))
+        self._by_channel.get(channel, set()).discard(number)
+        return kept
+
+    def _watch(self, channel: int) -> None:
+        if (call := self.end.pending.get(channel)) is None:
+            self._settle(channel)
+        else:  # Unlike the call's own method, this makes nobody a consumer of its value.
+            settle = partial(self._settle, channel)
+            asyncio.Future.add_done_callback(call, settle, context=Context())
+
+    def _settle(self, channel: int, _: object = None) -> None:
+        for number in self._by_channel.pop(channel):
+            if self._offered.pop(number)[1] is None:
+                self.drop(number)
+
+
+class Objects(Loans):
+    """A callee's side: the caller's remote objects, and what it has been lent in answers."""
+
+    def __init__(self, end: End, table: HandlerTable, limit: int) -> None:
+        super().__init__(end)
+        self.tables: dict[int, HandlerTable | None] = {}
+        """By the channel that created each, or by its id if a handler gave it. None while it is
+        being built."""
+        self.context = table.context
+        self._limit = limit
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self.tables)
+
+    def is_full(self) -> bool:
+        return len(self.tables) + len(self._lent) >= self._limit
+
+    def add(self, key: int, table: HandlerTable, number: int = 0) -> int:
+        """Keep an object for the caller, and give its id."""
+        self.free(key)
+        self.tables[key] = table
+        return publish(table, number)
+
+    def find_any(self, number: int, trusted: bool) -> HandlerTable:
+        """The object that a request names, when `tables` has none under that key."""
+        table = published.get(number & ~PUBLIC) if trusted else None
+        if table is None:
+            others = "" if trusted else ", or was never this connection's"
+            raise PeerLost(f"the remote object is closed{others}")
+        return table.public() if number & PUBLIC else table
+
+    def remove(self, key: int) -> HandlerTable | None:
+        if (table := self.tables.pop(key, None)) is not None:
+            unpublish(table)
+        return table
+
+    def free(self, key: int) -> None:
+        """`remove`, where no `HandlerTable.release` will follow."""
+        if (table := self.remove(key)) is not None:
+            table.abandon()
+
+    def close(self) -> None:
+        self._closed = True
+        self._lent.clear()
+        for key in list(self.tables):
+            self.free(key)
+
+    def lend(self, number: int, kept: object) -> None:
+        """A table becomes the caller's own object. An offloaded handler's thread may call this."""
+        if self.is_full():
+            raise CodecError(
+                f"can't send a handle: the server keeps at most {self._limit} remote objects and "
+                "handles for one connection (max_objects); close those that are not needed"
+            )
+        request = current_request.get()
+        assert request is not None
+        on_loop(self.end.loop, self._lend, number, kept, request.channel)
+
+    def _lend(self, number: int, kept: object, channel: int) -> None:
+        if isinstance(kept, HandlerTable):
+            self.add(number, kept, number)
+        else:
+            self._lent[number] = kept
+        if self._closed:
+            self.close()
+        else:
+            self._tell(LENT, number, channel)
+
+    def take(self, number: int, wanted: bool) -> None:
+        if wanted:
+            self._tell(TAKEN, number)
+
+    def received(self, meta: bytes) -> None:
+        _, number, _ = _read(meta, DROPPED)
+        self._lent.pop(number, None)
+        self.free(number)
+
+
+class HandleCodec(Codec):
+    """A codec that knows where its messages go, which decides how a handle travels."""
+
+    __slots__ = ("loans",)
+    loans: Loans
+
+
+def bind(codec: Codec, loans: Loans) -> Codec:
+    """`codec` for one connection. The two share all else, such as the types allowed later."""
+    bound = HandleCodec.__new__(HandleCodec)
+    bound.__dict__ = codec.__dict__
+    bound.loans = loans
+    return bound
