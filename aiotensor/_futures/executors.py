@@ -5,16 +5,22 @@ and overlap on the device. So a call's *turn* begins by making its streams wait 
 call before it, and for those of whoever is still reading that call's result.
 """
 
+import asyncio
 import os
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from aiotensor import _device
 from aiotensor._device import Stream
+from aiotensor._futures.entry import on_loop
+from aiotensor._futures.job_queue import JobQueue
+from aiotensor._futures.triage import Cost, Reader, Requester, Triage
 from aiotensor._internals.storages import prepare_thread_for_graphs
 
 T = TypeVar("T")
@@ -46,8 +52,34 @@ class ThreadPool:
         return self._executor.submit(job, *args)
 
 
+class QueuedJob:
+    """What an executor knows of a job."""
+
+    queued = parks = passes = False
+    """These, and `reader`, are `JobQueue`'s."""
+    reader: Reader | None = None
+    started = False
+    """Its function was called, so the time that it took says what that costs."""
+    request: Requester | None = None
+    """The request whose deadline may bind it. If it has one, it has a `cost` and a `future`."""
+    cost: Cost | None = None
+    future: "asyncio.Future[Any]"
+
+    def run(self) -> None:
+        """On a worker thread. It must not raise."""
+        raise NotImplementedError
+
+    def drop(self, error: Exception | None = None) -> None:
+        """It was withdrawn, and is to fail with `error` if one is given."""
+
+
+class _Fence(QueuedJob):
+    def __init__(self, run: Callable[[], None]) -> None:
+        self.run = run  # type: ignore[method-assign]
+
+
 class SerialExecutor:
-    """Runs jobs in arrival order. Its threads start on demand and end with it.
+    """Runs jobs in the order of a `JobQueue`. Its threads start on demand and end with it.
 
     An executor keeps its threads because cuDNN's plans and cuBLAS's handles are per thread.
     """
@@ -63,16 +95,96 @@ class SerialExecutor:
         self._threads = threads
         self._pool = ThreadPool(threads, name)
         self._backend = _device.backend
-        self._last_job: Future[None] | None = None
         self._last_streams: Collection[Stream] = ()
         self._kept_turns: dict[int, Callable[[], Collection[Stream]]] = {}
+        self._begin()
+        _executors.add(self)
 
-    def submit(self, job: Callable[..., None], *args: Any) -> None:
-        """Queue `job`, which must not raise. If no thread can start, it is queued all the same."""
-        if not self._pool.is_started():
-            self._last_job = None
-            self._kept_turns.clear()
-        self._last_job = self._pool.submit(job, *args)
+    def _begin(self) -> None:
+        """Start with no jobs, as a forked child must too."""
+        self._lock = threading.RLock()  # A finalizer may cancel a job while it is held.
+        self._queue: JobQueue[QueuedJob] = JobQueue()
+        self._workers: dict[object, tuple[float, Cost | None]] = {}
+        """For each thread that is taking jobs: when its latest began, and what that costs."""
+        self._triage = Triage(self._review)
+        self._kept_turns.clear()
+
+    # The queue
+
+    def submit(self, job: QueuedJob, priority: int = 0) -> None:
+        """Queue `job`. If no thread can start, this raises, and it is queued all the same."""
+        with self._lock:
+            self._queue.push(job, priority)
+        if not self._add_worker() and job.request is not None:
+            self._triage.watch(job.request)
+
+    def withdraw(self, job: QueuedJob, error: Exception | None = None) -> None:
+        """Take a job out of the queue, unless a thread has taken it."""
+        with self._lock:
+            withdrawn = self._queue.withdraw(job)
+        if withdrawn:
+            job.drop(error)
+
+    def _add_worker(self) -> bool:
+        """Have one more thread take jobs, unless all do."""
+        with self._lock:
+            if len(self._workers) >= self._threads:
+                return False
+            self._workers[worker := object()] = 0.0, None
+        try:
+            self._pool.submit(self._work, worker)
+        except BaseException:
+            self._workers.pop(worker, None)
+            raise
+        return True
+
+    def _work(self, worker: object) -> None:
+        while worker in self._workers:
+            with self._lock:
+                job, stalled = self._queue.pop()
+                if job is not None:
+                    self._workers[worker] = (began := monotonic()), job.cost
+                else:
+                    self._workers.pop(worker, None)
+                    if not self._workers:
+                        self._triage.idle()
+            for reader in stalled:
+                on_loop(reader.loop, reader.when_reading, partial(self._unpark, reader))
+            if job is not None:
+                job.run()
+                if job.started and job.cost is not None:
+                    job.cost.add(began)
+                del job  # Its future may hold much memory, which is not freed under the lock.
+
+    def _unpark(self, reader: Reader) -> None:
+        with self._lock:
+            self._queue.unpark(reader)
+        for _ in range(min(self._threads, self._queue.live)):
+            self._add_worker()
+
+    def _review(self) -> None:
+        """Refuse the waiting jobs that would end after their deadlines."""
+        with self._lock:
+            jobs, running = self._queue.in_order(), [*self._workers.values()]
+        triage, now = self._triage, monotonic()
+        ahead = sum(max(at + triage.expected(cost) - now, 0) for at, cost in running if cost)
+        for job in jobs:
+            cost, request = job.cost, job.request
+            if cost is None:
+                continue
+            seconds = triage.expected(cost)
+            ends_in = ahead / self._threads + seconds
+            if request and (error := triage.refusal(job.future, request, cost, ends_in)):
+                self.withdraw(job, error)
+            else:
+                ahead += seconds
+
+    def _fence(self, run: Callable[[], None]) -> None:
+        with self._lock:
+            self._queue.push_fence(_Fence(run))
+        self._add_worker()
+
+    # Turns
 
     def called_by(self, task: object) -> None:
         """Before `submit`. A task's own later calls may overwrite its results, but no other's."""
@@ -86,15 +198,17 @@ class SerialExecutor:
 
     def is_idle(self) -> bool:
         """Whether it is sure that no job is queued or running."""
-        return self._threads == 1 and (self._last_job is None or self._last_job.done())
+        return self._threads == 1 and not (self._workers or self._queue.live)
 
     def after(self, other: "SerialExecutor") -> None:
         """Hold later jobs until those that `other` has now are over."""
-        if other._last_job is not None and other._pool.is_started():
-            self.submit(self._take_over, other, other._last_job)
+        if other._pool.is_started():
+            over = threading.Event()
+            other._fence(over.set)
+            self._fence(partial(self._take_over, other, over))
 
-    def _take_over(self, other: "SerialExecutor", last_job: "Future[None]") -> None:
-        wait([last_job])
+    def _take_over(self, other: "SerialExecutor", over: threading.Event) -> None:
+        over.wait()
         readers = [stream for kept in [*other._kept_turns.values()] for stream in kept()]
         self._last_streams = {*self._last_streams, *other._last_streams, *readers}
 
@@ -126,7 +240,16 @@ class SerialExecutor:
             self._last_streams = tuple(placement[1][index] for index in backend.active_devices())
 
 
+_executors: weakref.WeakSet[SerialExecutor] = weakref.WeakSet()
 _by_owner: dict[int, SerialExecutor] = {}
+
+
+def _forked() -> None:
+    for executor in _executors:
+        executor._begin()
+
+
+os.register_at_fork(after_in_child=_forked)
 
 
 def executor_of(owner: object) -> SerialExecutor:

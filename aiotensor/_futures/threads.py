@@ -19,9 +19,10 @@ from aiotensor import _device
 from aiotensor._errors import RemoteError
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.entry import on_loop, running_loop
-from aiotensor._futures.executors import SerialExecutor, executor_of
+from aiotensor._futures.executors import QueuedJob, SerialExecutor, executor_of
 from aiotensor._futures.freshness import is_fresh
 from aiotensor._futures.future import Future
+from aiotensor._futures.triage import Cost, priority, requester
 from aiotensor._futures.turns import Turn
 from aiotensor._futures.wrapper import Finish, Wrapper, is_wrapper
 from aiotensor._state import State, StateRunner, capture, default_modes
@@ -58,12 +59,21 @@ class JobFuture(Future[T]):
     _arguments: Collection[int] = ()
     """The ids of the call's arguments."""
     _fresh = False
+    _job: "Job | None" = None
+    """While it waits for a thread."""
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        cancelled = super().cancel(msg)
+        if cancelled and (job := self._job) is not None:
+            job._executor.withdraw(job)
+        return cancelled
 
 
-class Job:
+class Job(QueuedJob):
     """One call on a worker thread. It lets go of its arguments before it looks at its result."""
 
-    __slots__ = ("_call", "_covers_stream", "_executor", "_finish", "_handovers", "future")
+    future: JobFuture[Any]
+    _enter: Callable[..., None] | None = None
 
     def __init__(
         self,
@@ -73,31 +83,42 @@ class Job:
         covers_stream: bool = True,
         finish: Finish | None = None,
     ) -> None:
-        self.future: JobFuture[Any] = JobFuture(loop=loop)
+        self.future = JobFuture(loop=loop)
         self._executor, self._call, self._finish = executor, [call], finish
         self._covers_stream = covers_stream
 
     def submit(self, enter: Callable[..., None]) -> JobFuture[Any]:
         """Queue the job. `enter(fn)` calls `fn` in the job's state and context variables."""
-        if self._executor.offloads:
-            self._executor.called_by(asyncio.current_task())
-        self._handovers = self._executor.handovers
+        executor, level = self._executor, 0
+        if executor.offloads:
+            executor.called_by(asyncio.current_task())
+            level, request = priority.get(), requester.get()
+            if request is not None and request.callee.loop is self.future.get_loop():
+                self.reader, self.parks = request.callee, self._finish is not None
+                self.request = request if self.cost is not None else None
+        self._handovers, self._enter, self.future._job = executor.handovers, enter, self
         try:
-            self._executor.submit(self._start, enter)
+            executor.submit(self, level)
         except BaseException:
             self.future.cancel()  # No thread could start, but a later one would find the job.
             raise
         return self.future
 
-    def _start(self, enter: Callable[..., None]) -> None:
+    def run(self) -> None:
+        enter, self._enter, self.future._job = self._enter, None, None
         try:
-            if not self.future.cancelled():
+            if enter is not None and not self.future.cancelled():
                 enter(self._take_turn)
         except BaseException as error:
             self.future.set_exception(error)
         finally:
-            self._call.clear()
-            self._finish = None
+            self.drop()
+
+    def drop(self, error: Exception | None = None) -> None:
+        self._call.clear()
+        self._finish = self._enter = self.future._job = self.request = None
+        if error is not None:
+            self.future.set_exception(error)
 
     def _take_turn(self) -> None:
         executor = self._executor
@@ -108,6 +129,7 @@ class Job:
                 return
             if (before_start := self.future._before_start) is not None:
                 before_start(self.future)
+            self.started = True
             box = [self._call.pop()()]  # Only the list holds it: `is_fresh` counts references.
             fresh = not executor.offloads or is_fresh(box)
             if self._finish is not None:
@@ -127,7 +149,9 @@ class Job:
             self.future.set_result(box[0], covers_stream=self._covers_stream)
             return
         device_value, loop = record_value(box[0], True, None), self.future.get_loop()
-        executor.keep_turn((turn := Turn(loop, executor, self._handovers)).wait)
+        # If it passed another task's call, that one runs next, with no handover to show for it.
+        turn = Turn(loop, executor, -1 if self.passes else self._handovers)
+        executor.keep_turn(turn.wait)
         on_loop(loop, turn.deliver, self.future, device_value)
 
 
@@ -180,6 +204,7 @@ class _Offloaded(Wrapper):
         self._concurrency = concurrency
         self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
         self._executor = SerialExecutor(concurrency or 1, self._name)
+        self._cost = Cost(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call_directly(args, kwargs, None)
@@ -192,6 +217,7 @@ class _Offloaded(Wrapper):
             return _iterate(executor, self._fn(*args, **kwargs), StateRunner(capture()))
         call = functools.partial(self._fn, *args, **kwargs)
         job = Job(self._callers_loop(), executor, call, finish=finish)
+        job.cost = self._cost
         job.future._arguments = [*map(id, args), *map(id, kwargs.values())]
         if finish is None and (adopt := queued_work.get()):
             adopt(job.future)
@@ -262,8 +288,9 @@ def offload(*, concurrency: int | None = None) -> _Decorator: ...
 def offload(fn: Any = None, /, *, concurrency: int | None = None) -> Any:
     """Make a function run like `to_thread`; a generator becomes an async generator.
 
-    The offloaded functions of one service or object run one at a time in arrival order, and their
-    kernels are ordered likewise. With `concurrency`, the function has that many threads of its own.
+    The offloaded functions of one service or object run one at a time, and their kernels are
+    ordered likewise: by priority, then in arrival order, with a server's connections taking turns.
+    With `concurrency`, the function has that many threads of its own.
     A call that is cancelled before its turn never starts; one that has started keeps its turn.
     A result may be memory that the function reuses: the next call waits until it has been read.
     """

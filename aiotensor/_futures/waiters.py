@@ -18,6 +18,7 @@ from aiotensor._internals.asyncio_objects import (
     awaited_by,
     callbacks_of,
     futures_in,
+    is_shields,
     is_shields_cleanup,
     move_wakeup,
 )
@@ -66,6 +67,19 @@ def has_other_waiters(awaited: AnyFuture, task: AnyFuture | None) -> bool:
         if not is_shields_cleanup(callback)
         for other in futures_in(callback)
     )
+
+
+def leads_only_to(future: AnyFuture, task: AnyFuture | None) -> bool:
+    """Whether `task` waits for `future`, by unshielded links, and nothing else waits for those."""
+    seen, todo = {future, task}, [] if future is task else [future]
+    while todo:
+        callbacks = _waits_on(link := todo.pop())
+        waiters = {each for callback in callbacks for each in futures_in(callback)} - {link}
+        if not waiters or any(map(is_shields, callbacks)):
+            return False
+        todo += waiters - seen
+        seen |= waiters
+    return task is not None
 
 
 class Unshared:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Protocol
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
 from aiotensor._futures.future import Future
+from aiotensor._futures.triage import priority
 from aiotensor._internals.asyncio_objects import peek_exception
 from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc import messages as m
@@ -48,12 +49,20 @@ class Options:
     copy: bool | None = True
     """None is for relays: nobody else can reach the arguments."""
     window: int = 64
+    priority: int | None = None
+    """None is that of the request which is being served, or else 0."""
 
     def __post_init__(self) -> None:
         if not self.timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, or None, not {self.timeout!r}")
         if not isinstance(self.window, int) or not 0 < self.window < 2**32:
             raise ValueError(f"window must be a positive number of items, not {self.window!r}")
+        if (level := self.priority) is not None and not (
+            isinstance(level, int) and abs(level) < 2**63
+        ):
+            raise ValueError(f"priority must be a whole number of at most 64 bits, not {level!r}")
+        if isinstance(level, int):  # An enum's member, or a bool, travels as its number.
+            object.__setattr__(self, "priority", int(level))
 
 
 class Destination(Protocol):
@@ -188,7 +197,10 @@ class Caller:
                 order_key = parent.task
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
-        meta = encode_header((name, now, timeout, target._object, options.window, order_key, trace))
+        level = priority.get() if options.priority is None else options.priority
+        meta = encode_header(
+            (name, now, timeout, target._object, options.window, order_key, trace, level)
+        )
         channel = self._channel = self._channel + 1
         link = self.link
         with default_modes():

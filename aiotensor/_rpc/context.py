@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from math import inf
 from time import monotonic
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 from weakref import ref
 
 from aiotensor._errors import DeadlineExceeded
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.threads import Job, running_job
-from aiotensor._futures.waiters import cancel_alone, has_other_waiters, is_private
+from aiotensor._futures.triage import Reader, requester
+from aiotensor._futures.waiters import cancel_alone, has_other_waiters, is_private, leads_only_to
 from aiotensor._internals.asyncio_objects import awaited_by, callbacks_of, is_shields
 from aiotensor._rpc.messages import RequestHeader
 
@@ -27,12 +28,11 @@ _Maker: TypeAlias = "asyncio.Task[Any] | Job | None"
 """What made a call: a task, an offloaded function's job, or something unknown."""
 
 
-class Receiver(Protocol):
+class Receiver(Reader, Protocol):
     """The serving end of the connection on which a request came."""
 
-    loop: asyncio.AbstractEventLoop
     thread: int
-    """The identifier of that loop's thread."""
+    """The identifier of its loop's thread."""
 
 
 class RequestContext:
@@ -68,6 +68,13 @@ class RequestContext:
     def task(self) -> int:
         """The caller's task, among those of all connections. The handler's calls count as its."""
         return hash((id(self.callee), self.header.task)) >> 2
+
+    @property
+    def timeout(self) -> float:
+        return self.header.timeout
+
+    def alone_waits_for(self, future: "asyncio.Future[Any]") -> bool:
+        return leads_only_to(future, self.work)
 
     def check_in_time(self, _: object = None) -> None:
         """For any thread, before it starts work that only this request waits for."""
@@ -158,5 +165,5 @@ def adopt_work(future: Future[Any]) -> None:
         future._before_start = request._check_if_awaited
 
 
-current_request: ContextVar[RequestContext | None] = ContextVar("aiotensor.request", default=None)
-"""Set in each handler's context, and so inherited by its tasks and offloaded functions."""
+current_request = cast(ContextVar[RequestContext | None], requester)
+"""The same variable, with the type that only this floor can name."""

@@ -20,6 +20,7 @@ from aiotensor._errors import (
     Overloaded,
     PeerLost,
 )
+from aiotensor._futures.triage import priority
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import RequestContext
 from aiotensor._rpc.deadlines import CallerClock
@@ -157,6 +158,8 @@ class Callee(Responder):
         if channel > self._last_started:
             self._last_started = channel
         context = table.context.copy()
+        if header.priority:
+            context.run(priority.set, header.priority)
         if API in modules and kind <= m.CREATE and (recording := recorder()):
             name = name or getattr(handler.fn, "__name__", "a function")
             self._records[channel] = recording.serving(str(name), header.trace, context)

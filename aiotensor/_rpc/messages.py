@@ -86,8 +86,9 @@ class RequestHeader(msgspec.Struct, array_like=True, gc=False):
     window: int = 0
     """For a stream: how many items may be sent before the first CREDIT."""
     task: int = 0
-    """Requests with equal numbers start in the order in which they were made."""
+    """Requests with equal numbers and priorities start in the order in which they were made."""
     trace: dict[str, str] | None = None
+    priority: int = 0
 
 
 encode_header: Final = msgspec.msgpack.Encoder().encode

@@ -77,6 +77,10 @@ class Responder:
         self._nbytes = 0
         """Of the arguments of `running`."""
         self._draining = False
+        self.backed_up = False
+
+    def when_reading(self, callback: Callable[[], object]) -> None:
+        callback()
 
     # Running a handler
 

@@ -23,6 +23,7 @@ from typing import Any, Self
 
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.threads import queued_work, running_job, serves_many
+from aiotensor._futures.triage import priority
 from aiotensor._rpc.caller import Call
 from aiotensor._rpc.client import Target, request
 from aiotensor._rpc.context import adopt_work, current_request
@@ -107,6 +108,7 @@ class Server:
         context = contextvars.copy_context()
         context.run(current_request.set, None)
         context.run(running_job.set, None)
+        context.run(priority.set, 0)
         context.run(serves_many.set, True)
         context.run(queued_work.set, adopt_work)
         self._table: HandlerTable

@@ -108,7 +108,7 @@ async def test_a_random_program(seed, route):
             outcomes[name, number] = number_in(await call())
         except ValueError:
             outcomes[name, number] = ValueError
-        except TimeoutError:
+        except (TimeoutError, at.Overloaded):
             pass
 
     async def client(peer, rng):
