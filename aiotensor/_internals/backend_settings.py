@@ -3,12 +3,20 @@
 A worker must compute what its parent would. torch has no call that lists these settings, and the
 attributes of `torch.backends` overlap, so that copying them one by one sets some wrongly. The
 getters and setters behind them, in `torch._C`, are copied here in a fixed order.
+
+The parent must notice a change before its next call, and asking for every setting takes 5 µs. Most
+are fields of one C++ object, `at::Context`, so `SettingsWatch` compares that object's bytes,
+without interpreting them, and asks only for the rest.
 """
 
+import ctypes
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from operator import call
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,31 +51,52 @@ _FLAGS = (
 )
 """Each has a `_get_` and a `_set_` in `torch._C`, behind its attribute of `torch.backends`."""
 
+_COMPILER_CONFIGS = (
+    *("torch._dynamo.config", "torch._inductor.config"),
+    *("torch._functorch.config", "torch.compiler.config"),
+)
+_CONTEXT_TAIL = 64
+"""Bytes to take in after the flag that locates `at::Context`. Four small settings follow it."""
 
-def _settings() -> Iterator[tuple[str, Callable[[], Any], Callable[..., Any]]]:
-    """Each name, getter and setter, in the order in which to set them. A tuple is arguments."""
-    private: Any = torch._C
-    backends: Any = torch.backends
-    yield "default dtype", torch.get_default_dtype, torch.set_default_dtype
+_Setting = tuple[str, Callable[[], Any], Callable[..., Any]]
+"""A name, a getter and a setter. A value that is a tuple is the setter's arguments."""
+
+_C: Any = torch._C
+_backends: Any = torch.backends
+
+
+def _in_context() -> Iterator[_Setting]:
+    """The settings that are fields of `at::Context`."""
     yield "deterministic", _deterministic, _set_deterministic
-    yield "flush denormal", lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
     for flag in _FLAGS:
-        if getter := getattr(private, f"_get_{flag}", None):  # Some are newer than torch 2.9.
-            yield flag, getter, getattr(private, f"_set_{flag}")
+        if getter := getattr(_C, f"_get_{flag}", None):  # Some are newer than torch 2.9.
+            yield flag, getter, getattr(_C, f"_set_{flag}")
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        getter = getattr(_backends.cuda, f"{kernel}_sdp_enabled")
+        yield f"{kernel} attention", getter, getattr(_backends.cuda, f"enable_{kernel}_sdp")
+
+
+def _elsewhere() -> Iterator[_Setting]:
+    yield "default dtype", torch.get_default_dtype, torch.set_default_dtype
+    yield "flush denormal", lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
     operations = [(b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
     for where in [("generic", "all"), *operations]:
-        getter = partial(private._get_fp32_precision_getter, *where)
-        yield f"{where} precision", getter, partial(private._set_fp32_precision_setter, *where)
-    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
-        getter = getattr(backends.cuda, f"{kernel}_sdp_enabled")
-        yield f"{kernel} attention", getter, getattr(backends.cuda, f"enable_{kernel}_sdp")
-    yield "fast path", backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled
+        getter = partial(_C._get_fp32_precision_getter, *where)
+        yield f"{where} precision", getter, partial(_C._set_fp32_precision_setter, *where)
+    yield "fast path", _backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled
+    einsum = _backends.opt_einsum
     for name in ("enabled", "strategy"):
-        einsum = backends.opt_einsum
-        yield f"einsum {name}", partial(getattr, einsum, name), partial(setattr, einsum, name)
+        getter = partial(vars(einsum.m).__getitem__, name)  # The attribute itself takes over 1 µs.
+        yield f"einsum {name}", getter, partial(setattr, einsum, name)
     for name in ("overwrite_module_params_on_conversion", "swap_module_params_on_conversion"):
         getter, setter = (getattr(torch.__future__, f"{verb}_{name}") for verb in ("get", "set"))
         yield name, getter, setter
+
+
+@cache
+def _settings() -> list[_Setting]:
+    """In the order in which to set them."""
+    return [*_in_context(), *_elsewhere()]
 
 
 def _deterministic() -> tuple[bool, bool]:
@@ -100,7 +129,69 @@ def write_settings(values: dict[str, Any]) -> None:
         setter(*value) if type(value) is tuple else setter(value)
 
 
+@cache
+def _context() -> memoryview | None:
+    """The bytes of `at::Context`, up to a flag near its end that only controls a warning."""
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        find = library["_ZN2at13globalContextEv"]
+    except (OSError, AttributeError):
+        return None
+    find.restype = ctypes.c_void_p
+    start, shown = find(), _C._debug_only_are_vmap_fallback_warnings_enabled()
+    for size in range(_CONTEXT_TAIL, 4096, _CONTEXT_TAIL):  # It has about 1,200 bytes.
+        before = ctypes.string_at(start, size)
+        _C._debug_only_display_vmap_fallback_warnings(not shown)
+        after = ctypes.string_at(start, size)
+        _C._debug_only_display_vmap_fallback_warnings(shown)
+        if before != after:
+            return memoryview((ctypes.c_ubyte * (size + _CONTEXT_TAIL)).from_address(start))
+    return None
+
+
+class SettingsWatch:
+    """Tells whether any setting may have changed since this was made."""
+
+    def __init__(self) -> None:
+        self._context: Any = _context()
+        self._bytes = bytearray(self._context or b"")
+        # The precision of "all" shows in that of each operation that it applies to.
+        self._getters = [getter for name, getter, _ in _elsewhere() if "'all'" not in name]
+        if self._context is None:
+            self._context, self._getters = memoryview(b""), [read_settings]
+        self._values = list(map(call, self._getters))
+
+    def changed(self) -> bool:
+        return self._bytes != self._context or self._values != list(map(call, self._getters))
+
+
+def read_compiler_configs() -> dict[str, dict[str, Any]]:
+    """The options of torch.compile that are not at their defaults, if they are plain values."""
+    configs = {}
+    for name in sys.modules.keys() & _COMPILER_CONFIGS:
+        options = sys.modules[name]._get_dict(skip_default=True).items()
+        if plain := {key: value for key, value in options if _is_plain(value)}:
+            configs[name] = plain
+    return configs
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is dict:
+        value = list(value.items())
+    if type(value) in (list, tuple, set):
+        return all(map(_is_plain, value))  # type: ignore[call-overload]
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def write_compiler_configs(configs: dict[str, dict[str, Any]]) -> None:
+    for name, options in configs.items():
+        importlib.import_module(name).load_config(options)
+
+
 with startup_check("torch's backend settings"):
     # Only that each getter and setter is there: a getter may ask CUDA about its devices.
-    if not any(name == "cudnn_benchmark" for name, _, _ in list(_settings())):
+    if not any(name == "cudnn_benchmark" for name, _, _ in _settings()):
         raise AttributeError("torch._C has no _get_cudnn_benchmark")
+    _C._debug_only_display_vmap_fallback_warnings(
+        _C._debug_only_are_vmap_fallback_warnings_enabled()
+    )

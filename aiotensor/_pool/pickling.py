@@ -30,7 +30,7 @@ from aiotensor._codec.namespace import (
     reduce_cached,
     with_receivers_globals,
 )
-from aiotensor._pool import copies, originals
+from aiotensor._pool import copies, inherited, originals
 from aiotensor._pool.originals import Key, Record
 
 _CODE = (FunctionType, type, functools.partial, MethodType, CACHED)
@@ -52,7 +52,10 @@ class _Call:
 
 
 class Reducer:
-    """A codec's `reducer`. A parent sends current values; a worker passes on its parent's."""
+    """A codec's `reducer`. A parent sends current values; a worker passes on its parent's.
+
+    It also has the codec bring the receiver's settings and module search up to date.
+    """
 
     def __init__(self, codec: Codec, *, parent: bool) -> None:
         self._parent = parent
@@ -165,6 +168,7 @@ def release(pool: object) -> None:
     _pools.pop(pool, None)
     if not _pools:
         originals.forget()
+        inherited.forget()
 
 
 class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]
