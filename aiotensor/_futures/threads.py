@@ -13,6 +13,7 @@ import inspect
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator
+from time import monotonic
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from aiotensor import _device
@@ -26,6 +27,7 @@ from aiotensor._futures.triage import Cost, priority, requester
 from aiotensor._futures.turns import Turn
 from aiotensor._futures.wrapper import Finish, Wrapper, is_wrapper
 from aiotensor._state import State, StateRunner, capture, default_modes
+from aiotensor._telemetry import timings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,6 +76,8 @@ class Job(QueuedJob):
 
     future: JobFuture[Any]
     _enter: Callable[..., None] | None = None
+    _queued_at = 0.0
+    """Set only if its wait is to be recorded."""
 
     def __init__(
         self,
@@ -92,6 +96,8 @@ class Job(QueuedJob):
         executor, level = self._executor, 0
         if executor.offloads:
             executor.called_by(asyncio.current_task())
+            if timings.on:
+                self._queued_at = monotonic()
             level, request = priority.get(), requester.get()
             if request is not None and request.callee.loop is self.future.get_loop():
                 self.reader, self.parks = request.callee, self._finish is not None
@@ -130,6 +136,8 @@ class Job(QueuedJob):
             if (before_start := self.future._before_start) is not None:
                 before_start(self.future)
             self.started = True
+            if self._queued_at and self.cost is not None:
+                timings.waited("thread", self.cost.name, (monotonic() - self._queued_at,))
             box = [self._call.pop()()]  # Only the list holds it: `is_fresh` counts references.
             fresh = not executor.offloads or is_fresh(box)
             if self._finish is not None:

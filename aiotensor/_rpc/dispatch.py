@@ -37,9 +37,9 @@ from aiotensor._rpc.responder import Responder
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._rpc.streaming import ServerStream
 from aiotensor._state import State, default_modes
-from aiotensor._telemetry import metrics
+from aiotensor._telemetry import metrics, timings
 from aiotensor._telemetry.metrics import Registry
-from aiotensor._telemetry.otel import API, modules, recorder
+from aiotensor._telemetry.otel import API, modules
 from aiotensor._transport import Limits, Link
 
 
@@ -160,9 +160,12 @@ class Callee(Responder):
         context = table.context.copy()
         if header.priority:
             context.run(priority.set, header.priority)
-        if API in modules and kind <= m.CREATE and (recording := recorder()):
-            name = name or getattr(handler.fn, "__name__", "a function")
-            self._records[channel] = recording.serving(str(name), header.trace, context)
+        if (timings.on or API in modules) and kind <= m.CREATE:
+            name = name or str(getattr(handler.fn, "__name__", "a function"))
+            if timing := timings.serving(
+                name, not handler.relays, now - lag, header.trace, context
+            ):
+                self._records[channel] = timing
         request = (ServerStream if kind == m.STREAM else RequestContext)(
             self, channel, deadline, nbytes, header
         )
@@ -220,6 +223,8 @@ class Callee(Responder):
             self._order.drop(channel)
             self.objects.pop(channel, None)
             if request := self.running.get(channel):
+                if monotonic() >= request.deadline:  # The caller's timer fired before ours.
+                    self._note(channel, DeadlineExceeded("the caller's time ran out"))
                 request.cancel()
             elif kind == m.STOP:
                 self.tell(m.END, channel, m.COUNT.pack(0))
@@ -274,9 +279,12 @@ class Callee(Responder):
 
 
 def _record_refusal(kind: int, header: m.RequestHeader, error: Exception) -> None:
-    """Give a refused request its span, if OpenTelemetry is in use."""
-    if kind <= m.CREATE and (recording := recorder()):
-        recording.serving(header.name or "a function", header.trace, Context()).end(error)
+    """Count a refused request, and give it its span, if either is asked for."""
+    name = header.name or "a function"
+    if kind <= m.CREATE and (
+        timing := timings.serving(name, False, monotonic(), header.trace, Context())
+    ):
+        timing.end(error)
 
 
 # The requests that every callee answers, whatever it exposes
@@ -288,7 +296,8 @@ async def _describe(table: HandlerTable) -> dict[str, Any]:
     stats = metrics.stats()
     stats["calls_running"] -= 1  # This request is none of the service's work.
     exposed, workers = await asyncio.gather(table.exposed(), table.workers())
-    return {"exposed": exposed, "stats": stats, "workers": workers}
+    timed = {"timings": timings.snapshot()} if timings.on else {}
+    return {"exposed": exposed, "stats": stats, "workers": workers, **timed}
 
 
 async def _release(table: HandlerTable) -> None:

@@ -22,7 +22,7 @@ from math import inf
 from operator import attrgetter
 from time import monotonic
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiotensor._codec import Codec, format_error
 from aiotensor._errors import AiotensorError, CodecError, DeadlineExceeded, Overloaded, PeerLost
@@ -38,10 +38,8 @@ from aiotensor._rpc.deadlines import Deadlines
 from aiotensor._rpc.messages import REPLY, Captured, capture_value
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._state import State, default_modes, start_task
+from aiotensor._telemetry import timings
 from aiotensor._transport import Link
-
-if TYPE_CHECKING:
-    from aiotensor._telemetry.spans import Record
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -72,8 +70,8 @@ class Responder:
         """Requests whose futures are done, until the loop's next turn answers them."""
         self._before_error = before_error
         self._deadlines = Deadlines(self.loop, self.running, attrgetter("deadline"), self.expire)
-        self._records: dict[int, Record] = {}
-        """The requests' spans. Empty unless OpenTelemetry is in use."""
+        self._records: dict[int, timings.Timing] = {}
+        """The requests' timings and spans. Empty unless one of those is asked for."""
         self._nbytes = 0
         """Of the arguments of `running`."""
         self._draining = False
@@ -245,6 +243,8 @@ class Responder:
             not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
             meta = m.NOT_RUN if not_run else m.CLEANUP if request.cancelled else m.RAN
             self.send_error(request.channel, error, meta)
+            if timings.on_failure is not None and not handler.relays:
+                timings.on_failure(request.header.name or "a function", error)
         elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
             text = format_error(error)  # It may quote the caller.
             _log.warning("a handler failed after its request was cancelled\n%s", text)
