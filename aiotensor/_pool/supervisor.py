@@ -52,6 +52,7 @@ class WorkerProcess:
         child, worker = self.child, self.worker
         with child.killed_if_stopped(spec.config.limits.heartbeat_timeout):
             try:
+                spec.inherited.count_start(worker.index)
                 await send(child.control, (spec, device, self.address))
                 answer = await receive(child.control)
             except ConnectionError:

@@ -28,10 +28,10 @@ from aiotensor import _device
 from aiotensor._codec import Codec
 from aiotensor._errors import CodecError, DeviceError
 from aiotensor._futures.runtime import run
-from aiotensor._internals.backend_settings import read_settings, write_settings
 from aiotensor._pool import pickling
 from aiotensor._pool.handle import PoolConfig, services
-from aiotensor._pool.process import receive, send
+from aiotensor._pool.inherited import Inherited
+from aiotensor._pool.process import INDEX_VARIABLE, receive, send
 from aiotensor._rpc import Server, Service, serve
 from aiotensor._rpc.messages import copy_parts
 from aiotensor._state import default_modes
@@ -50,9 +50,7 @@ class WorkerSpec:
     """A service and its `init` as they were at `spawn`, so that a replacement is like the rest."""
 
     config: PoolConfig
-    argv: list[str]
-    package: str | None
-    settings: dict[str, Any]
+    inherited: Inherited
     body: bytes
     parts: list[tuple[Any, bool]]
     """Each part's bytes, and whether they were on a device."""
@@ -68,16 +66,13 @@ class WorkerSpec:
                 raise CodecError(f"can't start the workers: {error}") from error
             body, parts = codec.encode(start)
             kept = [(p.tensor.cpu().numpy(), p.device is not None) for p in copy_parts(parts)]
-        package = getattr(sys.modules["__main__"], "__package__", None)
-        spec = cls(config, list(sys.argv), package, read_settings(), body, kept)
+        spec = cls(config, Inherited(), body, kept)
         pickling.keep(spec, held)
         return spec
 
     def open(self, device: int | None) -> tuple[Service, Callable[[], object] | None]:
         """The service and `init`, with their device tensors on `device`. Imports their modules."""
-        sys.argv[:] = self.argv
-        sys.modules["__main__"].__package__ = self.package
-        write_settings(self.settings)
+        self.inherited.apply(int(os.environ[INDEX_VARIABLE]))
         pickling.send_to_children_by_value()
         buffers = [
             torch.from_numpy(data).to(_device.backend.device(device))
