@@ -26,6 +26,7 @@ from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import current_request
 from aiotensor._rpc.deadlines import Deadlines
+from aiotensor._rpc.loans import LOAN, CallerLoans, bind
 from aiotensor._rpc.messages import REPLY, Body, Buffers, copy_parts, encode_header, on_device
 from aiotensor._rpc.service import Names, Service
 from aiotensor._state import State, capture, default_modes
@@ -85,6 +86,10 @@ class Call(Future[Any]):
     _deadline = inf
     _stopped = False
     """It is a stream that its reader has given up."""
+    _target: object = None
+    """The remote object's handle, until the request is over: dropping it may free the object."""
+    _encode: "Callable[[Caller, tuple[Any, ...]], tuple[bytes, list[Part]]] | None" = None
+    """Takes the codec's place, for a request whose arguments are encoded once for several."""
 
     def _record(self, recorder: "Recorder", fn: object) -> None:
         """Before it is sent: give this request a span, which ends with it."""
@@ -148,12 +153,13 @@ class Caller:
     ) -> None:
         self.label = label
         self.loop = asyncio.get_running_loop()
-        self.codec: Codec = names.codec
         self.limits = limits
         self.link: Link | None = None
         self.pending: dict[int, Call] = {}
         self.deadlines = Deadlines(self.loop, self.pending, attrgetter("_deadline"), self._expire)
         self.closed: asyncio.Future[None] = self.loop.create_future()
+        self.loans = CallerLoans(self)
+        self.codec: Codec = bind(names.codec, self.loans)
         self._names = names
         self._retired = retired
         """Tells the target to route no more requests here."""
@@ -201,18 +207,19 @@ class Caller:
         meta = encode_header(
             (name, now, timeout, target._object, options.window, order_key, trace, level)
         )
-        channel = self._channel = self._channel + 1
+        channel = self._channel = self._channel + 1  # Before encoding: `loans` reads it.
         link = self.link
         with default_modes():
-            body, parts = self.codec.encode((args, kwargs, fn) if name is None else (args, kwargs))
+            value = (args, kwargs, fn) if name is None else (args, kwargs)
+            encode = call._encode
+            body, parts = self.codec.encode(value) if encode is None else encode(self, value)
             if link is None:
                 self._hold(channel, kind, meta, body, parts, options.copy)
             else:
                 link.send(kind, channel, meta, body, parts, options.copy)
                 link.expect()  # Poll briefly: waking from sleep may take longer than the reply.
-        if parts and target._object:
-            # Dropping the handle frees the object, and word of that could overtake the parts.
-            call.add_done_callback(lambda _: target)
+        if target._object:
+            call._target = target
         call._caller = self
         call._channel = channel
         call._timeout = timeout
@@ -276,6 +283,8 @@ class Caller:
     def forget(self, channel: int) -> Call | None:
         """The request is over. Later messages on its channel are dropped."""
         call = self.pending.pop(channel, None)
+        if call is not None and call._target is not None:
+            call._target = None
         if self._draining and not self.pending:
             self._close()
         return call
@@ -310,7 +319,8 @@ class Caller:
         if kind == m.DRAINING:
             self._callee_drains(channel)
         elif call is None:
-            return
+            if kind == LOAN:
+                self.loans.received(meta)
         elif kind == m.ERROR:
             if call._stopped and meta != m.CLEANUP:
                 call._streamed(m.END, b"", b"", ())  # The reader left before this error.

@@ -24,6 +24,7 @@ from aiotensor._futures.triage import priority
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import RequestContext
 from aiotensor._rpc.deadlines import CallerClock
+from aiotensor._rpc.loans import LOAN, Objects
 from aiotensor._rpc.messages import (
     CALL,
     DESCRIBE,
@@ -58,7 +59,7 @@ class Callee(Responder):
         limits: Limits,
         before_error: Callable[[], None],
     ) -> None:
-        super().__init__(link, codec, state, before_error)
+        super().__init__(link, codec, state, before_error, Objects(self, table, limits.max_objects))
         self.streams: dict[int, ServerStream] = {}
         self.closed: asyncio.Future[None] = self.loop.create_future()
         """Done once the link is gone and nothing runs."""
@@ -136,9 +137,9 @@ class Callee(Responder):
                 return
 
             # Find the handler, and only then decode its arguments.
-            table = self.objects.get(header.object) if header.object else self._table
+            table = self.objects.tables.get(header.object) if header.object else self._table
             if table is None:
-                raise PeerLost("the remote object is closed")
+                table = self.objects.find_any(header.object, self.codec.trusted)
             handler = table.calls.get(name) if kind == CALL else None
             if handler is None:
                 handler, args, kwargs = self._admit(kind, header, table, body, buffers)
@@ -175,7 +176,8 @@ class Callee(Responder):
             self.streams[channel] = request
             self.start(request, request.run(handler, args, kwargs, self.streams), context)
         elif kind == m.CREATE:
-            self.objects[channel] = None
+            self.objects.free(channel)  # A faulty caller may use a channel twice.
+            self.objects.tables[channel] = None
             self.start(request, self.create(request, table, handler, args, kwargs), context)
         elif handler.kind == "coroutine" or self.unstarted:
             self.start(request, self.run_in_task(request, handler, args, kwargs), context)
@@ -191,11 +193,11 @@ class Callee(Responder):
         if kind == m.DESCRIBE:
             return _DESCRIBE, (table,), {}
         if kind == m.RELEASE:
-            self.objects.pop(header.object, None)
+            self.objects.remove(header.object)
             return _RELEASE, (table,), {}
         if kind == m.STREAM and len(self.streams) >= self._limits.max_streams:
             raise self._full("open streams", "max_streams")
-        if kind == m.CREATE and len(self.objects) >= self._limits.max_objects:
+        if kind == m.CREATE and self.objects.is_full():
             raise self._full("remote objects", "max_objects")
         if header.name is not None:
             handler = table.find(kind, header.name)
@@ -221,13 +223,15 @@ class Callee(Responder):
         elif kind in (m.CANCEL, m.STOP):
             self.link.withdraw(channel)
             self._order.drop(channel)
-            self.objects.pop(channel, None)
+            self.objects.free(channel)
             if request := self.running.get(channel):
                 if monotonic() >= request.deadline:  # The caller's timer fired before ours.
                     self._note(channel, DeadlineExceeded("the caller's time ran out"))
                 request.cancel()
             elif kind == m.STOP:
                 self.tell(m.END, channel, m.COUNT.pack(0))
+        elif kind == LOAN:
+            self.objects.received(meta)
         elif kind == m.CLOCK:
             self._clock.reset(*m.TIME.unpack(meta))
         else:
@@ -247,7 +251,7 @@ class Callee(Responder):
         self._lost = self._draining = True
         self._deadlines.close()
         self._order.close()
-        self.objects.clear()
+        self.objects.close()
         for request in list(self.running.values()):
             request.cancel()
         self._close_if_idle()

@@ -56,6 +56,8 @@ ITEM: Final = 13  # The meta is a PLACE: the item's index, and how much of the w
 END: Final = 14  # The meta is a COUNT of the items sent.
 DRAINING: Final = 15  # No request on a channel above this message's will ever start.
 
+# From either end, about a handle that travels: `loans.LOAN`, which is 32.
+
 RAN: Final = b""
 NOT_RUN: Final = b"\0"
 """The handler never started, so the call is safe to make again."""

@@ -35,6 +35,7 @@ from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import RequestContext, current_request
 from aiotensor._rpc.deadlines import Deadlines
+from aiotensor._rpc.loans import Objects, bind
 from aiotensor._rpc.messages import REPLY, Captured, capture_value
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._state import State, default_modes, start_task
@@ -51,18 +52,22 @@ class Responder:
     """The half of a `Callee` that runs handlers and answers for them."""
 
     def __init__(
-        self, link: Link, codec: Codec, state: State, before_error: Callable[[], None]
+        self,
+        link: Link,
+        codec: Codec,
+        state: State,
+        before_error: Callable[[], None],
+        objects: Objects,
     ) -> None:
         self.link = link
         self.loop = asyncio.get_running_loop()
         self.thread = threading.get_ident()
-        self.codec = codec
+        self.codec = bind(codec, objects)
         self.state = state
         """The torch modes, device and streams from which each handler starts."""
         self.running: dict[int, RequestContext] = {}
         """Requests that outlasted their first step, until their handlers have really ended."""
-        self.objects: dict[int, HandlerTable | None] = {}
-        """Remote objects, by the channel that created each. None while it is being built."""
+        self.objects = objects
         self.unstarted = 0
         """Tasks that have yet to take their first step. No handler may start ahead of them."""
         self.served = 0
@@ -136,13 +141,12 @@ class Responder:
             if self.begin(request):
                 created = await table.create(handler, args, kwargs)
                 if not request.cancelled:
-                    self.objects[channel] = created
-                    self.reply(request, None)
+                    self.reply(request, self.objects.add(channel, created))
         except BaseException as error:
             self.report(request, handler, error)
         finally:
-            if self.objects.get(channel) is None:
-                self.objects.pop(channel, None)
+            if self.objects.tables.get(channel) is None:
+                self.objects.remove(channel)
             self.finish(request)
 
     def begin(self, request: RequestContext) -> bool:

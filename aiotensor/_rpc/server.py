@@ -89,6 +89,17 @@ def is_served_by(loop: asyncio.AbstractEventLoop, address: Address) -> bool:
     return False
 
 
+def handlers_context() -> Context:
+    """Handlers inherit the variables that are set here, but not the running request or job."""
+    context = contextvars.copy_context()
+    context.run(current_request.set, None)
+    context.run(running_job.set, None)
+    context.run(priority.set, 0)
+    context.run(serves_many.set, True)
+    context.run(queued_work.set, adopt_work)
+    return context
+
+
 class Server:
     """A service that is being served. `serve` makes one."""
 
@@ -104,13 +115,7 @@ class Server:
         self._limits = limits
         self._codec = make_codec(allow, trusted, limits)
         self._state = capture()
-        # Handlers inherit the variables set here, but not the request or job that made the server.
-        context = contextvars.copy_context()
-        context.run(current_request.set, None)
-        context.run(running_job.set, None)
-        context.run(priority.set, 0)
-        context.run(serves_many.set, True)
-        context.run(queued_work.set, adopt_work)
+        context = handlers_context()
         self._table: HandlerTable
         if isinstance(served, Service):
             self._table = ServiceTable(context, served, self._codec)
@@ -280,6 +285,10 @@ class RelayTable(HandlerTable):
     async def release(self) -> None:
         if isinstance(self._owned, RemoteObject):
             await self._owned.aclose()
+
+    def abandon(self) -> None:
+        if isinstance(self._owned, RemoteObject):
+            self._owned._abandon()
 
 
 async def _metrics_of(member: Target) -> dict[str, Any] | None:

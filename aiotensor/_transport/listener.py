@@ -185,6 +185,17 @@ async def dial(
         return link
 
 
+def link_pair(first: Accept, second: Accept, limits: Limits) -> None:
+    """Connect two ends in this process. It has no address, so nobody else can reach it."""
+    with ExitStack() as cleanup:
+        address = Address("unix", path="@this-process")
+        sockets = [cleanup.enter_context(track(sock)) for sock in socket.socketpair()]
+        for sock, accept in zip(sockets, (first, second), strict=True):
+            endpoint = _Endpoint(address, accept, b"", None, limits, ReceiveDevice(None))
+            cleanup.callback(endpoint.link(sock, limits.heartbeat_timeout).abort)
+        cleanup.pop_all()
+
+
 async def _connect(targets: list[tuple[int, Any]]) -> socket.socket:
     errors = []
     for family, name in targets:

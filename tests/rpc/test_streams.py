@@ -309,9 +309,7 @@ async def test_closing_a_remote_object_frees_it_on_a_full_server(local):
         await asyncio.Event().wait()
 
     peer = await local(Thing, hold, limits=at.Limits(max_calls=1))
-    async with at.remote(peer, "Thing") as thing:
-        with pytest.raises(at.CodecError, match="belongs to one connection"):
-            await at.rpc_call(peer, "hold", thing)
+    async with at.remote(peer, "Thing"):
         holding = at.rpc_call(peer, "hold")
     await until(lambda: not built)
     holding.cancel()
