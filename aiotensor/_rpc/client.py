@@ -51,7 +51,9 @@ class Target:
     _service: Service | None = None
     """What the callee exposes, where that is known here."""
     _object = 0
-    """The channel that created the remote object to call; 0 for the service."""
+    """The channel that created the remote object to call, or its id; 0 for the service."""
+    _reference: object = None
+    """What keeps that object from being freed."""
 
     def _route(self) -> Caller:
         """The connection for a request made now, which may still be dialling.
@@ -66,6 +68,7 @@ class Target:
         timeout: float | EllipsisType | None = ...,
         copy: bool | None = None,
         window: int | None = None,
+        priority: int | None = None,
     ) -> "Target":
         """A view that shares this target's connections.
 
@@ -73,6 +76,8 @@ class Target:
             timeout: Seconds for a call, or for each item of a stream. None is no limit.
             copy: False borrows the arguments' tensors until the call settles.
             window: How many items a stream's generator may run ahead of its reader.
+            priority: Higher goes first in the queues of `offload` and `batched`. The default is 0,
+                or in a handler the priority of its request.
         """
         options = self._options
         if timeout is not ...:
@@ -81,6 +86,8 @@ class Target:
             options = replace(options, copy=bool(copy))
         if window is not None:
             options = replace(options, window=window)
+        if priority is not None:
+            options = replace(options, priority=priority)
         return View(self, options)
 
     async def ping(self) -> float:
@@ -111,6 +118,7 @@ class View(Target):
         self._options = options
         self._service = base._service
         self._object = base._object
+        self._reference = base._reference
 
     def __repr__(self) -> str:
         return f"<view of {self._base!r}>"

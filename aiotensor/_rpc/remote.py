@@ -38,6 +38,10 @@ class RemoteObject(ObjectTarget[T]):
         self._closed = False
         self._finalizer = on_collection(self, caller.loop, caller.tell, CANCEL, call._channel)
 
+    @property
+    def _reference(self) -> object:  # type: ignore[override]
+        return self
+
     def _route(self) -> Caller:
         if self._closed:
             raise PeerLost(

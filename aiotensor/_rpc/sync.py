@@ -180,13 +180,15 @@ class BlockingPeer:
         timeout: float | EllipsisType | None = ...,
         copy: bool | None = None,
         window: int | None = None,
+        priority: int | None = None,
     ) -> Self:
         """A view that shares this peer's connections; see `Peer.with_options`."""
         view = shallow_copy(self)
         view._origin = self
-        view._options = (
-            self._target().with_options(timeout=timeout, copy=copy, window=window)._options
+        target = self._target().with_options(
+            timeout=timeout, copy=copy, window=window, priority=priority
         )
+        view._options = target._options
         return view
 
     def close(self, timeout: float | None = None) -> None:
