@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from aiotensor import _errors
-from aiotensor._codec.core import Reader, Writer, name_of
+from aiotensor._codec.core import HANDLES, Reader, Writer, name_of
 from aiotensor._codec.wire import Node, Refusal, printable
 
 _MAIN = "__main__."
@@ -119,7 +119,8 @@ def classes_in(hints: Iterable[Any]) -> set[type]:
             continue
         seen[id(hint)] = hint
         if (origin := typing.get_origin(hint)) is not None:
-            pending += [origin, *typing.get_args(hint)]
+            if origin not in HANDLES:  # A `RemoteObject[Model]` brings no `Model` with it.
+                pending += [origin, *typing.get_args(hint)]
         elif isinstance(hint, enum.Enum):  # Inside a `Literal`.
             pending.append(type(hint))
         elif isinstance(hint, type):

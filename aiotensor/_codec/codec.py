@@ -141,8 +141,8 @@ class Codec:
         else:
             body = dump_within(tree, self.max_bytes, size, writer.cells)
         if writer.deferred:
-            for part, make in writer.deferred:
-                part.tensor = make()
+            for action in writer.deferred:
+                action()
         if len(body) > MAX_BODY:
             parts.append(part_of(body))
             return _SPILLED, parts

@@ -158,7 +158,7 @@ class Writer:
     """Items of the containers that were taken in bulk."""
     spent = 0
     """Bytes that the walk has copied, and that the message will hold."""
-    deferred: list[tuple[Part, Callable[[], torch.Tensor]]] | None = None
+    deferred: list[Callable[[], object]] | None = None
 
     def __init__(self, codec: CodecLike) -> None:
         self.codec = codec
@@ -249,11 +249,15 @@ class Writer:
 
     def defer(self, copy: Callable[[], torch.Tensor], nbytes: int, device: int | None) -> int:
         """The index of a part that `copy` makes only once the whole message is known to fit."""
+        self.parts.append(part := Part(_PLACEHOLDER, nbytes, device))
+        self.once_written(lambda: setattr(part, "tensor", copy()))
+        return len(self.parts) - 1
+
+    def once_written(self, action: Callable[[], object]) -> None:
+        """Call `action` only if this attempt succeeds, as a value may be walked several times."""
         if self.deferred is None:
             self.deferred = []
-        self.parts.append(Part(_PLACEHOLDER, nbytes, device))
-        self.deferred.append((self.parts[-1], copy))
-        return len(self.parts) - 1
+        self.deferred.append(action)
 
     def blob(self, data: bytes | bytearray | memoryview) -> Node:
         """`data` itself if it fits in the body, or else the index of a new part."""

@@ -53,7 +53,9 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     SUMMARY,
     RAISED,
     PREAMBLE,
-) = range(32)
+    HANDLE,
+    CAPTURED,
+) = range(34)
 
 INLINE_BUDGET = 48 << 10
 """The most bytes of tensors, arrays and long bytes objects that are copied into one body.
