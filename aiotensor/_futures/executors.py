@@ -60,6 +60,8 @@ class QueuedJob:
     reader: Reader | None = None
     started = False
     """Its function was called, so the time that it took says what that costs."""
+    over = False
+    """All that is left of it is to hand over its result."""
     request: Requester | None = None
     """The request whose deadline may bind it. If it has one, it has a `cost` and a `future`."""
     cost: Cost | None = None
@@ -106,6 +108,7 @@ class SerialExecutor:
         self._queue: JobQueue[QueuedJob] = JobQueue()
         self._workers: dict[object, tuple[float, Cost | None]] = {}
         """For each thread that is taking jobs: when its latest began, and what that costs."""
+        self._latest: weakref.ref[QueuedJob] | None = None
         self._triage = Triage(self._review)
         self._kept_turns.clear()
 
@@ -144,6 +147,7 @@ class SerialExecutor:
                 job, stalled = self._queue.pop()
                 if job is not None:
                     self._workers[worker] = (began := monotonic()), job.cost
+                    self._latest = weakref.ref(job)
                 else:
                     self._workers.pop(worker, None)
                     if not self._workers:
@@ -152,6 +156,7 @@ class SerialExecutor:
                 on_loop(reader.loop, reader.when_reading, partial(self._unpark, reader))
             if job is not None:
                 job.run()
+                job.over = True
                 if job.started and job.cost is not None:
                     job.cost.add(began)
                 del job  # Its future may hold much memory, which is not freed under the lock.
@@ -198,11 +203,31 @@ class SerialExecutor:
 
     def is_idle(self) -> bool:
         """Whether it is sure that no job is queued or running."""
-        return self._threads == 1 and not (self._workers or self._queue.live)
+        with self._lock:
+            latest = self._latest and self._latest()
+            return self._threads == 1 and not self._queue.live and (not latest or latest.over)
+
+    def is_started(self) -> bool:
+        return self._pool.is_started()
+
+    def lend_turn(self, stream: Stream) -> bool:
+        """Let the loop enqueue work on `stream` now, in place of a job.
+
+        False if a job is due, or has kept its turn.
+        """
+        if self._threads > 1:
+            return True
+        if not self.is_idle() or self._kept_turns:
+            return False
+        if self._backend is (backend := _device.backend):
+            for earlier in self._last_streams:
+                backend.order(stream, earlier)
+        self._backend, self._last_streams = backend, (stream,)
+        return True
 
     def after(self, other: "SerialExecutor") -> None:
         """Hold later jobs until those that `other` has now are over."""
-        if other._pool.is_started():
+        if other.is_started():
             over = threading.Event()
             other._fence(over.set)
             self._fence(partial(self._take_over, other, over))
@@ -252,13 +277,13 @@ def _forked() -> None:
 os.register_at_fork(after_in_child=_forked)
 
 
-def executor_of(owner: object) -> SerialExecutor:
-    """The one-at-a-time executor of a service or object."""
+def executor_of(owner: object, spare: SerialExecutor | None = None) -> SerialExecutor:
+    """The one-at-a-time executor of a service or object. One that has none yet takes `spare`."""
     executor = _by_owner.get(id(owner))
     if executor is None:
         try:
             weakref.finalize(owner, _by_owner.pop, id(owner), None)
         except TypeError:  # It has `__slots__`, and no `__weakref__` among them.
-            return executor_of(type(owner))
-        executor = _by_owner.setdefault(id(owner), SerialExecutor(1, type(owner).__name__))
+            return executor_of(type(owner), spare)
+        executor = _by_owner.setdefault(id(owner), spare or SerialExecutor(1, type(owner).__name__))
     return executor

@@ -14,6 +14,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterator
 from time import monotonic
+from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from aiotensor import _device
@@ -153,13 +154,14 @@ class Job(QueuedJob):
         finally:
             executor.end_turn()
         if fresh:
-            self.future._fresh = executor.offloads
+            self.future._fresh, self.over = executor.offloads, True
             self.future.set_result(box[0], covers_stream=self._covers_stream)
             return
         device_value, loop = record_value(box[0], True, None), self.future.get_loop()
         # If it passed another task's call, that one runs next, with no handover to show for it.
         turn = Turn(loop, executor, -1 if self.passes else self._handovers)
         executor.keep_turn(turn.wait)
+        self.over = True
         on_loop(loop, turn.deliver, self.future, device_value)
 
 
@@ -212,6 +214,7 @@ class _Offloaded(Wrapper):
         self._concurrency = concurrency
         self._generates = inspect.isgeneratorfunction(inspect.unwrap(fn))
         self._executor = SerialExecutor(concurrency or 1, self._name)
+        self._has_owner = False
         self._cost = Cost(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -237,7 +240,12 @@ class _Offloaded(Wrapper):
         if self._is_method_call(args):
             return executor_of(args[0])
         owner = executor_owner.get()
-        if owner is not None and (executor := executor_of(owner)) is not self._executor:
+        if owner is None:
+            return self._executor
+        # A thread that has warmed the function up has its plans, so its first owner keeps that one.
+        warm = not self._has_owner and self._executor.is_started()
+        self._has_owner = True
+        if (executor := executor_of(owner, self._executor if warm else None)) is not self._executor:
             # Local calls follow it there, so the function never overlaps with itself.
             executor.after(self._executor)
             self._executor = executor
@@ -274,6 +282,23 @@ async def _iterate(
 def is_offloaded(fn: object) -> bool:
     """Whether `fn` is what `offload` returned, or a method bound from that."""
     return is_wrapper(fn, _Offloaded)
+
+
+def unwrap_offloaded(fn: Any) -> tuple[SerialExecutor, Callable[..., Any]]:
+    """The executor that a call of `fn` would join now, and the blocking function, bound if `fn` is.
+
+    `fn` must be one that `is_offloaded`.
+    """
+    if isinstance(fn, MethodType):
+        inner: Any = fn.__func__
+        return inner._choose_executor((fn.__self__,)), MethodType(inner._fn, fn.__self__)
+    return fn._choose_executor(()), fn._fn
+
+
+def submit(executor: SerialExecutor, call: Callable[[], Any], finish: Finish) -> JobFuture[Any]:
+    """Queue `call` as an offloaded function's would be: in the caller's state and priority."""
+    job = Job(asyncio.get_running_loop(), executor, call, finish=finish)
+    return job.submit(_entering(capture()))
 
 
 class _Decorator(Protocol):
