@@ -32,11 +32,13 @@ class DaemonExecutor:
         self._lock = threading.Lock()
         weakref.finalize(self, self._inbox.put, None).atexit = False
 
-    def submit(self, job: Callable[..., T], /, *args: Any) -> Future[T]:
+    def submit(
+        self, job: Callable[..., T], /, *args: Any, future: Future[T] | None = None
+    ) -> Future[T]:
         """If no thread can start, this raises, and the job is queued all the same."""
         if _exiting:
             raise RuntimeError("can't start a call on a worker thread: the interpreter is exiting")
-        future: Future[T] = Future()
+        future = future or Future()
         self._inbox.put((future, job, args))
         with self._lock:
             if self._started < self._most and not self._idle.acquire(blocking=False):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from aiotensor._futures import fork  # noqa: F401  (it registers its hooks)
+from aiotensor._futures.default_executor import DefaultExecutor
 from aiotensor._state import hooked_loops, turn_off, turn_on
 from aiotensor._state.snapshot import current, switch
 from aiotensor._telemetry import metrics, otel
@@ -40,6 +41,7 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     with current().entered(), contextlib.ExitStack() as stack:
         runner = asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop)
         loop = runner.get_loop()
+        loop.set_default_executor(DefaultExecutor())
         scheduler = turn_on(loop)
         stack.callback(turn_off, loop)
         stack.enter_context(_observed(loop, debug))

@@ -135,13 +135,12 @@ class Watchdog:
         self.stuck = 0
         self.overdue = False
         """Some call has been stuck for `timeout`."""
-        self.loop_is_held = False
-        """The loop has not turned for `timeout`."""
+        self.held_for = 0.0
+        """Seconds for which the loop has not turned."""
         self.on_look: Callable[[], None] | None = None
         """Called on the watchdog's thread, after the attributes are brought up to date."""
         self._timeout = timeout
         self._logged: set[StuckCall] = set()
-        self._held_for = 0.0
         self._turned = True
         self._closed = threading.Event()
 
@@ -159,7 +158,7 @@ class Watchdog:
     def complaint(self) -> str | None:
         if self.overdue:
             return f"a call has run on for over {self._timeout:g} s since its caller went"
-        if self.loop_is_held:
+        if self.held_for >= self._timeout:
             return f"the event loop has been held for over {self._timeout:g} s"
         return None
 
@@ -183,12 +182,11 @@ class Watchdog:
 
     def _look_at_loop(self, loop: asyncio.AbstractEventLoop, thread: int, period: float) -> None:
         # Looks are counted, not timed, so that a process that was suspended is not blamed.
-        self._held_for = self._held_for + period if loop.is_running() and not self._turned else 0.0
-        held = self._held_for >= self._timeout
-        if held and not self.loop_is_held:
+        held_for = self.held_for + period if loop.is_running() and not self._turned else 0.0
+        if self.held_for < self._timeout <= held_for:
             text = "the event loop of process %d has been held for %g s (stuck_timeout). %s"
             _log.error(text, os.getpid(), self._timeout, _stack_of(thread))
-        self.loop_is_held = held
+        self.held_for = held_for
         if self._turned:
             self._turned = False
             with suppress(RuntimeError):  # It has just been closed.
