@@ -3,7 +3,7 @@
 Once a caller gives up on a call, it counts as load no more, though its thread, its kernel or the
 callee's very loop may run on. Word of that from the callee would come too late for the next call,
 or never. So the callee is under suspicion from that moment, until it has answered pings with the
-news that nothing is stuck. A ping follows the cancellation on its connection, and so sees its effect.
+news that nothing is stuck. A ping follows the cancellation on one socket, so it sees the effect.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,7 +36,7 @@ class Suspicion(Target):
 
     _options = Options(inf)
 
-    def __init__(self, caller: Caller, changed: Callable[[], object]) -> None:
+    def __init__(self, caller: Caller, changed: Callable[["Suspicion"], object]) -> None:
         self.caller, self._changed = caller, changed
         self.since = inf
         """From when the callee may have been stuck. Infinite while it is not suspected."""
@@ -45,10 +45,14 @@ class Suspicion(Target):
         """The channels of the calls that were given up since the last answer."""
         self._clear = 0
         self._ping: Call | None = None
+        caller.closed.add_done_callback(self._closed, context=Context())
         caller.on_given_up = self._call_given_up
 
     def _route(self) -> Caller:
         return self.caller
+
+    def _closed(self, _: object) -> None:
+        self.caller.on_given_up = None  # It would be a cycle, which holds the link's memory.
 
     def _call_given_up(self, call: Call) -> None:
         if call._name not in ("ping", "describe"):
@@ -89,7 +93,7 @@ class Suspicion(Target):
 
     def _set(self, since: float) -> None:
         self.since = since
-        self._changed()
+        self._changed(self)
 
 
 def least_suspect(since: Mapping[T, float]) -> list[T]:
