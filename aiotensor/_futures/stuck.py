@@ -55,34 +55,29 @@ class StuckCall:
         return _stack_of(self.thread)
 
 
-class Outcome(Protocol):
-    """As much of a future as tells whether anybody waits for it."""
+class Work(Protocol):
+    """As much of a job or a future as tells whether anybody waits for it."""
 
     def cancelled(self) -> bool: ...
 
 
-running: dict[int, Outcome] = {}
-"""The future of the call that each worker thread is running, by the thread's identifier."""
+running: dict[int, Work] = {}
+"""The job that each worker thread is running, by the thread's identifier."""
 os.register_at_fork(after_in_child=running.clear)
 
-_seen: WeakKeyDictionary[Outcome, StuckCall] = WeakKeyDictionary()
+_seen: WeakKeyDictionary[Work, StuckCall] = WeakKeyDictionary()
 
 
 def stuck_calls() -> list[StuckCall]:
     """Those of this process, oldest first, with at most one for each stream. For any thread."""
     now = monotonic()
-    calls = {
-        _seen.setdefault(future, StuckCall(now, thread))
-        for thread, future in running.copy().items()
-        if future.cancelled()
-    }
-    for future in _cancelled_on_devices():
-        calls.add(call := _seen.setdefault(future, StuckCall(now, None)))
-        call.thread = None  # Its thread may have been stuck first.
+    found: dict[Work, int | None] = dict.fromkeys(_cancelled_on_devices())
+    found |= {job: thread for thread, job in running.copy().items() if job.cancelled()}
+    calls = [_seen.setdefault(work, StuckCall(now, thread)) for work, thread in found.items()]
     return sorted(calls, key=lambda call: call.since)
 
 
-def _cancelled_on_devices() -> Iterator[Outcome]:
+def _cancelled_on_devices() -> Iterator[Work]:
     """For each stream, the first cancelled future whose event is pending."""
     for each in poller._alive.members():
         for queue in each._queues.copy().values() if each.backend is _device.backend else ():
@@ -204,7 +199,7 @@ def _join_threads() -> None:
         calls, now = stuck_calls(), monotonic()
         if not (threads or calls):
             return
-        wanted = any(not future.cancelled() for future in running.copy().values())
+        wanted = any(not job.cancelled() for job in running.copy().values())
         hopeless = calls and all(now - call.since >= call.exit_grace for call in calls)
         quiet_looks = quiet_looks + 1 if hopeless and not wanted else 0
         threads[0].join(0.02) if threads else sleep(0.02)
