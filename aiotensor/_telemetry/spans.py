@@ -33,36 +33,37 @@ _relaying = contextvars.ContextVar("relaying", default=False)
 class Record:
     """One call, from one end's side."""
 
-    __slots__ = ("_began", "_durations", "_own", "_span", "error", "name", "server")
+    __slots__ = ("_began", "_durations", "_own", "_span", "name")
 
     def __init__(self, name: str, own: bool, span: Span, durations: Histogram) -> None:
         self.name = name
-        self.error: BaseException | None = None
-        """The first reason why the call did not succeed."""
-        self.server: dict[str, str | int] = {}
-        """For a client's span: `server.address` and `server.port`."""
         self._own = own
         """The program chose the name. If it is mistyped, the server says so."""
         self._span = span
         self._durations = durations
         self._began = perf_counter()
 
+    def sent_to(self, address: str, port: int) -> None:
+        """Only on the span: each worker of a pool has an address that is never used again."""
+        self._span.set_attribute("server.address", address)
+        if port:
+            self._span.set_attribute("server.port", port)
+
     def end(self, error: BaseException | None = None) -> None:
         elapsed, span = perf_counter() - self._began, self._span
-        error = error if self.error is None else self.error
-        if error is None or (self._own and not isinstance(error, AuthError)):
+        if error is None:
             recognize(self.name)
-        title, attributes = _naming(self.name)
+        title, attributes = _naming(self.name, self._own and not isinstance(error, AuthError))
         attributes |= _record_status(span, error)
         span.update_name(title)
-        span.set_attributes({**attributes, **self.server})
+        span.set_attributes(attributes)
         if attributes["rpc.method"] != self.name:
             span.set_attribute("rpc.method_original", self.name[:_NAME_LENGTH])
         span.end()
         self._durations.record(elapsed, attributes, trace.set_span_in_context(span))
 
 
-def _naming(name: str, own: bool = False) -> tuple[str, dict[str, str]]:
+def _naming(name: str, own: bool) -> tuple[str, dict[str, str]]:
     """A span's name, and the attributes that say what was called."""
     method = name if own else label(name)
     attributes = {"rpc.system.name": _SYSTEM, "rpc.method": method}
@@ -104,7 +105,7 @@ class Recorder:
         return Record(name, own, span, meters.client_duration), carrier
 
     def serving(
-        self, name: str, carrier: Carrier | None, variables: contextvars.Context, found: bool = True
+        self, name: str, carrier: Carrier | None, variables: contextvars.Context, found: bool
     ) -> Record:
         """Begin serving a request. Its span and the caller's baggage are current in `variables`.
 

@@ -95,6 +95,26 @@ def test_an_error_is_on_the_spans_with_its_type_and_message(facts):
         assert "sold out" in span["events"][0]["exception.message"]
 
 
+def test_attributes_are_those_of_the_stable_conventions(facts):
+    conventions = pytest.importorskip("opentelemetry.semconv.attributes.rpc_attributes")
+    stable = {value for name, value in vars(conventions).items() if name.startswith("RPC_")}
+    used = {key for span in facts["spans"] for key in span["attributes"] if key.startswith("rpc.")}
+    assert used == stable & used and len(used) == 4
+
+
+def test_an_unknown_name_is_only_the_original_method(facts):
+    for span in chain(facts, "refused"):
+        attributes = span["attributes"]
+        assert (span["name"], attributes["rpc.method"]) == ("aiotensor", "_OTHER")
+        assert attributes["rpc.method_original"] == "nothing"
+    assert not any("rpc.method_original" in span["attributes"] for span in chain(facts, "error"))
+    # The first was cancelled, so its caller never learnt that the name was wrong.
+    for call in children(facts, scene(facts, "made up")):
+        [relayed] = children(facts, call)
+        for span in relayed, *children(facts, relayed):
+            assert span["attributes"]["rpc.method"] == "_OTHER"
+
+
 def test_a_deadline_and_a_call_that_never_left(facts):
     client, server = outcomes(facts, "deadline")
     assert client == ("CLIENT", "ERROR", "DEADLINE_EXCEEDED")
@@ -135,6 +155,6 @@ def test_every_figure_and_each_calls_duration_is_a_metric(facts):
         for point in metrics["rpc.client.call.duration"]
     }
     assert (calls["double", "OK"], calls["fail", "ERROR"], calls["wait", "CANCELLED"]) == (4, 2, 1)
-    assert calls["_OTHER", "ERROR"] == 1 and ("nothing", "ERROR") not in calls
-    [served] = metrics["rpc.server.call.duration"]
-    assert (served["rpc.method"], served["count"]) == ("echo", 1)
+    assert calls["_OTHER", "ERROR"] and ("nothing", "ERROR") not in calls
+    served = {point["rpc.method"]: point["count"] for point in metrics["rpc.server.call.duration"]}
+    assert served.keys() == {"echo", "_OTHER"} and served["echo"] == 1

@@ -82,6 +82,10 @@ async def main(address):
         async with relay, at.connect(relay.address) as near:
             with scene("relay"):
                 await at.rpc_call(near, "echo", 1)
+            with scene("made up"):
+                calls = [at.rpc_call(near, f"made-up-{i}") for i in range(2)]
+                calls[0].cancel()
+                await asyncio.gather(*calls, return_exceptions=True)
         with scene("unsent"), suppress(at.PeerLost):
             await at.rpc_call(near, "echo", 1)
 
