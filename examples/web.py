@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -132,10 +132,6 @@ def check_model(asked: str, served: str) -> None:
     """The publisher's name may be left out."""
     if asked.lower() not in (served.lower(), served.lower().partition("/")[2]):
         raise Refused(f"the model {asked[:100]!r} is not served here: ask for {served!r}", 404)
-
-
-def while_connected(request: Request) -> nullcontext[None]:
-    return nullcontext()
 
 
 # Responses
