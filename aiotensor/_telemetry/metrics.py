@@ -40,6 +40,7 @@ METRICS = {
     "oldest_stuck_age": Metric("level", "s", "How long the oldest of those has been seen to"),
     "streams": Metric("level", "{stream}", "Streams being served"),
     "remote_objects": Metric("level", "{object}", "Objects held for callers"),
+    "kept_graphs": Metric("level", "{graph}", "Autograd graphs held for callers"),
     "clients": Metric("level", "{connection}", "Connections being served"),
     "links": Metric("level", "{connection}", "Open connections, in either direction"),
     "inline_bytes": Metric("total", "By", "Sent inside frames, headers included"),
