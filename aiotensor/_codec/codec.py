@@ -17,7 +17,16 @@ from aiotensor._codec import (
 )
 from aiotensor._codec.classes import classes_in, signature_hints
 from aiotensor._codec.containers import pack_call
-from aiotensor._codec.core import Packer, Reader, Retry, TooDeep, Writer, machine_fault, name_of
+from aiotensor._codec.core import (
+    Crossing,
+    Packer,
+    Reader,
+    Retry,
+    TooDeep,
+    Writer,
+    machine_fault,
+    name_of,
+)
 from aiotensor._codec.errors import has_controls, pack_raised, raisable, summarize
 from aiotensor._codec.pickled import pack_pickled
 from aiotensor._codec.wire import (
@@ -64,6 +73,7 @@ class Codec:
     """
     preamble: Callable[[], bytes] | None = None
     """Gives a pickle that the receiver is to load before the value, or no bytes."""
+    crossing: Crossing | None = None
 
     def __init__(
         self,
@@ -220,6 +230,12 @@ class Codec:
         """This codec, with another limit on size."""
         other = copy.copy(self)
         other.max_bytes = max_bytes
+        return other
+
+    def across(self, crossing: Crossing) -> "Codec":
+        """This codec, for the two messages of one call that keeps its graph."""
+        other = copy.copy(self)
+        other.crossing = crossing
         return other
 
     def encode_raised(self, error: BaseException) -> tuple[bytes, list[Part]]:

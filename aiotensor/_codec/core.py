@@ -119,6 +119,16 @@ class Retry(Exception):
     """A shortcut turned out not to be exact for this value: encode it again without any."""
 
 
+class Crossing(Protocol):
+    """Joins the graphs on the two sides of a message, for a call with `grad=True`."""
+
+    def depart(self, tensor: torch.Tensor) -> int:
+        """Number a tensor that is being sent, and that requires a gradient."""
+
+    def arrive(self, tensor: torch.Tensor, number: int) -> torch.Tensor:
+        """`tensor`, with a graph that leads back to the one that had this number."""
+
+
 class CodecLike(Protocol):
     """What packers and builders use of the `Codec`, which imports them."""
 
@@ -128,6 +138,7 @@ class CodecLike(Protocol):
     max_bytes: int
     landed: bool
     reducer: Callable[[Any, Any], Any] | None
+    crossing: Crossing | None
 
     def encode(self, value: Any, depth: int | None = None) -> tuple[bytes, list[Part]]: ...
 

@@ -86,6 +86,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not (plan.has_reduce or is_wrapper(value) or _is_packed(value)):
                 node = pack_tensor(writer, value, self.depth, with_state=False)
                 return *self._beside(node), plan.getstate(value), None, None, set_state
+            if value.requires_grad and writer.codec.crossing is not None:
+                why = "it pickles itself, which would cut its graph; send a plain tensor"
+                raise Refusal(f"{describe_type(cls)} that requires a gradient", why)
         elif (
             cls in HANDLES
             or is_cupy_array(value)

@@ -1,7 +1,8 @@
 """What a tensor has beside its elements: its class, its attributes, its place in autograd.
 
 These arrive as they were, but for a graph, which stays with the sender. A tensor that had one
-arrives with a node whose backward raises, so that a gradient is never silently lost.
+arrives with a node whose backward raises, so that a gradient is never silently lost. In a call with
+`grad=True`, the codec's `crossing` gives it a node that leads back to the sender.
 """
 
 from typing import Any, NoReturn
@@ -20,7 +21,8 @@ from aiotensor._codec.plans import attributes_in, plan_of, same
 from aiotensor._codec.wire import FULL_TENSOR, WRAPPER, Node, Refusal
 from aiotensor._internals.serialization import clear_cached_sizes, is_pending
 
-_NO_GRAD, _LEAF, _GRAPH = range(3)
+_NO_GRAD, _LEAF, _GRAPH, _CROSSING = range(4)
+"""A tensor's place in autograd. From `_CROSSING` up, it is that plus its number in a crossing."""
 _STRIDED = torch.strided
 
 
@@ -59,6 +61,8 @@ def pack_tensor(writer: Writer, tensor: Tensor, depth: int, with_state: bool = T
     def pack_new(writer: Writer, tensor: Tensor, depth: int) -> Node:
         cls = type(tensor)
         grad = _NO_GRAD if not tensor.requires_grad else _LEAF if tensor.is_leaf else _GRAPH
+        if grad and (crossing := writer.codec.crossing) is not None:
+            grad = _CROSSING + crossing.depart(tensor)
         if cls is not Parameter:
             if is_pending(tensor):
                 return [
@@ -139,8 +143,8 @@ class SentWithoutItsGraph(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
         raise RuntimeError(
             f"can't backpropagate through a tensor that came from {ctx.origin or 'a message'}: "
-            "its graph stayed with the sender. Call .detach() on it, and send gradients back "
-            "yourself if they are needed."
+            "its graph stayed with the sender. Call .detach() on it, or make the call with "
+            "rpc_call(to.with_options(grad=True), ...) and use `await aiotensor.backward(...)`."
         )
 
 
@@ -150,10 +154,14 @@ def _build(reader: Reader, node: Node, depth: int) -> Tensor:
     # A new object: an earlier mention of the same elements keeps its own class and flags.
     tensor = Tensor.detach(reader.build(bare, depth + 1))
     cls = None if name is None else build_class(reader, name, Tensor)
-    if grad == _GRAPH:
+    if type(grad) is not int or grad < 0:
+        raise ValueError("a tensor's place in autograd is not valid")
+    if grad >= _CROSSING and (crossing := reader.codec.crossing) is not None:
+        tensor = crossing.arrive(tensor, grad - _CROSSING)
+    elif grad >= _GRAPH:
         anchor = torch.empty(0, requires_grad=True)
         tensor = SentWithoutItsGraph.apply(anchor, [tensor], reader.origin)  # type: ignore[no-untyped-call]
-    if cls is Parameter:
+    if cls is Parameter and grad < _GRAPH:
         tensor = Parameter(tensor, requires_grad=False)
     elif cls is not None:
         if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
