@@ -45,8 +45,8 @@ class Reader(Protocol):
         """On `loop`: call back once it is not backed up, which may be now."""
 
 
-class Requester(Protocol):
-    """What a queue knows of the request on whose behalf a call is made."""
+class Timed(Protocol):
+    """A request with a deadline."""
 
     deadline: float
     """By `monotonic`. Infinite if there is none, or the request is over."""
@@ -55,11 +55,15 @@ class Requester(Protocol):
     def timeout(self) -> float:
         """The seconds that its caller gave it."""
 
+    def alone_waits_for(self, future: Any, /) -> bool:
+        """Whether `future` is bound by `deadline`: not shielded, shared or left to run."""
+
+
+class Requester(Timed, Protocol):
+    """What a queue knows of the request on whose behalf a call is made."""
+
     @property
     def callee(self) -> Reader: ...
-
-    def alone_waits_for(self, future: asyncio.Future[Any]) -> bool:
-        """Whether `future` is bound by `deadline`: not shielded, shared or left to run."""
 
 
 requester: ContextVar[Requester | None] = ContextVar("aiotensor.request", default=None)
@@ -108,7 +112,7 @@ class Triage:
         self._sure = True
         self._estimates: dict[Cost, float] = {}
 
-    def watch(self, request: Requester) -> None:
+    def watch(self, request: Timed) -> None:
         """On the loop: a call that is made for `request` has to wait."""
         now = monotonic()
         if self._loop is not None and not self._loop.is_running():
@@ -135,18 +139,21 @@ class Triage:
         return seconds
 
     def refusal(
-        self, future: asyncio.Future[Any], request: Requester, cost: Cost, ends_in: float
+        self, future: object, request: Timed, cost: Cost, ends_in: float
     ) -> Overloaded | None:
         """The error for a call that would end in `ends_in` seconds, if that is too late."""
         left, timeout = request.deadline - self._now, request.timeout
         if timeout < self._shortest and left < inf:
             self._shortest = timeout
-        if not ends_in or not is_hopeless(ends_in, left, timeout):
+        if not ends_in or ends_in <= left - _MARGIN * timeout:
             return None
         patience = timeout * (_PERIOD if self._sure else _PATIENCE)
         if self._now - self._since < patience or not request.alone_waits_for(future):
             return None
-        return too_late(cost.name, ends_in, left)
+        return Overloaded(
+            f"{cost.name} has more calls than it can do in time: this one would end in about "
+            f"{ends_in:.3g} s and has {max(left, 0):.3g} s left, so it was not run. Retry later"
+        )
 
     def _arm(self, due: float) -> None:
         due = max(due, self._rested)
@@ -169,15 +176,3 @@ class Triage:
             self._arm(self._now + _PERIOD * self._shortest)
         else:
             self._loop, self._since = None, inf
-
-
-def is_hopeless(ends_in: float, left: float, timeout: float) -> bool:
-    """Whether a call with `left` of its `timeout` would end too late for its reply to be of use."""
-    return ends_in > left - _MARGIN * timeout
-
-
-def too_late(name: str, ends_in: float, left: float) -> Overloaded:
-    return Overloaded(
-        f"{name} has more calls than it can do in time: this one would end in about "
-        f"{ends_in:.3g} s and has {max(left, 0):.3g} s left, so it was not run. Retry later"
-    )

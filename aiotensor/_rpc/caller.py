@@ -5,7 +5,7 @@ request. It is in `Caller.pending` from its sending until the first of them take
 settles exactly once, and the others find nothing. A `PeerLost` says that the handler did not run
 only when that is certain.
 
-Requests made before there is a connection are captured and held, and are sent in order by `attach`.
+A request that has no connection yet, or for which the callee has no room, is held in `credit`.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol
 
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import DeadlineExceeded, Overloaded, PeerLost, RemoteError
@@ -25,11 +25,12 @@ from aiotensor._internals.asyncio_objects import peek_exception
 from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.context import current_request
+from aiotensor._rpc.credit import SendQueue
 from aiotensor._rpc.deadlines import Deadlines
 from aiotensor._rpc.loans import LOAN, CallerLoans, bind
-from aiotensor._rpc.messages import REPLY, Body, Buffers, copy_parts, encode_header, on_device
+from aiotensor._rpc.messages import REPLY, Body, Buffers, encode_header, on_device
 from aiotensor._rpc.service import Names, Service
-from aiotensor._state import State, capture, default_modes
+from aiotensor._state import default_modes
 from aiotensor._telemetry import metrics
 from aiotensor._telemetry.metrics import Registry
 from aiotensor._transport import Limits, Link
@@ -132,17 +133,6 @@ class Call(Future[Any]):
         raise RemoteError(f"the callee answered {self._name!r} with a message of kind {kind}")
 
 
-class _Held(NamedTuple):
-    """A request that waits for the link."""
-
-    state: State
-    kind: int
-    meta: bytes
-    body: bytes
-    parts: list[Part]
-    nbytes: int
-
-
 class Caller:
     """Sends requests and takes their answers. Requests made before it has a link wait for one."""
 
@@ -166,8 +156,7 @@ class Caller:
         self._error_prefix = ""
         """What the link's errors begin with, if the callee is known by more than its address."""
         self._channel = 0
-        self._held: dict[int, _Held] = {}
-        self._held_bytes = 0
+        self.queue = SendQueue(limits, self.tell, self._fail_call)
         self._refusal: PeerLost | None = None
         """Why no new request is taken."""
         self._draining = False
@@ -208,16 +197,11 @@ class Caller:
             (name, now, timeout, target._object, options.window, order_key, trace, level)
         )
         channel = self._channel = self._channel + 1  # Before encoding: `loans` reads it.
-        link = self.link
         with default_modes():
             value = (args, kwargs, fn) if name is None else (args, kwargs)
             encode = call._encode
             body, parts = self.codec.encode(value) if encode is None else encode(self, value)
-            if link is None:
-                self._hold(channel, kind, meta, body, parts, options.copy)
-            else:
-                link.send(kind, channel, meta, body, parts, options.copy)
-                link.expect()  # Poll briefly: waking from sleep may take longer than the reply.
+            sent = self.queue.send(kind, channel, meta, body, parts, options.copy)
         if target._object:
             call._target = target
         call._caller = self
@@ -226,24 +210,8 @@ class Caller:
         call._deadline = deadline = now + timeout
         self.pending[channel] = call
         self.deadlines.watch(deadline, channel)
-
-    def _hold(
-        self,
-        channel: int,
-        kind: int,
-        meta: bytes,
-        body: bytes,
-        parts: list[Part],
-        copy: bool | None,
-    ) -> None:
-        nbytes = len(body) + sum(part.nbytes for part in parts)
-        if self._held_bytes + nbytes > self.limits.max_queued_bytes:
-            raise Overloaded(f"too much waits for a connection to {self.label} (max_queued_bytes)")
-        if len(self._held) >= self.limits.max_calls:
-            raise Overloaded(f"too many calls wait for a connection to {self.label} (max_calls)")
-        parts = parts if copy is None else copy_parts(parts)
-        self._held[channel] = _Held(capture(), kind, meta, body, parts, nbytes)
-        self._held_bytes += nbytes
+        if not sent:
+            self.queue.pump()
 
     def attach(self, link: Link) -> None:
         """The connection is up: send what was held."""
@@ -252,13 +220,7 @@ class Caller:
         self._error_prefix = "" if address in self.label else f"{self.label}: "
         self.label = f"{self.label} at {address}" if self._error_prefix else address
         self._send_clock()
-        held, self._held = self._held, {}
-        for channel, (state, kind, meta, body, parts, _) in held.items():
-            try:
-                # Device parts are read on the streams on which they were captured.
-                state.call(link.send, kind, channel, meta, body, parts, None)
-            except Exception as error:
-                self._fail_call(channel, error)
+        self.queue.attach(link)
 
     def tell(self, kind: int, channel: int, meta: bytes = b"") -> None:
         """Send a message that has no body. It can't be dropped, unless the link goes with it."""
@@ -273,12 +235,9 @@ class Caller:
 
     def withdraw(self, channel: int) -> bool:
         """Take back a request if it has not left yet. Either way, its borrowing ends."""
-        if self.link is not None:
-            return self.link.withdraw(channel)
-        held = self._held.pop(channel, None)
-        if held is not None:
-            self._held_bytes -= held.nbytes
-        return held is not None
+        return self.queue.withdraw(channel) or (
+            self.link is not None and self.link.withdraw(channel)
+        )
 
     def forget(self, channel: int) -> Call | None:
         """The request is over. Later messages on its channel are dropped."""
@@ -308,6 +267,8 @@ class Caller:
         text = f"{call._name!r} got no answer from {self.label} in {call._timeout:.3g} s"
         if self.link is None:
             text += ": there was no connection, and it was not sent"
+        elif call._channel in self.queue.held:
+            text += ": the callee had no room for it (its max_buffered_bytes), and it was not sent"
         call._expire(DeadlineExceeded(text))
 
     # The link's callbacks
@@ -321,6 +282,8 @@ class Caller:
         elif call is None:
             if kind == LOAN:
                 self.loans.received(meta)
+            elif kind == m.ROOM:
+                self.queue.granted(meta)
         elif kind == m.ERROR:
             if call._stopped and meta != m.CLEANUP:
                 call._streamed(m.END, b"", b"", ())  # The reader left before this error.
@@ -367,9 +330,10 @@ class Caller:
         self.deadlines.close()
         link, calls = self.link, list(self.pending.values())
         self.pending.clear()
-        self._held.clear()
+        held = set(self.queue.held)
+        self.queue.close()
         for call in calls:
-            unsent = link is None or link.unsent(call._channel)
+            unsent = link is None or call._channel in held or link.unsent(call._channel)
             call._fail(_lost(error, maybe_ran=not unsent))
         if not self.closed.done():
             self.closed.set_result(None)
@@ -385,7 +349,8 @@ class Caller:
     def _callee_drains(self, last: int) -> None:
         refusal = PeerLost(f"the server at {self.label} is closing")
         self.retire(refusal)
-        for channel in [channel for channel in self.pending if channel > last]:
+        held = self.queue.held
+        for channel in [channel for channel in self.pending if channel > last or channel in held]:
             self._fail_call(channel, _lost(refusal, maybe_ran=False))
 
     def drain(self) -> None:
@@ -439,7 +404,11 @@ def foreign_loop(label: str) -> RuntimeError:
 
 
 def _metrics() -> dict[str, int]:
-    return {"calls_in_flight": sum(len(caller.pending) for caller in Caller.alive.members())}
+    callers = Caller.alive.members()
+    return {
+        "calls_in_flight": sum(len(caller.pending) for caller in callers),
+        "calls_held": sum(len(caller.queue.held) for caller in callers),
+    }
 
 
 metrics.sources.append(_metrics)

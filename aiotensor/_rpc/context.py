@@ -34,6 +34,8 @@ class Receiver(Reader, Protocol):
     thread: int
     """The identifier of its loop's thread."""
 
+    def check_reading(self) -> None: ...
+
 
 class RequestContext:
     """A request that is being served."""
@@ -82,6 +84,7 @@ class RequestContext:
             raise DeadlineExceeded(
                 "the call's time ran out before its turn came, and it was not run"
             )
+        self.callee.check_reading()
 
     def _check_if_awaited(self, future: Future[Any]) -> None:
         """Refuse to start `future` late, if the handler is waiting for it and nobody else is."""

@@ -22,6 +22,7 @@ from aiotensor._errors import (
 )
 from aiotensor._futures.triage import priority
 from aiotensor._rpc import messages as m
+from aiotensor._rpc.budget import Account, Budget
 from aiotensor._rpc.context import RequestContext
 from aiotensor._rpc.deadlines import CallerClock
 from aiotensor._rpc.loans import LOAN, Objects
@@ -34,7 +35,7 @@ from aiotensor._rpc.messages import (
     record_current_streams,
 )
 from aiotensor._rpc.program_order import LATE, RequestOrder
-from aiotensor._rpc.responder import Responder
+from aiotensor._rpc.responder import Probe, Responder
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._rpc.streaming import ServerStream
 from aiotensor._state import State, default_modes
@@ -42,6 +43,9 @@ from aiotensor._telemetry import metrics, timings
 from aiotensor._telemetry.metrics import Registry
 from aiotensor._telemetry.otel import API, modules
 from aiotensor._transport import Limits, Link
+
+_PROBES = 1024
+"""Descriptions that may be under way on a connection beyond `max_calls`. A ping holds nothing."""
 
 
 class Callee(Responder):
@@ -58,6 +62,7 @@ class Callee(Responder):
         state: State,
         limits: Limits,
         before_error: Callable[[], None],
+        budget: Budget,
     ) -> None:
         super().__init__(link, codec, state, before_error, Objects(self, table, limits.max_objects))
         self.streams: dict[int, ServerStream] = {}
@@ -69,7 +74,9 @@ class Callee(Responder):
         self._last_started = 0
         """The highest channel whose request has started."""
         self._lost = False
-        self._order = RequestOrder(self.loop, self._in_default_modes)
+        self._order = RequestOrder(self.loop, self._in_default_modes, self._refuse_waiting)
+        self.account = Account(budget, self)
+        link.account(self.account.piled_up, self.account.most)
         link.tell_beginnings(self._message_begun, self._order.drop)
         self.alive.add(self)
 
@@ -79,12 +86,20 @@ class Callee(Responder):
         if self._draining:
             self._close_if_idle()
 
+    def holds(self) -> tuple[int, int]:
+        order = self._order
+        return len(self.running) + len(order.waiting), self._nbytes + order.nbytes
+
+    def _refuse_waiting(self, channel: int, name: str, error: Exception) -> None:
+        self.message_refused(CALL, channel, error)
+        _record_refusal(CALL, m.RequestHeader(name, 0, 0), error)
+
     # The link's callbacks
 
     def _message_begun(self, kind: int, channel: int, meta: bytes) -> None:
         """The first frame of a large message has come: keep its place in program order."""
         if kind < m.PING:
-            self._order.begun(channel, decode_header(meta))
+            self._order.begun(kind, channel, decode_header(meta))
 
     def message_received(
         self,
@@ -123,17 +138,15 @@ class Callee(Responder):
                 raise PeerLost(f"the server at {self.link.address} is closing")
             order, calls, nbytes = self._order, len(self.running), len(body)
             for buffer in buffers:
-                nbytes += buffer.nbytes
+                nbytes += buffer.nbytes + m.PART_BYTES
             waits = (order.waiting or lag > LATE) and not in_turn and kind < m.PING
             if waits:
                 calls += len(order.waiting) - (channel in order.waiting)
-            if calls >= self._limits.max_calls:
-                raise self._full("calls in flight", "max_calls")
-            if self._nbytes + order.nbytes + nbytes > self._limits.max_queued_bytes:
-                raise self._full("bytes of arguments in flight", "max_queued_bytes")
+            if calls >= self._limits.max_calls or nbytes > m.SMALL:
+                self._check_limits(kind, calls, nbytes)
             if waits:
                 start = partial(self.message_received, kind, channel, meta, body, buffers, True)
-                order.arrived(channel, header, nbytes, lag > LATE, start)
+                order.arrived(kind, channel, header, nbytes, deadline, lag > LATE, start)
                 return
 
             # Find the handler, and only then decode its arguments.
@@ -179,7 +192,7 @@ class Callee(Responder):
             self.objects.free(channel)  # A faulty caller may use a channel twice.
             self.objects.tables[channel] = None
             self.start(request, self.create(request, table, handler, args, kwargs), context)
-        elif handler.kind == "coroutine" or self.unstarted:
+        elif handler.kind == "coroutine" or (self.unstarted and kind != m.PING):
             self.start(request, self.run_in_task(request, handler, args, kwargs), context)
         else:
             context.run(self.state.call, self.run_plain, request, handler, args, kwargs)
@@ -211,6 +224,16 @@ class Callee(Responder):
         args, kwargs, fn = self.codec.decode(body, buffers, "a call")
         return table.find(kind, fn), args, kwargs
 
+    def _check_limits(self, kind: int, calls: int, nbytes: int) -> None:
+        if calls >= self._limits.max_calls + _PROBES * (kind == DESCRIBE) and kind != m.PING:
+            raise self._full("calls in flight", "max_calls")
+        held = self._nbytes + self._order.nbytes
+        if nbytes > m.SMALL and held:
+            if held + nbytes > self._limits.max_queued_bytes:
+                raise self._full("bytes of arguments in flight", "max_queued_bytes")
+            if held > self.account.most:
+                raise Overloaded("the caller has sent more than the server allowed it")
+
     def _full(self, what: str, limit: str) -> Overloaded:
         most = getattr(self._limits, limit)
         return Overloaded(f"the server takes at most {most} {what} on one connection ({limit})")
@@ -230,6 +253,8 @@ class Callee(Responder):
                 request.cancel()
             elif kind == m.STOP:
                 self.tell(m.END, channel, m.COUNT.pack(0))
+        elif kind == m.ASK:
+            self.account.asked(meta)
         elif kind == LOAN:
             self.objects.received(meta)
         elif kind == m.CLOCK:
@@ -252,6 +277,7 @@ class Callee(Responder):
         self._deadlines.close()
         self._order.close()
         self.objects.close()
+        self.account.link_lost()
         for request in list(self.running.values()):
             request.cancel()
         self._close_if_idle()
@@ -276,6 +302,7 @@ class Callee(Responder):
             return
         if self._lost:
             self.alive.discard(self)
+            self.account.close()
             Callee.served_by_closed += self.served
             self.closed.set_result(None)
         else:
@@ -308,8 +335,8 @@ async def _release(table: HandlerTable) -> None:
     await table.release()
 
 
-_PING = Handler(lambda: None)
-_DESCRIBE = Handler(_describe)
+_PING = Probe(lambda: None)
+_DESCRIBE = Probe(_describe)
 _RELEASE = Handler(_release)
 
 
@@ -319,6 +346,8 @@ def _metrics() -> dict[str, int]:
     return {
         "calls_running": sum(len(callee.running) for callee in callees),
         "calls_served": Callee.served_by_closed + sum(callee.served for callee in callees),
+        "buffered_bytes": sum(callee.holds()[1] + callee.link.unsent_bytes for callee in callees),
+        "clients_backed_up": sum(callee.backed_up for callee in callees),
         "clients": len(callees),
         "remote_objects": sum(len(callee.objects) for callee in callees),
         "streams": sum(len(callee.streams) for callee in callees),

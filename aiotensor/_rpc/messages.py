@@ -29,6 +29,7 @@ from aiotensor._buffers.packing import private_copy
 from aiotensor._codec import Codec, Part
 from aiotensor._errors import AiotensorError, Overloaded
 from aiotensor._state import default_modes
+from aiotensor._transport.frames import OVERHEAD
 
 Body: TypeAlias = bytes | memoryview
 Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
@@ -56,6 +57,10 @@ ITEM: Final = 13  # The meta is a PLACE: the item's index, and how much of the w
 END: Final = 14  # The meta is a COUNT of the items sent.
 DRAINING: Final = 15  # No request on a channel above this message's will ever start.
 
+# Backpressure, on channel 0: see `credit`.
+ASK: Final = 16  # From the caller. The meta is a DEMAND.
+ROOM: Final = 17  # From the callee. The meta is a SUPPLY.
+
 # From either end, about a handle that travels: `loans.LOAN`, which is 32.
 
 RAN: Final = b""
@@ -67,6 +72,20 @@ CLEANUP: Final = b"\1"
 COUNT: Final = struct.Struct("<Q")
 TIME: Final = struct.Struct("<d")
 PLACE: Final = struct.Struct("<QQ")
+DEMAND: Final = struct.Struct("<BQQ?")
+"""A lane; all that has been sent in it; what the first held request needs, or 0; and whether that
+request has a higher priority than the one before it."""
+SUPPLY: Final = struct.Struct("<BQ")
+"""A lane, and the most that may have been sent in it, in all."""
+
+CALLS, BYTES = range(2)
+"""The lanes of credit."""
+FIRST_CREDIT: Final = 512, 1 << 20
+"""By lane: what a new connection may send unasked. A choice: most never send more at once."""
+SMALL: Final = 2048
+"""A request of up to so many bytes takes no credit for them. Tracking one costs about as much."""
+PART_BYTES: Final = OVERHEAD
+"""What each part adds to a request's bytes."""
 
 WINDOW_UNIT: Final = 256 << 10
 """An item takes one place in its stream's window, and one more for each so many bytes.

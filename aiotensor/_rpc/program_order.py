@@ -1,18 +1,26 @@
 """Program order: a request starts after the earlier ones of its task, and of its remote object.
 
 Messages of different channels overtake each other, so that a small call never waits behind a
-stranger's large one. But the first frame of every request arrives in the order in which the
-requests were made. A request that can't start yet takes its place here, in a queue for its task and
-one for its object, and starts when it is complete and first in both.
+stranger's large one. But the first frame of every request leaves, and so arrives, after those of
+the requests that it must follow. One that can't go on yet takes a `Place` in `Lines`: one line for
+its task and one for its object, within its priority. It goes on when it is first in both. A caller
+keeps such lines for requests that wait for credit, and a callee in `RequestOrder`.
+
+That is also where requests queue when plain handlers keep the loop busy. They start in short runs,
+so that the loop goes on reading, and those that would start too late are refused.
 """
 
 import asyncio
-from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from contextvars import Context
-from dataclasses import dataclass
+from heapq import heappop, heappush
+from math import inf
+from time import monotonic
+from typing import Generic, TypeVar
 
-from aiotensor._rpc.messages import RequestHeader
+from aiotensor._futures.triage import Cost, Triage
+from aiotensor._rpc.messages import PING, RELEASE, RequestHeader
 
 LATE = 0.02
 """Seconds on its way after which a request may have a cancellation right behind it.
@@ -22,64 +30,142 @@ and its cancellation side by side, and must read on before it starts anything.
 """
 _READS_AHEAD = 3
 """Turns of the loop that a late request waits. A chosen margin: each turn reads the socket once."""
+_RUN = 1e-3
+"""Seconds of starting waiting requests after which the loop turns. A choice: dozens of quick calls
+share that turn, and other connections wait for no longer than one step of uvloop's timers."""
+_MOST_COSTS = 256
+"""Names that are timed in one backlog. The caller chooses them, so they need some bound."""
 
 
-@dataclass(slots=True, eq=False)
-class _Place:
-    """A request's place in its queues."""
+class Place:
+    """A request's place in its lines."""
 
-    channel: int
-    keys: tuple[int, ...]
-    """Its queues: its task's, and its remote object's if it has one."""
+    def __init__(self, kind: int, channel: int, header: RequestHeader) -> None:
+        self.channel = channel
+        self.rank = -header.priority, channel
+        """Of those that are free to go on, the least goes first."""
+        self.follows: list[Hashable] = []
+        """The lines in which it must be first."""
+        self.lines: list[Hashable] = []
+        if kind < PING:
+            self.follows.append(("task", header.task, header.priority))
+            if header.object:
+                self.follows.append(("object", header.object, header.priority))
+                # Closing an object comes after its earlier calls, whatever their priorities.
+                (self.follows if kind == RELEASE else self.lines).append(header.object)
+        self.lines += self.follows
+
+
+P = TypeVar("P", bound=Place)
+
+
+class Lines(Generic[P]):
+    """The places of one connection's requests."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[int, P] = {}
+        """By channel."""
+        self._lines: dict[Hashable, OrderedDict[P, None]] = {}
+
+    def join(self, place: P) -> None:
+        self.waiting[place.channel] = place
+        for key in place.lines:
+            if (line := self._lines.get(key)) is None:
+                line = self._lines[key] = OrderedDict()
+            line[place] = None
+
+    def leave(self, place: P) -> set[P]:
+        """Gives the places that have come to the front of a line."""
+        del self.waiting[place.channel]
+        heads = set()
+        for key in place.lines:
+            line = self._lines[key]
+            was_first = next(iter(line)) is place
+            del line[place]
+            if not line:
+                del self._lines[key]
+            elif was_first:
+                heads.add(next(iter(line)))
+        return heads
+
+    def is_first(self, place: P) -> bool:
+        return all(next(iter(self._lines[key])) is place for key in place.follows)
+
+    def clear(self) -> None:
+        self.waiting.clear()
+        self._lines.clear()
+
+
+class _Arrival(Place):
     start: Callable[[], None] | None = None
     """None until the whole message is here."""
-    nbytes: int = 0
-    paused: bool = False
+    cost: Cost
+    nbytes = 0
+    deadline = timeout = inf
+    paused = False
     """It came late, and waits for a cancellation that may be behind it."""
+
+    def alone_waits_for(self, _: object) -> bool:
+        return True
 
 
 class RequestOrder:
     """The requests of one connection that have begun to arrive, and have not started."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, run: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        run: Callable[[Callable[[], None]], None],
+        refuse: Callable[[int, str, Exception], None],
+    ) -> None:
         """`run(fn)` calls `fn` in the state in which messages are handled."""
-        self.waiting: dict[int, _Place] = {}
-        """By channel. While this is empty, a request that is not late needs no place."""
+        self._lines: Lines[_Arrival] = Lines()
+        self.waiting = self._lines.waiting
+        """While this is empty, a request that is not late needs no place."""
         self.nbytes = 0
-        self._loop = loop
-        self._run = run
-        self._queues: dict[int, OrderedDict[_Place, None]] = {}
-        self._paused: list[_Place] = []
-        self._candidates: deque[_Place] = deque()
-        """Those that may have become free to start."""
+        self._loop, self._run, self._refuse = loop, run, refuse
+        self._paused: list[_Arrival] = []
+        self._candidates: list[tuple[int, int]] = []
+        """A heap of the ranks of those that may have become free to start."""
+        self._resuming = False
+        self._ended = 0.0
+        """When the last start ended, if others have been waiting for the loop since then."""
+        self._costs: dict[str | None, Cost] = {}
+        self._unknown = Cost("a function")
+        self._triage = Triage(self._review)
 
-    def begun(self, channel: int, header: RequestHeader) -> _Place:
+    def begun(self, kind: int, channel: int, header: RequestHeader) -> _Arrival:
         """Keep the place of a request whose parts are on their way."""
         place = self.waiting.get(channel)
         if place is None:
-            # Tasks are even numbers and objects odd ones.
-            task = 2 * header.task
-            keys = (task, 2 * header.object + 1) if header.object else (task,)
-            place = self.waiting[channel] = _Place(channel, keys)
-            for key in keys:
-                self._queues.setdefault(key, OrderedDict())[place] = None
+            self._lines.join(place := _Arrival(kind, channel, header))
         return place
 
     def arrived(
         self,
+        kind: int,
         channel: int,
         header: RequestHeader,
         nbytes: int,
+        deadline: float,
         late: bool,
         start: Callable[[], None],
     ) -> None:
         """Call `start` when the request's turn has come, which may be now."""
-        place = self.begun(channel, header)
+        place = self.begun(kind, channel, header)
         self.nbytes += nbytes - place.nbytes
         place.start, place.nbytes = start, nbytes
+        if header.name not in self._costs and len(self._costs) < _MOST_COSTS:
+            self._costs[header.name] = Cost(f"{header.name or 'a function':.100}")
+        place.cost = self._costs.get(header.name, self._unknown)
+        if kind != RELEASE:
+            place.deadline, place.timeout = deadline, header.timeout
+        if late or self._resuming:
+            self._triage.watch(place)
         if not late:
-            self._candidates.append(place)
-            self._start_ready()
+            heappush(self._candidates, place.rank)
+            if not self._resuming:
+                self._start_ready()
             return
         place.paused = True
         if not self._paused:
@@ -90,14 +176,13 @@ class RequestOrder:
         """The request will never start."""
         if place := self.waiting.get(channel):
             self._remove(place)
-            # The cancellations of the requests behind it may be the very next messages.
-            self._loop.call_soon(self._run, self._start_ready, context=Context())
+            self._resume_soon()  # The cancellations of those behind it may be the next messages.
 
     def close(self) -> None:
-        self.waiting.clear()
-        self._queues.clear()
+        self._lines.clear()
         self._paused.clear()
         self._candidates.clear()
+        self.nbytes = 0
 
     def _end_pause(self, reads: int) -> None:
         if reads:  # The loop reads the socket between two of its turns.
@@ -106,27 +191,54 @@ class RequestOrder:
         paused, self._paused = self._paused, []
         for place in paused:
             place.paused = False
-        self._candidates += paused
-        self._run(self._start_ready)
+            heappush(self._candidates, place.rank)
+        if not self._resuming:
+            self._run(self._start_ready)
 
-    def _remove(self, place: _Place) -> None:
-        del self.waiting[place.channel]
+    def _remove(self, place: _Arrival) -> None:
         self.nbytes -= place.nbytes
         place.start = None
-        for key in place.keys:
-            queue = self._queues[key]
-            del queue[place]
-            if queue:
-                self._candidates.append(next(iter(queue)))
-            else:
-                del self._queues[key]
+        for head in self._lines.leave(place):
+            heappush(self._candidates, head.rank)
+
+    def _resume_soon(self) -> None:
+        if not self._resuming:
+            self._resuming = True
+            self._loop.call_soon(self._run, self._start_ready, context=Context())
 
     def _start_ready(self) -> None:
+        self._resuming = False
+        now = monotonic()
+        began, self._ended = self._ended or now, 0.0
+        # Where the loop's other work takes long, these get as long, or they would hardly move.
+        until = now + min(max(now - began, _RUN), LATE)
         while self._candidates:
-            place = self._candidates.popleft()
-            start = place.start
-            if start is None or place.paused:
-                continue
-            if all(next(iter(self._queues[key])) is place for key in place.keys):
+            if now > until:
+                self._ended = now
+                self._resume_soon()
+                return
+            place = self.waiting.get(heappop(self._candidates)[1])
+            if (
+                place
+                and (start := place.start)
+                and not place.paused
+                and self._lines.is_first(place)
+            ):
                 self._remove(place)
                 start()
+                place.cost.add(began)
+                began = now = monotonic()
+        if not self.waiting:
+            self._costs.clear()
+            self._triage.idle()
+
+    def _review(self) -> None:
+        """Refuse the requests that the loop won't get to in time."""
+        ahead = 0.0
+        for place in sorted(self.waiting.values(), key=lambda place: place.rank):
+            if place.start is not None:
+                ends_in = ahead + self._triage.expected(place.cost)
+                if error := self._triage.refusal(None, place, place.cost, ends_in):
+                    self._refuse(place.channel, place.cost.name, error)
+                else:
+                    ahead = ends_in

@@ -15,7 +15,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sized
 from contextvars import Context, copy_context
 from functools import partial
 from math import inf
@@ -33,6 +33,7 @@ from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._futures.waiters import is_private
 from aiotensor._futures.wrapper import call_directly
 from aiotensor._rpc import messages as m
+from aiotensor._rpc.budget import Account
 from aiotensor._rpc.context import RequestContext, current_request
 from aiotensor._rpc.deadlines import Deadlines
 from aiotensor._rpc.loans import Objects, bind
@@ -46,10 +47,17 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _log = logging.getLogger("aiotensor")
+_UNREAD = "the server is full of replies that this client has yet to read (max_buffered_bytes)"
+
+
+class Probe(Handler):
+    """A handler that is run under any load."""
 
 
 class Responder:
     """The half of a `Callee` that runs handlers and answers for them."""
+
+    account: Account
 
     def __init__(
         self,
@@ -81,9 +89,55 @@ class Responder:
         """Of the arguments of `running`."""
         self._draining = False
         self.backed_up = False
+        self.delayed = 0
+        """Handlers that wait for the client to read, and one more while it is backed up."""
+        self._line = asyncio.Lock()
+        self._reading = asyncio.Event()
+        self._on_reading: list[Callable[[], object]] = []
+
+    # A client that doesn't read
+
+    def set_backed_up(self, backed_up: bool) -> None:
+        change, self.backed_up = backed_up - self.backed_up, backed_up
+        self.delayed += change
+        self.unstarted += change  # So that a plain handler gets a task too, in which it can wait.
+        if not backed_up:
+            self._reading.set()
+            while self._on_reading:
+                self._on_reading.pop()()
 
     def when_reading(self, callback: Callable[[], object]) -> None:
-        callback()
+        if self.backed_up:
+            self._on_reading.append(callback)
+        else:
+            callback()
+
+    async def wait_for_reader(self, request: RequestContext) -> None:
+        """Before `begin`, if `delayed`. Handlers go on in order, one in each turn of the loop."""
+        if request.cancelled:
+            return
+        self.delayed += 1
+        request.started = True
+        try:
+            async with self._line:
+                while self.backed_up:
+                    self._reading.clear()
+                    await self._reading.wait()
+        except BaseException:
+            self.unstarted -= 1
+            raise
+        finally:
+            self.delayed -= 1
+
+    def check_reading(self) -> None:
+        """For any thread, before it starts work whose result this client is to be sent."""
+        if self.backed_up and self.account.is_over(1):
+            raise Overloaded(_UNREAD)
+
+    def check_room(self, body: bytes, parts: Sized) -> None:
+        """While backed up, before a result is sent. Only dropping it is left to bound memory."""
+        if (parts or len(body) > m.SMALL) and self.account.is_over(2):
+            raise Overloaded(_UNREAD)
 
     # Running a handler
 
@@ -112,6 +166,8 @@ class Responder:
     ) -> None:
         """Run a coroutine function, or any handler that must start after earlier tasks."""
         try:
+            if self.delayed and type(handler) is not Probe:
+                await self.wait_for_reader(request)
             if self.begin(request):
                 if handler.kind == "coroutine":
                     box = [await handler.fn(*args, **kwargs)]
@@ -138,6 +194,8 @@ class Responder:
         """Build a remote object."""
         channel = request.channel
         try:
+            if self.delayed:
+                await self.wait_for_reader(request)
             if self.begin(request):
                 created = await table.create(handler, args, kwargs)
                 if not request.cancelled:
@@ -231,10 +289,12 @@ class Responder:
         try:
             with default_modes():
                 if type(value) is Captured:
-                    self.link.send(REPLY, request.channel, b"", value.body, value.parts, None)
+                    (body, parts), copy = value, None
                 else:
-                    body, parts = self.codec.encode(value)
-                    self.link.send(REPLY, request.channel, b"", body, parts)
+                    (body, parts), copy = self.codec.encode(value), True
+                if self.backed_up:
+                    self.check_room(body, parts)
+                self.link.send(REPLY, request.channel, b"", body, parts, copy)
         except Exception as error:
             self.send_error(request.channel, m.undelivered(error))
 

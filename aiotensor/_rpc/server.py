@@ -24,6 +24,7 @@ from typing import Any, Self
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.threads import queued_work, running_job, serves_many
 from aiotensor._futures.triage import priority
+from aiotensor._rpc.budget import Budget
 from aiotensor._rpc.caller import Call
 from aiotensor._rpc.client import Target, request
 from aiotensor._rpc.context import adopt_work, current_request
@@ -115,6 +116,7 @@ class Server:
         self._limits = limits
         self._codec = make_codec(allow, trusted, limits)
         self._state = capture()
+        self._budget = Budget(limits.max_buffered_bytes)
         context = handlers_context()
         self._table: HandlerTable
         if isinstance(served, Service):
@@ -141,7 +143,13 @@ class Server:
 
     def _accept(self, link: Link) -> Callee:
         callee = Callee(
-            link, self._table, self._codec, self._state, self._limits, self._check_health
+            link,
+            self._table,
+            self._codec,
+            self._state,
+            self._limits,
+            self._check_health,
+            self._budget,
         )
         self._callees.add(callee)
         callee.closed.add_done_callback(lambda _: self._callees.discard(callee))

@@ -304,6 +304,8 @@ class ServerStream(RequestContext):
         """Run the generator to its end, and then leave the connection's open `streams`."""
         callee = self.callee
         try:
+            if callee.delayed:
+                await callee.wait_for_reader(self)
             if callee.begin(self):
                 self.deadline = inf  # From here on the caller times each item.
                 box = [handler.fn(*args, **kwargs)]
@@ -355,6 +357,8 @@ class ServerStream(RequestContext):
             body, parts = self.callee.codec.encode(item)
             places = 1 + sum(part.nbytes for part in parts) // m.WINDOW_UNIT if parts else 1
             try:
+                if self.callee.backed_up:
+                    self.callee.check_room(body, parts)
                 place = m.PLACE.pack(self._sent, places)
                 link.send(m.ITEM, self.channel, place, body, parts)
             except Overloaded as error:

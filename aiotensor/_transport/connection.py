@@ -42,6 +42,8 @@ _SHORT_READ = 1024
 """After a read of fewer bytes the socket is taken to be empty, which saves a system call."""
 CONGESTED = 8 << 20
 """Unsent bytes past which `drain` waits. A choice: eight of the largest DATA frames."""
+PILED_UP = 1 << 20
+"""Unsent bytes past which a link says so after each message. A choice: the largest DATA frame."""
 
 _pack = HEADER.pack
 
@@ -71,6 +73,7 @@ class Link:
     """Made by `listen` and `dial`. All methods belong to the loop's thread."""
 
     _receiver: Receiver
+    _piled_up: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -113,6 +116,7 @@ class Link:
         self._ended = False
         self._deadline: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
+        self._drainers = asyncio.Lock()
         self._gone = asyncio.Event()
 
     def start(self, accept: "Callable[[Link], Receiver]", peer_timeout: float) -> None:
@@ -165,12 +169,23 @@ class Link:
                     raise self._refusal()
             finally:
                 writer.soon()
+            self._report_pile()
             return
-        if writer.blocked and writer.queued - writer.written > self._limits.max_queued_bytes:
-            raise overloaded(writer.queued - writer.written, self._limits)
+        if writer.blocked:
+            if writer.queued - writer.written > self._limits.max_queued_bytes:
+                raise overloaded(writer.queued - writer.written, self._limits)
+            self._report_pile()
         writer.write(_pack(len(meta) + len(body), MESSAGE, kind, len(meta), channel) + meta + body)
         if writer.error:
             raise self._refusal()
+
+    def account(self, piled_up: Callable[[], None], most_arriving: int) -> None:
+        """Have `send` call `piled_up`, which must send nothing, while much is unsent."""
+        self._piled_up, self._inbox.most_arriving = piled_up, most_arriving
+
+    def _report_pile(self) -> None:
+        if self._piled_up is not None and self.unsent_bytes > PILED_UP:
+            self._piled_up()
 
     def _refusal(self) -> PeerLost:
         error = PeerLost(str(self._error or f"the link to {self.address} is closed"), False)
@@ -189,16 +204,30 @@ class Link:
         return channel in self._outbox.channels
 
     @property
+    def unsent_bytes(self) -> int:
+        writer = self._writer
+        return 0 if self._ended else self._outbox.nbytes + writer.queued - writer.written
+
+    @property
+    def arriving_bytes(self) -> int:
+        """Of the messages that are half received."""
+        return self._inbox.arriving_bytes
+
+    @property
     def congested(self) -> bool:
-        return self._outbox.nbytes + self._writer.queued - self._writer.written > CONGESTED
+        return self.unsent_bytes > CONGESTED
 
     async def flushed(self, channel: int) -> None:
         """Wait until the channel's parts are no longer borrowed."""
         await self._until(lambda: not self.unsent(channel))
 
     async def drain(self) -> None:
-        """Wait until the link is not congested, or is lost."""
-        await self._until(lambda: not self.congested)
+        """Wait until the link is not congested, or is lost.
+
+        Waiters wake one by one, since each is about to send and may congest it again.
+        """
+        async with self._drainers:
+            await self._until(lambda: not self.congested)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not (self._ended or condition()):
@@ -429,6 +458,6 @@ class Link:
         assert self._error is not None
         self._gone.set()
         receiver = self._receiver
-        for name in "_receiver", "_begun", "_dropped":
+        for name in "_receiver", "_begun", "_dropped", "_piled_up":
             vars(self).pop(name, None)  # What it holds need not wait for the cycle collector.
         receiver.link_lost(self._error)

@@ -2,9 +2,12 @@
 
 A peer decides how much it sends and how long it takes. Each field here bounds one thing that a peer
 could otherwise make grow for ever. The defaults are choices, meant to be far above honest use.
+Those for bytes are shares of the memory that the machine has, or the container if that has less.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+
+from aiotensor._internals.container import container_memory
 
 GiB = 1 << 30
 
@@ -28,8 +31,11 @@ class Limits:
     max_objects: int = 250_000
     """Remote objects of one connection. Past it: `Overloaded`."""
 
-    max_queued_bytes: int = 32 * GiB
+    max_queued_bytes: int = field(default_factory=lambda: min(32 * GiB, container_memory() // 2))
     """Bytes waiting to be sent, or half received, on one connection. Past it: `Overloaded`."""
+
+    max_buffered_bytes: int = field(default_factory=lambda: container_memory() // 8)
+    """A whole server's arguments of unfinished calls, and unsent replies. Near it, callers wait."""
 
     max_connections: int = 4096
     """Connections to one server. Past it: `Overloaded`."""
@@ -50,7 +56,7 @@ class Limits:
     """How long a pool's worker may take to start, its `init` and `on_start` included."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
+        for each in fields(self):
+            value = getattr(self, each.name)
             if not isinstance(value, int | float) or not value > 0:
-                raise ValueError(f"Limits.{field.name} must be a positive number, not {value!r}")
+                raise ValueError(f"Limits.{each.name} must be a positive number, not {value!r}")

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import TypeAlias
 
 import torch
@@ -63,6 +64,8 @@ class Inbox:
 
     tells_beginnings = False
     """Whether `arrivals` also reports messages that have begun, or were dropped."""
+    most_arriving = inf
+    """Bytes half received, past which a message is refused: its sender has ignored its credit."""
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Inbox:
         self._receive_device = receive_device
         self._copy_done = copy_done
         self._arriving: dict[int, _Incoming] = {}
-        self._arriving_bytes = 0
+        self.arriving_bytes = 0
         self._staged: memory.Pinned | None = None
 
     def message(self, kind: int, channel: int, meta: bytes, body: bytes) -> None:
@@ -141,19 +144,21 @@ class Inbox:
         message.error = self._too_large(laid_out if laid_out >= frames.ON_DEVICE else nbytes)
         # A message costs memory from its first frame, whatever it declares.
         message.nbytes = laid_out + frames.OVERHEAD * len(sizes) + len(meta) + len(body)
-        total, limit = self._arriving_bytes + message.nbytes, self._limits.max_queued_bytes
+        total, limit = self.arriving_bytes + message.nbytes, self._limits.max_queued_bytes
         if not message.error and self._arriving and total > limit:
             message.error = Overloaded(
                 f"{total:,} bytes on their way are over the receiver's "
                 f"Limits.max_queued_bytes of {limit:,}"
             )
+        elif not message.error and self.arriving_bytes > self.most_arriving:
+            message.error = Overloaded("the sender has more on its way than the receiver allowed")
         if message.error:
             self._finish(message)
             return
         if on_device:
             message.device = self._receive_device.device()
         self._arriving[channel] = message
-        self._arriving_bytes = total
+        self.arriving_bytes = total
         self._tell(kind, channel, meta, True)
 
     # Pieces. Those of a refused or dropped message are passed over.
@@ -252,7 +257,7 @@ class Inbox:
 
     def _forget(self, channel: int) -> None:
         if message := self._arriving.pop(channel, None):
-            self._arriving_bytes -= message.nbytes
+            self.arriving_bytes -= message.nbytes
 
     def _refuse(self, message: _Incoming, error: Exception) -> None:
         message.error = copy_error(error, "receiver")
@@ -287,6 +292,7 @@ class Inbox:
 
     def close(self) -> None:
         self._arriving.clear()
+        self.arriving_bytes = 0
         self.held.clear()
         self.arrivals.clear()
         self._staged = None

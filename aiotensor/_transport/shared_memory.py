@@ -35,6 +35,7 @@ import torch
 from aiotensor import _device
 from aiotensor._buffers import memory, packing
 from aiotensor._buffers.memory import MiB
+from aiotensor._internals.container import container_memory
 from aiotensor._transport import segments
 from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.frames import (
@@ -66,6 +67,8 @@ LINK_BYTES = {False: 4 * GiB, True: GiB // 2}
 """What one link's pool may hold: on the host, and on a device."""
 PROCESS_BYTES = {False: 8 * GiB, True: 2 * GiB}
 """The same, for all the links of a process."""
+_CONTAINER_SHARE = 8
+"""A process's host pools take at most one part in this many of its container, or one buffer."""
 LINK_BUFFERS = 2048
 """Buffers in one link's pool."""
 MAPPINGS = 16384
@@ -334,9 +337,11 @@ class ReceiverBuffers:
 
     def _has_room(self, spec: BufferSpec) -> bool:
         on_device, size = spec
+        pooled = counters[_COUNTER[on_device]]
         return (
             self._bytes[on_device] + size <= LINK_BYTES[on_device]
-            and counters[_COUNTER[on_device]] + size <= PROCESS_BYTES[on_device]
+            and pooled + size <= PROCESS_BYTES[on_device]
+            and (on_device or not pooled or pooled + size <= container_memory() // _CONTAINER_SHARE)
             and len(self._buffers) < LINK_BUFFERS
             and len(segments.mappings) < MAPPINGS
             and self._writer.descriptors < MAX_WANTS

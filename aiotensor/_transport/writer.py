@@ -68,6 +68,8 @@ class FrameWriter:
         self._progress = progress
         self._gathered: list[bytes] = []
         self._backlog: deque[bytes | memoryview] = deque()
+        self._borrowing = False
+        """Whether the backlog may hold a payload that is still its sender's."""
         self._lock = threading.Lock()
         self._open = True
         self._due = False
@@ -126,6 +128,7 @@ class FrameWriter:
         """Send a frame whose payload stays borrowed until it is written, or `detach` is called."""
         self.gather(header)
         self.queued += len(view)
+        self._borrowing = True
         self.flush(view)
 
     def write_descriptor(self, data: bytes, descriptor: int) -> None:
@@ -138,7 +141,8 @@ class FrameWriter:
 
     def detach(self) -> None:
         """Copy what is left of borrowed payloads."""
-        if self._backlog:
+        borrowing, self._borrowing = self._borrowing, False
+        if borrowing and self._backlog:
             with self._lock:
                 self._backlog = deque(
                     bytes(item) if isinstance(item, memoryview) else item for item in self._backlog

@@ -1,0 +1,226 @@
+"""The callee's half of backpressure: sharing a server's memory among its connections.
+
+A server holds requests until their handlers end, and replies until their clients read them. The
+`Budget` bounds both. It gives each connection's `Account` credit for requests (see `credit`), and
+marks one whose replies pile up as *backed up*, so that no more of its handlers start.
+
+A connection may hold twice what is left free. So one alone gets two thirds, many get equal shares,
+and there is always room for a newcomer. Nothing may wait for ever, so two things are given beyond
+that rule: a little to whoever holds next to nothing, and one request of any size at a time.
+
+Calls pay nothing for this. What a connection holds is measured when it asks for credit, when its
+replies pile up, and on a timer for as long as anybody waits.
+"""
+
+import asyncio
+from contextvars import Context
+from time import monotonic
+from typing import Protocol
+
+from aiotensor._errors import CodecError
+from aiotensor._rpc import messages as m
+from aiotensor._rpc.messages import BYTES, CALLS, FIRST_CREDIT, SMALL
+from aiotensor._transport import Link
+
+_ALWAYS = FIRST_CREDIT[CALLS] // 16, FIRST_CREDIT[BYTES] // 16
+"""What any connection may hold, however full the server is: 32 calls, and 64 KiB."""
+_IDLE = 1.0
+"""Seconds without an ASK after which a full server takes credit back. That costs the connection
+one round trip, which is little beside this."""
+_SOONEST, _LATEST = 0.002, 0.05
+"""Seconds between looks for room: while they find some, and at most. Whoever waits has a share of
+the budget queued here already, so the server has work in the meantime."""
+_REST = 20
+"""Looks take at most about one part in this many of the loop's time, however many connections."""
+
+
+class Holder(Protocol):
+    """The serving end of a connection."""
+
+    link: Link
+
+    def holds(self) -> tuple[int, int]:
+        """Its requests whose handlers have not ended, and their bytes."""
+
+    def tell(self, kind: int, channel: int, meta: bytes = b"") -> None: ...
+
+    def set_backed_up(self, backed_up: bool) -> None: ...
+
+
+class _Share:
+    """One connection's part of one lane."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.window = self.limit = FIRST_CREDIT[index]
+        """How much credit it would be given, and the most that it may have sent in all."""
+        self.sent = self.limit
+        """As of its last ASK. Before any, its first credit is not counted as promised."""
+        self.held = self.need = 0
+        self.urgent = False
+        self.counted = 0
+        """What it holds and is promised, as it stands in the budget's total."""
+
+
+class Budget:
+    """One server's memory for requests and replies."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.sizes = max(nbytes // SMALL, FIRST_CREDIT[CALLS]), nbytes
+        """By lane. A small call is counted, and taken to need `SMALL` bytes."""
+        self.totals = [0, 0]
+        self.unsent = 0
+        """Bytes of replies, which are part of the total too."""
+        self.accounts: set[Account] = set()
+        self.waiting: dict[Account, None] = {}
+        """Those that lack credit for a request or are backed up, the longest waiting first."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._period = _SOONEST
+        self._rest = 0.0
+
+    def look_soon(self) -> None:
+        """Somebody got less than they wanted, perhaps only because the totals are out of date."""
+        if self._timer is None or self._period > _SOONEST:
+            self._arm(_SOONEST)
+
+    def _arm(self, period: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._period, loop = period, asyncio.get_running_loop()
+        self._timer = loop.call_later(max(period, self._rest), self._look, context=Context())
+
+    def _look(self) -> None:
+        self._timer, began = None, monotonic()
+        for account in [*self.accounts]:
+            account.measure()
+            if account.asked_at < began - _IDLE and account not in self.waiting:
+                account.take_back()
+        served = [account.serve() for account in [*self.waiting]]
+        self._rest = _REST * (monotonic() - began)
+        if self.waiting:
+            self._arm(_SOONEST if any(served) else min(2 * self._period, _LATEST))
+
+
+class Account:
+    """What one connection holds of a `Budget`, and is promised."""
+
+    def __init__(self, budget: Budget, holder: Holder) -> None:
+        self.asked_at = 0.0
+        self.most = 2 * budget.sizes[BYTES] + FIRST_CREDIT[BYTES]
+        """Bytes of requests that only a caller who ignores its credit can have here."""
+        self._budget, self._holder = budget, holder
+        self._shares = _Share(CALLS), _Share(BYTES)
+        self._unsent = 0
+        self._backed_up = False
+        budget.accounts.add(self)
+
+    def measure(self) -> None:
+        link, (calls, nbytes) = self._holder.link, self._holder.holds()
+        self._count(calls, nbytes + link.arriving_bytes, link.unsent_bytes)
+
+    def _count(self, calls: int, nbytes: int, unsent: int) -> None:
+        self._budget.unsent += unsent - self._unsent
+        self._unsent = unsent
+        for share, held in zip(self._shares, (calls, nbytes + unsent), strict=True):
+            share.held = held
+            self._recount(share)
+
+    def _recount(self, share: _Share) -> None:
+        counted = share.held + max(share.limit - share.sent, 0)
+        self._budget.totals[share.index] += counted - share.counted
+        share.counted = counted
+
+    # Credit
+
+    def asked(self, meta: bytes) -> None:
+        """An ASK has come."""
+        if len(meta) != m.DEMAND.size or meta[0] > BYTES:
+            raise CodecError("a caller's request for credit is damaged")
+        index, sent, need, urgent = m.DEMAND.unpack(meta)
+        share, budget = self._shares[index], self._budget
+        share.sent, share.need, share.urgent = sent, need, urgent
+        if need:
+            share.window = min(2 * max(share.window, need), budget.sizes[index])
+        self.asked_at = monotonic()
+        self.measure()
+        self._grant(share)
+        if share.need:
+            budget.waiting[self] = None
+        if share.need or share.limit - sent < share.window:
+            budget.look_soon()
+
+    def _grant(self, share: _Share) -> bool:
+        size, need = self._budget.sizes[share.index], share.need
+        free = size - (self._budget.totals[share.index] - share.counted)  # Were this one not here.
+        credit = max(
+            min(share.window, 2 * free // 3 - share.held), _ALWAYS[share.index] - share.held
+        )
+        alone = share.held <= size // 8 and share.held < free
+        if need > credit and (alone or (share.urgent and share.held + need <= free)):
+            credit = need
+        limit = max(share.limit, share.sent + credit)
+        if limit < share.sent + need or (limit == share.limit and not need):
+            return False
+        share.need = 0
+        self._set_limit(share, min(limit, 2**64 - 1))
+        return True
+
+    def _set_limit(self, share: _Share, limit: int) -> None:
+        share.limit = limit
+        self._recount(share)
+        self._holder.tell(m.ROOM, 0, m.SUPPLY.pack(share.index, limit))
+
+    def take_back(self) -> None:
+        """End the credit that was given after its last ASK."""
+        for share in self._shares:
+            if share.limit > share.sent:
+                share.window = FIRST_CREDIT[share.index]
+                self._set_limit(share, share.sent)
+
+    def serve(self) -> bool:
+        """Give it what it waits for, if there is room now. Returns whether it got anything."""
+        served = [self._grant(share) for share in self._shares if share.need]
+        if self._backed_up and not self._has_too_much_unsent():
+            self._backed_up = False
+            self._holder.set_backed_up(False)
+            served.append(True)
+        if any(served):
+            self.asked_at = monotonic()
+            self._budget.waiting.pop(self, None)
+            if self._backed_up or any(share.need for share in self._shares):
+                self._budget.waiting[self] = None
+        return any(served)
+
+    # Replies
+
+    def _has_too_much_unsent(self) -> bool:
+        # Its own credit is left out: a client that isn't reading is not using that either.
+        share, budget = self._shares[BYTES], self._budget
+        free = budget.sizes[BYTES] - budget.totals[BYTES] + share.counted - share.held
+        return self._unsent > max(2 * free, FIRST_CREDIT[BYTES])
+
+    def piled_up(self) -> None:
+        """The link has just queued a message, and has many bytes unsent."""
+        self.measure()
+        if not self._backed_up and self._has_too_much_unsent():
+            self._backed_up = True
+            self._holder.set_backed_up(True)
+            self._budget.waiting[self] = None
+            self._budget.look_soon()
+
+    def is_over(self, budgets: int) -> bool:
+        """Whether it is backed up, and the server has that many whole budgets of unsent replies."""
+        return self._backed_up and self._budget.unsent > budgets * self._budget.sizes[BYTES]
+
+    def link_lost(self) -> None:
+        """What its handlers still hold counts until `close`."""
+        for share in self._shares:
+            share.need, share.sent = 0, share.limit
+        self._budget.waiting.pop(self, None)
+        self._backed_up = False
+        self._holder.set_backed_up(False)
+        self.measure()
+
+    def close(self) -> None:
+        self._count(0, 0, 0)
+        self._budget.accounts.discard(self)
