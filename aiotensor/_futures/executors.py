@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from aiotensor import _device
 from aiotensor._device import Stream
+from aiotensor._futures.daemons import DaemonExecutor
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.job_queue import JobQueue
 from aiotensor._futures.triage import Cost, Reader, Requester, Triage
@@ -32,10 +33,10 @@ os.register_at_fork(after_in_child=at_work.clear)
 
 
 class ThreadPool:
-    """A `ThreadPoolExecutor` that works in a forked child, which has none of its parent's threads.
+    """An executor that works in a forked child, which has none of its parent's threads.
 
-    Offloaded calls and parallel copies run on these, and the process waits for them at exit. A wait
-    for a collective may never end, so `work` keeps daemon threads for those.
+    Offloaded calls and parallel copies run on these, and the process waits for them at exit, unless
+    they are stuck. A wait for a collective may never end, so `work` keeps threads for those.
     """
 
     def __init__(self, threads: int, name: str) -> None:
@@ -48,7 +49,7 @@ class ThreadPool:
 
     def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
         if self._pid != (pid := os.getpid()):
-            self._executor, self._pid = ThreadPoolExecutor(self._threads, self._name), pid
+            self._executor, self._pid = DaemonExecutor(self._threads, self._name), pid
         return self._executor.submit(job, *args)
 
 

@@ -19,6 +19,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from aiotensor import _device
 from aiotensor._errors import RemoteError
+from aiotensor._futures import stuck
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.entry import on_loop, running_loop
 from aiotensor._futures.executors import QueuedJob, SerialExecutor, executor_of
@@ -127,10 +128,14 @@ class Job(QueuedJob):
         if error is not None:
             self.future.set_exception(error)
 
+    def cancelled(self) -> bool:
+        return self.future.cancelled()
+
     def _take_turn(self) -> None:
         executor = self._executor
         running_job.set(self)
         executor.begin_turn()
+        stuck.running[thread := threading.get_ident()] = self
         try:
             if self.future.cancelled():
                 return
@@ -152,6 +157,7 @@ class Job(QueuedJob):
             _device.backend.check()  # torch's error for a fault is one of these.
             raise
         finally:
+            stuck.running.pop(thread, None)
             executor.end_turn()
         if fresh:
             self.future._fresh, self.over = executor.offloads, True

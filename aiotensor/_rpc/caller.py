@@ -74,6 +74,9 @@ class Destination(Protocol):
     _service: Service | None
     _object: int
 
+    @property
+    def _reference(self) -> object: ...
+
 
 class Call(Future[Any]):
     """The future of a request. Cancelling it cancels the handler, which may already have run."""
@@ -88,7 +91,7 @@ class Call(Future[Any]):
     _stopped = False
     """It is a stream that its reader has given up."""
     _target: object = None
-    """The remote object's handle, until the request is over: dropping it may free the object."""
+    """Keeps the remote object from being freed, until the request is over."""
     _encode: "Callable[[Caller, tuple[Any, ...]], tuple[bytes, list[Part]]] | None" = None
     """Takes the codec's place, for a request whose arguments are encoded once for several."""
 
@@ -99,6 +102,8 @@ class Call(Future[Any]):
 
         def end(call: Any) -> None:
             record.name = call._name or name
+            if call._caller is not None and (link := call._caller.link) is not None:
+                record.sent_to(link.address.host or link.address.path, link.address.port)
             record.end(call._failure())
 
         # Unlike this class's own method, this makes nobody a consumer of the value.
@@ -137,6 +142,8 @@ class Caller:
     """Sends requests and takes their answers. Requests made before it has a link wait for one."""
 
     alive: ClassVar[Registry["Caller"]] = Registry()
+    on_given_up: Callable[[Call], None] | None = None
+    """Is told of each request that the callee has been asked to stop."""
 
     def __init__(
         self, label: str, names: Names, limits: Limits, retired: Callable[["Caller"], None]
@@ -203,7 +210,7 @@ class Caller:
             body, parts = self.codec.encode(value) if encode is None else encode(self, value)
             sent = self.queue.send(kind, channel, meta, body, parts, options.copy)
         if target._object:
-            call._target = target
+            call._target = target._reference
         call._caller = self
         call._channel = channel
         call._timeout = timeout
@@ -229,6 +236,8 @@ class Caller:
                 self.link.send(kind, channel, meta, b"")
             except (PeerLost, Overloaded) as error:
                 self.link.abort(str(error))
+            if self.on_given_up and kind in (m.CANCEL, m.STOP) and channel in self.pending:
+                self.on_given_up(self.pending[channel])
 
     def _send_clock(self) -> None:
         self.tell(m.CLOCK, 0, m.TIME.pack(monotonic()))

@@ -20,6 +20,7 @@ from aiotensor._errors import (
     Overloaded,
     PeerLost,
 )
+from aiotensor._futures import stuck
 from aiotensor._futures.triage import priority
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.budget import Account, Budget
@@ -244,7 +245,8 @@ class Callee(Responder):
             if stream := self.streams.get(channel):
                 stream.credit(*m.COUNT.unpack(meta))
         elif kind in (m.CANCEL, m.STOP):
-            self.link.withdraw(channel)
+            if self.link.withdraw(channel):  # The reply may have been waiting for a kernel.
+                self.state.call(stuck.abandon_kernels)
             self._order.drop(channel)
             self.objects.free(channel)
             if request := self.running.get(channel):
@@ -335,7 +337,7 @@ async def _release(table: HandlerTable) -> None:
     await table.release()
 
 
-_PING = Probe(lambda: None)
+_PING = Probe(stuck.oldest_age)
 _DESCRIBE = Probe(_describe)
 _RELEASE = Handler(_release)
 

@@ -22,6 +22,7 @@ from ssl import SSLContext
 from typing import Any, Self
 
 from aiotensor._errors import AiotensorError
+from aiotensor._futures.stuck import Watchdog
 from aiotensor._futures.threads import queued_work, running_job, serves_many
 from aiotensor._futures.triage import priority
 from aiotensor._rpc.budget import Budget
@@ -135,11 +136,19 @@ class Server:
         self._callees: set[Callee] = set()
         self._stopping = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
+        self._watchdog = Watchdog(limits.stuck_timeout)
 
     @property
     def address(self) -> str:
         """What to give to `connect`."""
         return str(self._listener.address)
+
+    def why_unhealthy(self) -> str | None:
+        """None, unless it is closing or something is stuck past `limits.stuck_timeout`.
+
+        Any thread may ask, so a health check can be answered while the loop is held.
+        """
+        return "the server is closing" if self._stopping.is_set() else self._watchdog.complaint
 
     def _accept(self, link: Link) -> Callee:
         callee = Callee(
@@ -188,13 +197,19 @@ class Server:
         self._listener.close()
         _open.discard(self)
         timeout = self._limits.close_timeout if timeout is None else timeout
-        closing = close_all(self._callees, timeout, f"the server at {self.address} was closed")
+        closing = self._close_connections(timeout)
         request = current_request.get()
         if request is not None and request.work is not None and request.callee in self._callees:
             # The draining waits for this very handler, so the handler can't wait for it.
             self._closing = asyncio.create_task(closing, context=contextvars.Context())
         else:
             await closing
+
+    async def _close_connections(self, timeout: float) -> None:
+        try:
+            await close_all(self._callees, timeout, f"the server at {self.address} was closed")
+        finally:
+            self._watchdog.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -240,6 +255,7 @@ def serve(
         )
         server._loop = asyncio.get_running_loop()
         _open.add(server)
+        server._watchdog.start()
         return server
 
     return Opening("serve", start())
