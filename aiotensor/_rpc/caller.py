@@ -53,6 +53,7 @@ class Options:
     window: int = 64
     priority: int | None = None
     """None is that of the request which is being served, or else 0."""
+    grad: bool = False
 
     def __post_init__(self) -> None:
         if not self.timeout >= 0:
@@ -94,6 +95,10 @@ class Call(Future[Any]):
     """Keeps the remote object from being freed, until the request is over."""
     _encode: "Callable[[Caller, tuple[Any, ...]], tuple[bytes, list[Part]]] | None" = None
     """Takes the codec's place, for a request whose arguments are encoded once for several."""
+    _grad = 0
+    """The header's."""
+    _codec: Codec | None = None
+    """Its own, if it keeps its graph."""
 
     def _record(self, recorder: "Recorder", fn: object) -> None:
         """Before it is sent: give this request a span, which ends with it."""
@@ -201,7 +206,17 @@ class Caller:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
         level = priority.get() if options.priority is None else options.priority
         meta = encode_header(
-            (name, now, timeout, target._object, options.window, order_key, trace, level)
+            (
+                name,
+                now,
+                timeout,
+                target._object,
+                options.window,
+                order_key,
+                trace,
+                level,
+                call._grad,
+            )
         )
         channel = self._channel = self._channel + 1  # Before encoding: `loans` reads it.
         with default_modes():
@@ -307,7 +322,7 @@ class Caller:
                 if kind != REPLY:
                     call._streamed(kind, meta, body, buffers)
                     return
-                value = self.codec.decode(body, buffers, call._name)
+                value = (call._codec or self.codec).decode(body, buffers, call._name)
                 if buffers and on_device(buffers):
                     call._set_finished_result(value)
                 else:

@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, Protocol, TypeAlias, cast
 from weakref import ref
 
+from aiotensor._codec import Codec
 from aiotensor._errors import DeadlineExceeded
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
@@ -49,6 +50,8 @@ class RequestContext:
     """Nobody waits for the reply any more."""
     relays = False
     """The handler only passes the request on."""
+    codec: Codec | None = None
+    """Its own, until it has replied, if it keeps its graph."""
     children: "dict[Future[Any], _Maker] | None" = None
     """The unsettled calls that were made on its behalf, each with what made it, if known."""
     _leftovers: "Sequence[ref[Future[Any]]]" = ()

@@ -65,7 +65,8 @@ class Callee(Responder):
         before_error: Callable[[], None],
         budget: Budget,
     ) -> None:
-        super().__init__(link, codec, state, before_error, Objects(self, table, limits.max_objects))
+        objects = Objects(self, table, limits.max_objects)
+        super().__init__(link, codec, state, before_error, objects, limits)
         self.streams: dict[int, ServerStream] = {}
         self.closed: asyncio.Future[None] = self.loop.create_future()
         """Done once the link is gone and nothing runs."""
@@ -155,8 +156,15 @@ class Callee(Responder):
             if table is None:
                 table = self.objects.find_any(header.object, self.codec.trusted)
             handler = table.calls.get(name) if kind == CALL else None
-            if handler is None:
-                handler, args, kwargs = self._admit(kind, header, table, body, buffers)
+            codec = None
+            if header.grad:
+                admit = partial(self._admit, kind, header, table, body, buffers)
+                handler, args, kwargs, codec = self.graphs.admit(
+                    kind, header, table, body, buffers, admit
+                )
+                name = name if codec else None  # A backward's is not one that was looked up.
+            elif handler is None:
+                handler, args, kwargs = self._admit(kind, header, table, body, buffers, self.codec)
             else:
                 args, kwargs = self.codec.decode(body, buffers, name)  # type: ignore[arg-type]
             if buffers and self.state.placement != self.link.placement:
@@ -186,6 +194,8 @@ class Callee(Responder):
         )
         if handler.relays:
             request.relays = True
+        if codec is not None:
+            request.codec = codec
         if type(request) is ServerStream:
             self.streams[channel] = request
             self.start(request, request.run(handler, args, kwargs, self.streams), context)
@@ -199,7 +209,13 @@ class Callee(Responder):
             context.run(self.state.call, self.run_plain, request, handler, args, kwargs)
 
     def _admit(
-        self, kind: int, header: m.RequestHeader, table: HandlerTable, body: Body, buffers: Buffers
+        self,
+        kind: int,
+        header: m.RequestHeader,
+        table: HandlerTable,
+        body: Body,
+        buffers: Buffers,
+        codec: Codec,
     ) -> tuple[Handler, tuple[Any, ...], dict[str, Any]]:
         """A request's handler and arguments. Nothing is decoded for one that is refused."""
         if kind == m.PING:
@@ -215,14 +231,14 @@ class Callee(Responder):
             raise self._full("remote objects", "max_objects")
         if header.name is not None:
             handler = table.find(kind, header.name)
-            args, kwargs = self.codec.decode(body, buffers, header.name)
+            args, kwargs = codec.decode(body, buffers, header.name)
             return handler, args, kwargs
         if not self.codec.trusted:
             raise AuthError(
                 "this server runs only what it exposes: expose the function and call it by name, "
                 "or serve with trusted=True"
             )
-        args, kwargs, fn = self.codec.decode(body, buffers, "a call")
+        args, kwargs, fn = codec.decode(body, buffers, "a call")
         return table.find(kind, fn), args, kwargs
 
     def _check_limits(self, kind: int, calls: int, nbytes: int) -> None:
@@ -249,6 +265,7 @@ class Callee(Responder):
                 self.state.call(stuck.abandon_kernels)
             self._order.drop(channel)
             self.objects.free(channel)
+            self.graphs.drop(channel)
             if request := self.running.get(channel):
                 if monotonic() >= request.deadline:  # The caller's timer fired before ours.
                     self._note(channel, DeadlineExceeded("the caller's time ran out"))
@@ -280,6 +297,7 @@ class Callee(Responder):
         self._order.close()
         self.objects.close()
         self.account.link_lost()
+        self.graphs.clear()
         for request in list(self.running.values()):
             request.cancel()
         self._close_if_idle()

@@ -44,7 +44,7 @@ PING: Final = 4
 DESCRIBE: Final = 5
 
 # From the caller, about a request that it has made.
-CANCEL: Final = 6  # Not answered. Also frees the object that the channel created.
+CANCEL: Final = 6  # Not answered. Also frees the channel's object or graph.
 STOP: Final = 7  # Like CANCEL, but answered by END or ERROR once the generator has cleaned up.
 CREDIT: Final = 8  # The meta is a COUNT: so much of the stream's window is free again.
 CLOCK: Final = 9  # The meta is a TIME: the caller's clock, replacing what was known of it.
@@ -62,6 +62,10 @@ ASK: Final = 16  # From the caller. The meta is a DEMAND.
 ROOM: Final = 17  # From the callee. The meta is a SUPPLY.
 
 # From either end, about a handle that travels: `loans.LOAN`, which is 32.
+
+# What a CALL has to do with gradients: its header's `grad`, if that is not 0.
+FORWARD: Final = 1  # The callee keeps the call's graph, until a BACKWARD or a CANCEL names it.
+BACKWARD: Final = 2  # The arguments are that call's channel, gradients, `retain_graph` and a depth.
 
 RAN: Final = b""
 NOT_RUN: Final = b"\0"
@@ -110,6 +114,7 @@ class RequestHeader(msgspec.Struct, array_like=True, gc=False):
     """Requests with equal numbers and priorities start in the order in which they were made."""
     trace: dict[str, str] | None = None
     priority: int = 0
+    grad: int = 0
 
 
 encode_header: Final = msgspec.msgpack.Encoder().encode

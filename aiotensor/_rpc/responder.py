@@ -36,12 +36,13 @@ from aiotensor._rpc import messages as m
 from aiotensor._rpc.budget import Account
 from aiotensor._rpc.context import RequestContext, current_request
 from aiotensor._rpc.deadlines import Deadlines
+from aiotensor._rpc.kept_graphs import KeptGraphs
 from aiotensor._rpc.loans import Objects, bind
 from aiotensor._rpc.messages import REPLY, Captured, capture_value
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._state import State, default_modes, start_task
 from aiotensor._telemetry import timings
-from aiotensor._transport import Link
+from aiotensor._transport import Limits, Link
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -66,6 +67,7 @@ class Responder:
         state: State,
         before_error: Callable[[], None],
         objects: Objects,
+        limits: Limits,
     ) -> None:
         self.link = link
         self.loop = asyncio.get_running_loop()
@@ -76,6 +78,7 @@ class Responder:
         self.running: dict[int, RequestContext] = {}
         """Requests that outlasted their first step, until their handlers have really ended."""
         self.objects = objects
+        self.graphs = KeptGraphs(self.codec, state, limits)
         self.unstarted = 0
         """Tasks that have yet to take their first step. No handler may start ahead of them."""
         self.served = 0
@@ -218,7 +221,8 @@ class Responder:
     def _call_directly(
         self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
     ) -> Any:
-        return call_directly(handler.fn, args, kwargs, partial(_capture, self.codec))
+        finish = partial(_capture, request.codec or self.codec)
+        return call_directly(handler.fn, args, kwargs, finish)
 
     # Waiting for what it returned
 
@@ -288,6 +292,9 @@ class Responder:
             return
         try:
             with default_modes():
+                if request.codec is not None:
+                    self.graphs.reply(request, value, self.link)
+                    return
                 if type(value) is Captured:
                     (body, parts), copy = value, None
                 else:
@@ -322,6 +329,7 @@ class Responder:
 
     def send_error(self, channel: int, error: BaseException, meta: bytes = m.RAN) -> None:
         self._note(channel, error)
+        self.graphs.drop(channel)
         if not self.link.closed:
             with default_modes():
                 self._before_error()

@@ -283,7 +283,7 @@ class RelayTable(HandlerTable):
         self._owned = target
         # The original caller's deadline is inherited, and what arrived is private to the request.
         self._target = target.with_options(timeout=None)
-        self._target._options = replace(self._target._options, copy=None)
+        self._target._options = replace(self._target._options, copy=None, grad=False)
 
     def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
         relay = _call if kind == CALL else _stream if kind == STREAM else remote
@@ -326,6 +326,8 @@ async def _metrics_of(member: Target) -> dict[str, Any] | None:
 
 
 def _call(target: Target, fn: Any, /, *args: Any, **kwargs: Any) -> Call:
+    if (served := current_request.get()) is not None and served.header.grad:
+        target = target.with_options(grad=True)
     return request(Call, CALL, target, fn, args, kwargs)
 
 

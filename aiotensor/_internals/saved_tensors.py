@@ -1,0 +1,49 @@
+"""The tensors that a node of an autograd graph keeps for its backward.
+
+A server must know how much memory a caller's graphs hold. The documented `_saved_*` attributes
+unpack each tensor, which would run a checkpoint's forward again, or fetch an offloaded one back.
+The raw ones show what is really held.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+
+from aiotensor._internals import startup_check
+
+
+@cache
+def _attributes(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: object) -> Iterator[torch.Tensor]:
+    """What `node` has saved, but for what a hook has packed into something else."""
+    kind: type = type(node)
+    for name in _attributes(kind):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # A backward pass has freed them.
+            continue
+        for each in saved if isinstance(saved, tuple | list) else (saved,):
+            if each is not None and isinstance(data := each.data, torch.Tensor):
+                yield data
+
+
+def _check() -> None:
+    leaf = torch.ones(3, device="cpu", requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+        result = leaf.sin()
+    assert [each.data_ptr() for each in saved_by(result.grad_fn)] == [leaf.data_ptr()]
+
+
+with (
+    startup_check("a graph's saved tensors"),
+    # The import may happen inside the user's modes.
+    torch.inference_mode(False),
+    torch.enable_grad(),
+    torch._C.DisableTorchFunction(),
+    torch._C._DisableTorchDispatch(),
+):
+    _check()
