@@ -27,7 +27,7 @@ from aiotensor._futures.threads import queued_work, running_job, serves_many
 from aiotensor._futures.triage import priority
 from aiotensor._rpc.budget import Budget
 from aiotensor._rpc.caller import Call
-from aiotensor._rpc.client import Target, request
+from aiotensor._rpc.client import Target, View, request
 from aiotensor._rpc.context import adopt_work, current_request
 from aiotensor._rpc.dispatch import Callee
 from aiotensor._rpc.messages import CALL, STREAM
@@ -327,7 +327,7 @@ async def _metrics_of(member: Target) -> dict[str, Any] | None:
 
 def _call(target: Target, fn: Any, /, *args: Any, **kwargs: Any) -> Call:
     if (served := current_request.get()) is not None and served.header.grad:
-        target = target.with_options(grad=True)
+        target = View(target, replace(target._options, grad=True))
     return request(Call, CALL, target, fn, args, kwargs)
 
 
