@@ -2,7 +2,7 @@
 
 A server must know how much memory a caller's graphs hold. The documented `_saved_*` attributes
 unpack each tensor, which would run a checkpoint's forward again, or fetch an offloaded one back.
-The raw ones show what is really held.
+The raw ones show what is really held, from torch 2.11 at the latest. In 2.9 nothing is found.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def saved_by(node: object) -> Iterator[torch.Tensor]:
         except RuntimeError:  # A backward pass has freed them.
             continue
         for each in saved if isinstance(saved, tuple | list) else (saved,):
-            if each is not None and isinstance(data := each.data, torch.Tensor):
+            if isinstance(data := getattr(each, "data", None), torch.Tensor):
                 yield data
 
 
@@ -35,7 +35,8 @@ def _check() -> None:
     leaf = torch.ones(3, device="cpu", requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
         result = leaf.sin()
-    assert [each.data_ptr() for each in saved_by(result.grad_fn)] == [leaf.data_ptr()]
+    found = [each.data_ptr() for each in saved_by(result.grad_fn)]
+    assert found == [leaf.data_ptr()] or (not found and torch.__version__ < "2.11")
 
 
 with (

@@ -153,6 +153,8 @@ class KeptGraphs:
         body, parts = captured or codec.encode(value)
         self.drop(request.channel)  # A faulty caller may use a channel twice.
         if graph.departures:
+            if not self._codec.trusted:
+                graph.nbytes = max(graph.nbytes, request.nbytes)
             self._check_room(graph.nbytes)
             self._graphs[request.channel] = graph
             self._nbytes += graph.nbytes
