@@ -5,6 +5,7 @@ Start at `codec`. `wire` has the format and `core` the walk over a value. Each o
 registers with `core` how one kind of value is packed into a node, and built from one.
 """
 
+from aiotensor._codec.adapted import adopt_registrations, export_registrations
 from aiotensor._codec.codec import Codec
 from aiotensor._codec.core import register
 from aiotensor._codec.errors import format_error
@@ -14,6 +15,8 @@ __all__ = [
     "MAX_BODY",
     "Codec",
     "Part",
+    "adopt_registrations",
+    "export_registrations",
     "format_error",
     "register",
 ]

@@ -15,21 +15,42 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from aiotensor._codec import wire
+from aiotensor._codec.adapted import pack_adapted
+from aiotensor._codec.adapters.table import adapter_of
+from aiotensor._codec.classes import find_class, is_importable
 from aiotensor._codec.containers import build_items, pack_items
-from aiotensor._codec.core import OR_TRUST, Reader, Writer, builds, describe_type, packs
+from aiotensor._codec.core import (
+    OR_REGISTER,
+    OR_TRUST,
+    SCALARS,
+    Reader,
+    Writer,
+    builds,
+    describe_type,
+    name_of,
+    packs,
+)
 from aiotensor._codec.plans import set_state
 from aiotensor._codec.wire import Node, Refusal, element_count, part_of
 
 _SCALAR, _ROW_MAJOR, _COLUMN_MAJOR, _CUPY = range(4)
 
+_STRING_OPTIONS = "coerce", "na_object"
+_USER_DEFINED = 2
+"""A value of `dtype.isbuiltin`."""
+_NOT_JUST_BITS = 0x07
+"""`NPY_ITEM_REFCOUNT`, `NPY_LIST_PICKLE` and `NPY_ITEM_IS_POINTER`, in NumPy's ndarraytypes.h."""
+
 
 def is_plain_dtype(dtype: Any) -> bool:
-    """Whether a dtype is NumPy's own, holds no pointers, and has nothing but its layout.
+    """Whether a dtype holds no pointers, and has nothing but its layout.
 
     Its kind doesn't tell: those of other packages, such as bfloat16, borrow NumPy's letters.
     """
-    if dtype.metadata is not None or dtype.hasobject or dtype.type.__module__ != "numpy":
+    if dtype.metadata is not None or dtype.hasobject:
         return False
+    if dtype.type.__module__ != "numpy":
+        return _is_foreign(dtype) and is_importable(dtype.type)
     if dtype.kind != "V":
         return dtype.kind in "biufcmMSU"
     if dtype.subdtype:
@@ -39,6 +60,11 @@ def is_plain_dtype(dtype: Any) -> bool:
     return plain and dtype.type in (np.void, np.record)
 
 
+def _is_foreign(dtype: Any) -> bool:
+    """Whether another package has added this dtype to NumPy, as so many bits for each element."""
+    return bool(dtype.isbuiltin == _USER_DEFINED and not dtype.flags & _NOT_JUST_BITS)
+
+
 def _holds_objects(dtype: Any) -> bool:
     return dtype.kind == "O" and dtype.metadata is None
 
@@ -46,6 +72,8 @@ def _holds_objects(dtype: Any) -> bool:
 def _describe(dtype: Any) -> Node:
     if not is_plain_dtype(dtype):
         raise Refusal(f"the NumPy dtype {dtype}", f"convert to a plain dtype, {OR_TRUST}")
+    if _is_foreign(dtype):
+        return [name_of(dtype.type)]
     if dtype.subdtype:
         return [_describe(dtype.base), dtype.shape]
     if dtype.names is None:
@@ -55,16 +83,18 @@ def _describe(dtype: Any) -> Node:
     return [fields, dtype.itemsize, dtype.isalignedstruct, dtype.type is np.record]
 
 
-def _dtype(description: Node) -> Any:
+def _dtype(reader: Reader, description: Node) -> Any:
     if type(description) is str:
         dtype = np.dtype(description)
+    elif len(description) == 1:
+        dtype = _foreign_dtype(reader, description[0])
     elif len(description) == 2:
-        dtype = np.dtype((_dtype(description[0]), tuple(description[1])))
+        dtype = np.dtype((_dtype(reader, description[0]), tuple(description[1])))
     else:
         fields, itemsize, aligned, record = description
         layout: Any = {
             "names": [name for name, _, _ in fields],
-            "formats": [_dtype(inner) for _, inner, _ in fields],
+            "formats": [_dtype(reader, inner) for _, inner, _ in fields],
             "offsets": [offset for _, _, offset in fields],
             "itemsize": itemsize,
         }
@@ -72,6 +102,19 @@ def _dtype(description: Node) -> Any:
         dtype = np.dtype((np.record, dtype)) if record else dtype
     if dtype.hasobject:
         raise ValueError("an array of pointers came as bytes")
+    return dtype
+
+
+def _foreign_dtype(reader: Reader, name: str) -> Any:
+    scalar = find_class(reader, name)
+    if scalar is None:
+        package = name.partition(".")[0]
+        raise Refusal(
+            f"the NumPy dtype {name!r:.200}",
+            f"the receiver has not imported it; import {package!r:.100} there",
+        )
+    if not (issubclass(scalar, np.generic) and _is_foreign(dtype := np.dtype(scalar))):
+        raise ValueError(f"{name!r:.200} is no dtype of another package")
     return dtype
 
 
@@ -83,7 +126,7 @@ def _pack_dtype(writer: Writer, dtype: Any, depth: int) -> Node:
 @builds(wire.NUMPY_DTYPE)
 def _build_dtype(reader: Reader, node: Node, depth: int) -> Any:
     (description,) = node
-    return np.dtype(object) if description == "O" else _dtype(description)
+    return np.dtype(object) if description == "O" else _dtype(reader, description)
 
 
 def _bytes_in_order(array: Any, form: int) -> Any:
@@ -104,7 +147,7 @@ def _pack_elements(writer: Writer, array: Any, form: int) -> Node:
 
 @packs(np.generic, subclasses=True)
 def _pack_scalar(writer: Writer, scalar: Any, depth: int) -> Node:
-    if type(scalar).__module__ != "numpy":
+    if type(scalar) is not scalar.dtype.type:
         raise Refusal(
             describe_type(type(scalar)), f"convert it to one of NumPy's own types, {OR_TRUST}"
         )
@@ -115,23 +158,32 @@ def _pack_scalar(writer: Writer, scalar: Any, depth: int) -> Node:
 
 def _new_array(writer: Writer, array: Any, depth: int) -> Node:
     by_column = array.flags.fnc
-    if not _holds_objects(array.dtype):
+    strings = _string_options(array.dtype)
+    if strings is None and not _holds_objects(array.dtype):
         return _pack_elements(writer, array, _COLUMN_MAJOR if by_column else _ROW_MAJOR)
     if not array.flags.forc:  # It may be a broadcast, and is about to be expanded.
         writer.spend(array.nbytes if 0 in array.strides else array.size)
     items = pack_items(writer, list((array.T if by_column else array).flat), depth)
-    return [array.shape, by_column, items, wire.OBJECT_ARRAY]
+    return [array.shape, by_column, strings, items, wire.OBJECT_ARRAY]
+
+
+def _string_options(dtype: Any) -> dict[str, Any] | None:
+    """The arguments of a `StringDType`, if this is one and they are scalars."""
+    if dtype.kind != "T":
+        return None
+    options = {name: getattr(dtype, name) for name in _STRING_OPTIONS if hasattr(dtype, name)}
+    return options if SCALARS.issuperset(map(type, options.values())) else None
 
 
 @packs(np.ndarray, subclasses=True)
 def _pack_array(writer: Writer, array: Any, depth: int) -> Node:
-    if type(array) not in (np.ndarray, np.memmap):
-        raise Refusal(describe_type(type(array)), f"send numpy.asarray() of it, {OR_TRUST}")
-    view = None
-    # Dtypes that differ only in their metadata are equal.
-    if array.size and (is_plain_dtype(array.dtype) or _holds_objects(array.dtype)):
-        view = type(array), array.ctypes.data, array.dtype, array.shape, array.strides
-    return writer.shared(array, _new_array, depth, view)
+    cls: Any = type(array)
+    if cls is not np.ndarray and cls is not np.memmap:
+        if adapter_of(cls):
+            return pack_adapted(writer, array, depth)
+        raise Refusal(describe_type(cls), f"send numpy.asarray() of it, {OR_REGISTER}")
+    # By identity, and not by address: pandas' frames share views only until one is written to.
+    return writer.shared(array, _new_array, depth)
 
 
 def reduce_array(array: Any) -> Any:
@@ -151,10 +203,14 @@ def reduce_array(array: Any) -> Any:
 
 @builds(wire.OBJECT_ARRAY)
 def _build_object_array(reader: Reader, node: Node, depth: int) -> Any:
-    shape, by_column, items = node
+    shape, by_column, strings, items = node
     if element_count(shape) != len(build_items(reader, items, depth)):
         raise ValueError(f"an array of shape {shape!r:.80} came with {len(items)} items")
-    flat = np.fromiter(items, object, len(items))
+    flat: Any = np.fromiter(items, object, len(items))
+    if strings is not None:
+        if not SCALARS.issuperset(map(type, [*items, *strings.values()])):
+            raise ValueError("an array of strings came with other items")
+        flat = flat.astype(np.dtypes.StringDType(**strings))
     reader.made.append(flat.reshape(shape, order="F" if by_column else "C"))
     return reader.made[-1]
 
@@ -162,7 +218,7 @@ def _build_object_array(reader: Reader, node: Node, depth: int) -> Any:
 @builds(wire.ARRAY)
 def _build_array(reader: Reader, node: Node, depth: int) -> Any:
     form, mapped, description, shape, source = node
-    dtype = _dtype(description)
+    dtype = _dtype(reader, description)
     memory = reader.take(source)
     if element_count(shape) * dtype.itemsize != len(memory):
         raise ValueError(f"an array of shape {shape!r:.80} came with {len(memory)} bytes")

@@ -1,7 +1,8 @@
 """How a message names a class, how the receiver finds it, and which classes are allowed.
 
 Importing a name that a peer chose would run code. So an untrusted receiver only looks names up
-among the classes that it allows, and imports nothing.
+among the classes that it allows, and their libraries' families. It imports nothing, but for the
+few modules that such a family lists.
 """
 
 import enum
@@ -17,10 +18,12 @@ from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from aiotensor import _errors
-from aiotensor._codec.core import HANDLES, Reader, Writer, name_of
+from aiotensor._codec.adapters.table import LIBRARIES, REGISTERED, adapter_of, package_of
+from aiotensor._codec.core import HANDLES, Reader, Writer, describe_type, name_of
 from aiotensor._codec.wire import Node, Refusal, printable
 
 _MAIN = "__main__."
@@ -68,6 +71,10 @@ def find_class(reader: Reader, name: str) -> type | None:
     cls = allowed.get(name) or ALWAYS_ALLOWED.get(name)
     if cls is not None or len(name) > 1000:
         return cls
+    if REGISTERED:
+        allowed = allowed | {name_of(each): each for each in REGISTERED.copy()}
+        if name in allowed:
+            return allowed[name]
     steps = name.split(".")
     splits = [(".".join(steps[:n]), ".".join(steps[n:])) for n in range(len(steps) - 1, 0, -1)]
     for module, qualname in splits:
@@ -75,9 +82,13 @@ def find_class(reader: Reader, name: str) -> type | None:
             with suppress(ImportError):
                 importlib.import_module(module)
         cls = _loaded(module, qualname)
-        harmless = cls and steps[0] in ("builtins", "torch") and issubclass(cls, BaseException)
-        if cls and (reader.codec.trusted or harmless):
+        if cls and (reader.codec.trusted or _is_harmless(cls, steps[0])):
             return cls
+        for family in reader.codec.families:
+            if family.load and module not in sys.modules:
+                family.load(module)
+            if (cls := _loaded(module, qualname)) and family.members(cls):
+                return cls
     # A script is `__main__` to itself, and has its file's name to whoever imports it.
     if name.startswith(_MAIN):
         same = {c for c in allowed.values() if c.__qualname__ == name.removeprefix(_MAIN)}
@@ -86,8 +97,20 @@ def find_class(reader: Reader, name: str) -> type | None:
     return same.pop() if len(same) == 1 else None
 
 
-def build_class(reader: Reader, node: Node, base: type = object) -> Any:
-    """The subclass of `base` that `node` names."""
+def _is_harmless(cls: type, package: str) -> bool:
+    """Whether every receiver knows a loaded class: a dtype's scalars, or a standard exception."""
+    standard = package in ("builtins", "torch") and issubclass(cls, BaseException)
+    return standard or issubclass(cls, np.generic)
+
+
+def how_to_allow(name: str) -> str:
+    outer, bracket, arguments = name.partition("[")
+    short = outer.rpartition(".")[2] + bracket + arguments
+    return f"give it allow=[{short}], or name the type in the function's annotations"
+
+
+def build_class(reader: Reader, node: Node, base: type = object, adapted: bool = False) -> Any:
+    """The subclass of `base` that `node` names. One with an adapter is built in no other way."""
     cls = find_class(reader, node) if type(node) is str else reader.build(node, 0)
     if cls is None and type(node) is str:
         name = printable(node[:200]).replace("\n", "\\n")
@@ -95,11 +118,16 @@ def build_class(reader: Reader, node: Node, base: type = object) -> Any:
             f"an object of type {name}",
             "the receiver can't import that type"
             if reader.codec.trusted
-            else f"the receiver does not allow that type; give it allow=[{name.split('.')[-1]}], "
-            "or name the type in the function's annotations",
+            else f"the receiver does not allow that type; {how_to_allow(name)}",
         )
     if not isinstance(cls, type) or not issubclass(cls, base):
         raise ValueError(f"a subclass of {base.__name__} is missing")
+    if not (adapted or reader.codec.trusted) and (cls in REGISTERED or adapter_of(cls)):
+        raise Refusal(
+            describe_type(cls),
+            "it came as attributes, but the receiver has an adapter; if that is from at.register, "
+            "call it on both ends",
+        )
     return cls
 
 
@@ -119,7 +147,8 @@ def classes_in(hints: Iterable[Any]) -> set[type]:
             continue
         seen[id(hint)] = hint
         if (origin := typing.get_origin(hint)) is not None:
-            if origin not in HANDLES:  # A `RemoteObject[Model]` brings no `Model` with it.
+            # A `RemoteObject[Model]` brings no `Model` with it.
+            if origin not in HANDLES and origin is not typing.ClassVar:
                 pending += [origin, *typing.get_args(hint)]
         elif isinstance(hint, enum.Enum):  # Inside a `Literal`.
             pending.append(type(hint))
@@ -143,7 +172,13 @@ def _may_be_data(cls: type) -> bool:
 
 
 def _field_hints(cls: type) -> Iterator[Any]:
+    # attrs and pydantic know types that no annotation of the class holds, as in `Page[Item]`.
+    yield from (field.type for field in getattr(cls, "__attrs_attrs__", ()))
+    yield from (field.annotation for field in getattr(cls, "__pydantic_fields__", {}).values())
+    yield getattr(cls, "__pydantic_generic_metadata__", {}).get("origin")
     for base in filter(_may_be_data, cls.__mro__):
+        if adapter_of(base) and package_of(base) in LIBRARIES and not is_dataclass(base):
+            continue  # Its annotations are of its inner workings, which don't travel.
         scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
         annotations = _annotations(base)
         yield from _resolve(annotations, scope, {base.__name__: base, **_nested(base)})

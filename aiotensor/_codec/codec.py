@@ -15,6 +15,7 @@ from typing import Any
 from aiotensor._codec import (
     objects,  # noqa: F401  (it fills the dispatch tables)
 )
+from aiotensor._codec.adapters.table import Family, families_of
 from aiotensor._codec.classes import classes_in, signature_hints
 from aiotensor._codec.containers import pack_call
 from aiotensor._codec.core import (
@@ -27,7 +28,7 @@ from aiotensor._codec.core import (
     machine_fault,
     name_of,
 )
-from aiotensor._codec.errors import has_controls, pack_raised, raisable, summarize
+from aiotensor._codec.errors import pack_raised, raisable, summarize
 from aiotensor._codec.pickled import pack_pickled
 from aiotensor._codec.wire import (
     CALL,
@@ -41,6 +42,7 @@ from aiotensor._codec.wire import (
     TooLarge,
     dump,
     dump_within,
+    has_controls,
     parse,
     parse_long,
     part_of,
@@ -90,6 +92,7 @@ class Codec:
         self.max_depth = max_depth
         self.max_bytes = max_bytes
         self.allowed: dict[str, type] = {}
+        self.families: frozenset[Family] = frozenset()
         self.allow_types(allow)
 
     def allow_types(self, types: Iterable[type] | type) -> None:
@@ -109,8 +112,10 @@ class Codec:
         self._allow(signature_hints(fn))
 
     def _allow(self, hints: Iterable[Any]) -> None:
-        # Replaced whole, since another thread may be iterating over it.
-        self.allowed = self.allowed | {name_of(cls): cls for cls in classes_in(hints)}
+        classes = classes_in(hints)
+        # Replaced whole, since another thread may be iterating over them.
+        self.allowed = self.allowed | {name_of(cls): cls for cls in classes}
+        self.families |= families_of(classes)
 
     def encode(self, value: Any, depth: int | None = None) -> tuple[bytes, list[Part]]:
         """A body of at most `MAX_BODY` bytes, and the borrowed parts that travel beside it."""
@@ -202,7 +207,7 @@ class Codec:
             size += buffer.nbytes
         if size > self.max_bytes:
             raise self._too_large("receive", size)
-        reader = Reader(self, buffers, origin)
+        reader = Reader(self, buffers, origin, size)
         try:
             if buffers and body == _SPILLED:
                 tree = parse_long(reader.take(len(buffers) - 1))

@@ -61,7 +61,14 @@ _LARGEST_KEY = 1 << 20
 
 _PLACEHOLDER = torch.empty(0, device="cpu")
 
+_EXPANSION, _SPARE = 64, 4096
+"""Adapters may allocate this many times a message's size, and this many bytes more.
+
+A choice: parsing alone makes an empty dict of 64 bytes out of one byte.
+"""
+
 OR_TRUST = "or use trusted=True on both ends"
+OR_REGISTER = f"tell both ends how it travels with at.register, {OR_TRUST}"
 
 
 def packs(*types: type, subclasses: bool = False) -> Callable[[P], P]:
@@ -133,6 +140,7 @@ class CodecLike(Protocol):
     """What packers and builders use of the `Codec`, which imports them."""
 
     allowed: dict[str, type]
+    families: frozenset[Any]
     trusted: bool
     max_depth: int
     max_bytes: int
@@ -286,8 +294,11 @@ class Reader:
     in_key = False
     height = 0
     """The longest chain of numbered immutable values inside the one that is being built."""
+    spent = 0
+    """Bytes that adapters have allocated."""
 
-    def __init__(self, codec: CodecLike, buffers: Buffers, origin: str) -> None:
+    def __init__(self, codec: CodecLike, buffers: Buffers, origin: str, size: int) -> None:
+        self.size = size
         self.codec = codec
         self.buffers: list[Any] = [*buffers]
         self.origin = origin
@@ -333,6 +344,19 @@ class Reader:
             raise TooDeep
         self.immutables.update(dict.fromkeys(map(id, values), height))
         self.height = max(outer, height)
+
+    def spend(self, nbytes: int, cls: type) -> None:
+        """Count memory that is about to be allocated for a `cls`, on the message's word."""
+        self.spent += max(nbytes, 0)
+        if self.spent > self.codec.max_bytes:
+            why = "once built, the value would pass the limit; raise max_message_bytes"
+        elif self.spent > _EXPANSION * self.size + _SPARE:
+            why = (
+                f"it would take over {_EXPANSION} times the bytes that came; send less, {OR_TRUST}"
+            )
+        else:
+            return
+        raise Refusal(describe_type(cls), why)
 
     def take(self, source: Node) -> Any:
         """The memory that a blob names. Each part is handed out once."""

@@ -1,14 +1,13 @@
 """Exceptions, as values and as what a handler raised.
 
 As a value, an exception is exact or refused like any other. One that was raised must arrive
-whatever it holds, since a failure to report a failure would hide it. So it travels as a value
-together with a short summary, which stands in if either end refuses the value. In a summary, the
-arguments and each attribute are a message of their own, so that one which is refused takes
-nothing else with it. The remote traceback says what was left out.
+whatever it holds, since a failure to report a failure would hide it. So it travels as a value,
+less any attributes that can't, together with a short summary, which stands in if either end still
+refuses the value. In a summary, the arguments and each attribute are a message of their own, so
+that one which is refused takes nothing else with it. The remote traceback says what was left out.
 """
 
 import copyreg
-import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,7 +15,9 @@ from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any
 
-from aiotensor._codec.classes import build_class, find_class, pack_class
+from aiotensor._codec.adapted import pack_adapted
+from aiotensor._codec.adapters.table import REGISTERED, adapter_of
+from aiotensor._codec.classes import build_class, find_class, how_to_allow, pack_class
 from aiotensor._codec.containers import build_attributes, pack_attributes
 from aiotensor._codec.core import (
     OR_TRUST,
@@ -29,17 +30,23 @@ from aiotensor._codec.core import (
     name_of,
     packs,
 )
-from aiotensor._codec.wire import ERROR, MAX_BODY, RAISED, SUMMARY, Node, Refusal, printable
+from aiotensor._codec.wire import (
+    CONTROLS,
+    ERROR,
+    MAX_BODY,
+    RAISED,
+    SUMMARY,
+    Node,
+    Refusal,
+    has_controls,
+    printable,
+)
 from aiotensor._errors import AiotensorError, PeerLost, RemoteError
 from aiotensor._internals.serialization import is_native
 
 # Raised in the caller, these would end its generator, or can't be set on a future. So would
 # everything that is not an `Exception`: its process would exit, or its task seem cancelled.
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration)
-
-# What a terminal acts on: C0 but for tabs and line ends, C1 (also as an undecodable byte), and
-# the marks that reorder text.
-_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\udc80-\udc9f\u202a-\u202e\u2066-\u2069]")
 
 SUMMARY_ROOM = MAX_BODY - 4096
 """A summary must fit in a body. The margin is for its names, headers and marks of clipping."""
@@ -60,13 +67,8 @@ def format_error(error: BaseException) -> str:
     return printable("".join(traceback.format_exception(error)).rstrip())
 
 
-def has_controls(error: BaseException) -> bool:
-    """Whether printing `error` would drive a terminal."""
-    return any(map(_CONTROLS.search, traceback.format_exception(error)))
-
-
 def _escape(text: str) -> str:
-    return _CONTROLS.sub(lambda match: printable(match[0]), text)
+    return CONTROLS.sub(lambda match: printable(match[0]), text)
 
 
 class PeerText(str):
@@ -192,7 +194,7 @@ def _overrides_pickling(cls: Any) -> bool:
 
 
 def _has_reduce(cls: Any) -> bool:
-    return _overrides_pickling(cls) or cls in copyreg.dispatch_table
+    return _overrides_pickling(cls) or cls in copyreg.dispatch_table or cls in REGISTERED
 
 
 def reduce_error(error: BaseException) -> Any:
@@ -242,7 +244,7 @@ def _safer_versions(parts: tuple[Any, ...], message: str) -> Iterator[tuple[Any,
 def _convert(value: Any, convert: Callable[[str], str], depth: int) -> Any:
     """`value`, with its strings converted if they have control characters."""
     if type(value) is str:
-        return convert(value) if _CONTROLS.search(value) else value
+        return convert(value) if CONTROLS.search(value) else value
     if depth and type(value) in (tuple, list):
         return type(value)(_convert(item, convert, depth - 1) for item in value)
     if depth and type(value) is dict:
@@ -255,12 +257,23 @@ def _remote_error(name: str, message: str) -> RemoteError:
     return RemoteError(f"{name}: {printable(message)}" if message else name, name)
 
 
+def _stand_in(reader: Reader, name: str, message: str) -> RemoteError:
+    """For an exception that could not be rebuilt. It says so if allowing its class would help."""
+    error = _remote_error(name, message)
+    if not reader.codec.trusted and find_class(reader, name) is None:
+        remedy = how_to_allow(error.type_name[:200])
+        error.add_note(f"The receiver does not allow that type. To catch it as itself, {remedy}.")
+    return error
+
+
 # As a value
 
 
 @packs(BaseException, subclasses=True)
 def _pack(writer: Writer, error: BaseException, depth: int) -> Node:
     cls = type(error)
+    if adapter_of(cls):
+        return pack_adapted(writer, error, depth)
     if writer.codec.trusted and _has_reduce(cls):
         raise Refusal(describe_type(cls), "it is for pickle")
     if _native_base(cls).__new__ is not _built_in_base(cls).__new__:
@@ -301,7 +314,7 @@ def _build(reader: Reader, node: Node, depth: int) -> BaseException:
         reader, cls, arguments["group"], arguments["args"], attributes, message
     )
     if error is None:
-        error = _remote_error(name, message)
+        error = _stand_in(reader, name, message)
     _set_traceback_text(error, trace)
     reader.made.append(error)
     return error
@@ -316,22 +329,45 @@ def pack_raised(writer: Writer, error: BaseException, depth: int) -> Node:
     scalars = SCALARS.issuperset(map(type, (*error.args, *_attributes(error).values())))
     if scalars and not (summary[_MISSING_FIELD] or _has_reduce(type(error))):
         return summary  # It is exact, as for most exceptions.
+    missing: list[str] = []
     try:
         body, parts = writer.codec.encode(error)
     except AiotensorError:
-        return summary
+        try:
+            body, parts = writer.codec.encode(_trimmed(writer, error, missing))
+        except Exception:
+            return summary
     writer.parts += parts
-    return [summary, body, len(parts), RAISED]
+    return [summary, body, len(parts), _clip(_left_out(missing), SUMMARY_ROOM // 32), RAISED]
+
+
+def _trimmed(writer: Writer, error: BaseException, missing: list[str]) -> BaseException:
+    """A copy with all the attributes that can travel, however large. The others are `missing`."""
+    attributes = _attributes(error)
+    for name, value in list(attributes.items()):
+        try:
+            writer.codec.encode(value)
+        except AiotensorError:
+            del attributes[name]
+            missing.append(name)
+    copy: BaseException = _new(type(error), *_group(error))
+    _fill(copy, (error.args, attributes, None))
+    str(copy)  # One that lacks what its `__str__` needs is of no use.
+    return copy
+
+
+def _left_out(missing: list[str]) -> str:
+    return f"Left out, as they could not travel: {', '.join(missing)}" if missing else ""
 
 
 @builds(RAISED)
 def _build_raised(reader: Reader, node: Node, depth: int) -> Any:
-    summary, body, count = node
+    summary, body, count, left_out = node
     buffers = [reader.take(index) for index in range(count)]
     with suppress(AiotensorError):
         error = reader.codec.decode(body, buffers, reader.origin)
         if isinstance(error, BaseException):
-            _set_traceback_text(error, summary[_TRACE_FIELD])
+            _set_traceback_text(error, summary[_TRACE_FIELD] + left_out)
             return error
     return reader.build(summary, depth)
 
@@ -410,9 +446,8 @@ def _build_summary(reader: Reader, node: Node, depth: int) -> BaseException:
                 error = candidate
                 break
     if error is None:
-        error = _remote_error(name, message)
-    if missing:
-        trace += f"Left out, as they could not travel: {', '.join(missing)}"
+        error = _stand_in(reader, name, message)
+    trace += _left_out(missing)
     _set_traceback_text(error, trace)
     return error  # type: ignore[no-any-return]
 

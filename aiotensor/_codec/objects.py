@@ -1,4 +1,8 @@
-"""x"""
+"""Instances of classes, the members of enums, and the value types that every receiver builds.
+
+An instance is its class's name, the built-in value that it extends, and its state. The receiver
+calls no constructor, so a message can run no code but an allowed class's `__setstate__`.
+"""
 
 import datetime as dt
 import enum
@@ -13,6 +17,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import torch
 
+from aiotensor._codec.adapted import pack_adapted
+from aiotensor._codec.adapters.table import adapter_of
 from aiotensor._codec.arrays import is_cupy_array, pack_cupy
 from aiotensor._codec.classes import build_class, pack_class
 from aiotensor._codec.containers import build_attributes, pack_attributes
@@ -55,6 +61,8 @@ def _pack(writer: Writer, value: Any, depth: int) -> Node:
     cls = type(value)
     if is_cupy_array(value):
         return pack_cupy(writer, value, depth)
+    if adapter_of(cls):
+        return pack_adapted(writer, value, depth)
     plan = plan_of(cls)
     if writer.codec.trusted:
         # The allowed classes travel as attributes, for a receiver that takes no pickle.

@@ -17,6 +17,8 @@ import cloudpickle
 import numpy as np
 import torch
 
+from aiotensor._codec.adapted import reduce_adapted
+from aiotensor._codec.adapters.table import is_value
 from aiotensor._codec.arrays import is_cupy_array, is_plain_dtype, reduce_array
 from aiotensor._codec.classes import build_class, find_class, is_importable
 from aiotensor._codec.core import (
@@ -78,6 +80,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.latest = value
         cls = type(value)
         writer = self.writer
+        if (reduced := reduce_adapted(value)) is not NotImplemented:
+            return reduced
         if issubclass(cls, torch.Tensor):
             check_whole(value)
             if is_torchs_own(value) or is_pending(value):
@@ -132,7 +136,7 @@ def pack_pickled(writer: Writer, value: Any, depth: int) -> Node:
             raise
         refusal = error
         if not isinstance(refusal, Refusal):
-            why = f"it can't be pickled ({error}); send what describes it"
+            why = f"it can't be pickled ({error}); send what describes it, or see at.register"
             refusal = Refusal(describe_type(type(pickler.latest)), why)
         refusal.steps += _steps_to(pickler.latest, value)
         raise refusal from refusal.__cause__ if refusal is error else error
@@ -204,14 +208,14 @@ def _build_after_preamble(reader: Reader, node: Node, depth: int) -> Any:
 
 @packs(type, subclasses=True)
 def _pack_class(writer: Writer, cls: type, depth: int) -> Node:
-    if not writer.codec.trusted:
+    if not (writer.codec.trusted or is_value(cls)):
         raise Refusal(f"the class {name_of(cls)}", f"it is not data; send its name, {OR_TRUST}")
     return writer.shared(cls, _define, depth)
 
 
 def _define(writer: Writer, cls: type, depth: int) -> Node:
     definition = None
-    if is_importable(cls):
+    if is_importable(cls) or not writer.codec.trusted:
         pass
     elif writer.codec.reducer:
         definition = pack_pickled(writer, cls, writer.codec.max_depth)

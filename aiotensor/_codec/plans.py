@@ -13,6 +13,7 @@ import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterator, MappingView
 from functools import lru_cache
+from io import IOBase
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ import numpy as np
 import torch
 
 from aiotensor._codec.classes import ALWAYS_ALLOWED
-from aiotensor._codec.core import OR_TRUST, SCALARS, describe_type, name_of
+from aiotensor._codec.core import OR_REGISTER, SCALARS, describe_type, name_of
 from aiotensor._codec.wire import Refusal
 from aiotensor._internals.serialization import PICKLE_CONSTRUCTORS, is_native, view_base
 
@@ -52,9 +53,11 @@ _STOCK = (Counter, torch.Tensor, torch.nn.Parameter)
 def _remedy(cls: type) -> str:
     if issubclass(cls, Awaitable):
         return "await it, and send its result"
+    if issubclass(cls, IOBase):
+        return "read it, and send its contents"
     if issubclass(cls, Iterator | MappingView):
         return "send a list of its items"
-    return f"send what describes it, {OR_TRUST}"
+    return f"send what describes it, {OR_REGISTER}"
 
 
 def _overrides_pickling(cls: Any, base: type) -> bool:
@@ -234,7 +237,7 @@ def check_reduce(value: Any, plan: ClassPlan) -> None:
     """Refuse `value` unless a copy of its attributes is what pickle would make."""
     why = (
         "its class pickles in a way of its own, and a copy of its attributes would differ; "
-        f"send what describes it, {OR_TRUST}"
+        f"send what describes it, {OR_REGISTER}"
     )
     try:
         agree = _agree(value, plan)

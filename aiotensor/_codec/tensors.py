@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from aiotensor import _device
+from aiotensor._codec.adapted import pack_adapted
+from aiotensor._codec.adapters.table import adapter_of
 from aiotensor._codec.classes import build_class, pack_class
 from aiotensor._codec.containers import build_attributes, pack_attributes
 from aiotensor._codec.core import OR_TRUST, Reader, Writer, builds, describe_type, packs
@@ -35,6 +37,8 @@ def _pack(writer: Writer, tensor: Tensor, depth: int) -> Node:
         and tensor.dtype in DENSE_NAMES
     ):
         return pack_dense(writer, tensor, True, True)
+    if adapter_of(type(tensor)):
+        return pack_adapted(writer, tensor, depth)
     return pack_tensor(writer, tensor, depth)
 
 

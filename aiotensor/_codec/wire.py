@@ -7,6 +7,8 @@ string keys stand for themselves. docs/values.md lists each tag's fields.
 
 import gc
 import math
+import re
+import traceback
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NoReturn, TypeAlias
@@ -55,7 +57,8 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     PREAMBLE,
     HANDLE,
     CAPTURED,
-) = range(34)
+    ADAPTED,
+) = range(35)
 
 INLINE_BUDGET = 48 << 10
 """The most bytes of tensors, arrays and long bytes objects that are copied into one body.
@@ -120,6 +123,16 @@ def printable(text: str) -> str:
         else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
         for line in text.split("\n")
     )
+
+
+# What a terminal acts on: C0 but for tabs and line ends, C1 (also as an undecodable byte), and
+# the marks that reorder text.
+CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\udc80-\udc9f\u202a-\u202e\u2066-\u2069]")
+
+
+def has_controls(error: BaseException) -> bool:
+    """Whether printing `error` would drive a terminal."""
+    return any(map(CONTROLS.search, traceback.format_exception(error)))
 
 
 def _no_extensions(code: int, data: memoryview) -> NoReturn:

@@ -274,11 +274,11 @@ VALUES = {
 CLASSES = [
     *(Keywords, Slotted, Reduced, Both, Batch, json.JSONDecodeError, ssl.SSLError, TwoTensor),
     *(subprocess.CalledProcessError, SlottedTensor, StatefulTensor, ReducedTensor, Tally),
-    *(Doubling, AttrDict, Meters, Shifted, Hashed, Open, Fraction),
+    *(Doubling, AttrDict, Meters, Shifted, Hashed, Open, Fraction, np.ndarray),
 ]
 NEED_TRUST = {
-    *("cycle", "strings", "metadata", "metadata in a field", "object metadata", "titles"),
-    *("objects in fields", "masked", "matrix", "records", "array subclass", "unlisted member"),
+    *("cycle", "metadata", "metadata in a field", "object metadata", "titles"),
+    *("objects in fields", "array subclass", "unlisted member"),
 }
 
 
@@ -343,9 +343,7 @@ def test_foreign_dtypes_keep_their_elements_outside_the_pickle():
         value = [array.T, array[::2], kind(1), array.dtype, np.zeros(2, [("a", kind)])]
         assert portrait(carry(value, trusted=True)) == portrait(value)
         assert Codec(trusted=True).encode(array)[1][0].tensor.data_ptr() == array.ctypes.data
-        for item in value:
-            with pytest.raises(CodecError, match="trusted=True"):
-                carry(item)
+        assert portrait(carry(value)) == portrait(value)
 
 
 def test_pandas():
@@ -508,5 +506,3 @@ def test_a_tensordicts_edits_survive_a_second_trip():
     arrived["reward"].fill_(5)
     assert carry(arrived, trusted=True)["reward"].tolist() == [5, 5]
     assert carry(loose, allow=[TensorDict])["reward"].tolist() == [0, 0]
-    with pytest.raises(CodecError, match="its class pickles"):
-        carry(loose.consolidate(), allow=[TensorDict])

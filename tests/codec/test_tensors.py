@@ -264,7 +264,9 @@ def test_numpy_arrays(array):
 
 
 def test_an_array_subclass_needs_trust():
-    masked = np.ma.array([1, 2], mask=[0, 1])
-    with pytest.raises(CodecError, match=r"MaskedArray.*asarray"):
-        carry(masked)
-    assert carry(masked, trusted=True).tolist() == [1, None]
+    class Own(np.ndarray):
+        pass
+
+    with pytest.raises(CodecError, match=r"Own.*asarray"):
+        carry(np.ones(2).view(Own))
+    assert type(carry(np.ones(2).view(Own), trusted=True)) is Own
