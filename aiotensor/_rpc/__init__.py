@@ -4,12 +4,14 @@ Each module imports only those above it here. `client` shows a call's way throug
 
     messages, deadlines, program_order, opening   what both ends build on
     service, context                              what may be called; the request being served
-    caller, client, remote                        making requests
+    caller, crossing, client, remote              making requests
+    autograd, kept_graphs                         backward passes; the graphs that a callee keeps
     responder, streaming, dispatch                serving them (`streaming` has both ends)
     peer, server, sync                            keeping connections
 """
 
 from aiotensor import _transport
+from aiotensor._rpc.autograd import backward
 from aiotensor._rpc.caller import Caller, Options
 from aiotensor._rpc.client import Target, ranks_from, rpc_call
 from aiotensor._rpc.context import current_request
@@ -34,6 +36,7 @@ __all__ = [
     "Server",
     "Service",
     "Target",
+    "backward",
     "connect",
     "connect_sync",
     "current_request",

@@ -28,6 +28,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 from aiotensor._errors import PeerLost
 from aiotensor._futures.future import Future
 from aiotensor._rpc.caller import Call, Caller, Options
+from aiotensor._rpc.crossing import keep_graph
 from aiotensor._rpc.messages import CALL, CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.service import Service
@@ -69,6 +70,7 @@ class Target:
         copy: bool | None = None,
         window: int | None = None,
         priority: int | None = None,
+        grad: bool | None = None,
     ) -> "Target":
         """A view that shares this target's connections.
 
@@ -78,6 +80,7 @@ class Target:
             window: How many items a stream's generator may run ahead of its reader.
             priority: Higher goes first in the queues of `offload` and `batched`. The default is 0,
                 or in a handler the priority of its request.
+            grad: Each `rpc_call` keeps its graph at the callee, for `aiotensor.backward`.
         """
         options = self._options
         if timeout is not ...:
@@ -88,6 +91,8 @@ class Target:
             options = replace(options, window=window)
         if priority is not None:
             options = replace(options, priority=priority)
+        if grad is not None:
+            options = replace(options, grad=bool(grad))
         return View(self, options)
 
     async def ping(self) -> float:
@@ -221,6 +226,8 @@ def request(
         caller = target._route()
         while True:
             try:
+                if target._options.grad and kind == CALL:
+                    keep_graph(call, caller, target)
                 caller.send(call, loop, kind, target, fn, args, kwargs)
                 return call
             except PeerLost as refusal:

@@ -181,12 +181,13 @@ class BlockingPeer:
         copy: bool | None = None,
         window: int | None = None,
         priority: int | None = None,
+        grad: bool | None = None,
     ) -> Self:
         """A view that shares this peer's connections; see `Peer.with_options`."""
         view = shallow_copy(self)
         view._origin = self
         target = self._target().with_options(
-            timeout=timeout, copy=copy, window=window, priority=priority
+            timeout=timeout, copy=copy, window=window, priority=priority, grad=grad
         )
         view._options = target._options
         return view
