@@ -4,8 +4,8 @@ A server holds requests until their handlers end, and replies until their client
 `Budget` bounds both. It gives each connection's `Account` credit for requests (see `credit`), and
 marks one whose replies pile up as *backed up*, so that no more of its handlers start.
 
-A connection may hold twice what is left free. So one alone gets two thirds, many get equal shares,
-and there is always room for a newcomer. Nothing may wait for ever, so two things are given beyond
+A connection may hold twice what is left free: one alone two thirds at most, and many equal shares.
+So there is always room for a newcomer. Nothing may wait for ever, so two things are given beyond
 that rule: a little to whoever holds next to nothing, and one request of any size at a time.
 
 Calls pay nothing for this. What a connection holds is measured when it asks for credit, when its
@@ -24,9 +24,14 @@ from aiotensor._transport import Link
 
 _ALWAYS = FIRST_CREDIT[CALLS] // 16, FIRST_CREDIT[BYTES] // 16
 """What any connection may hold, however full the server is: 32 calls, and 64 KiB."""
+_ENOUGH = 256 << 20
+"""What one connection holds at first, however large the budget. A choice: more would only lengthen
+a queue. But calls may be waiting for each other, so it doubles while none of them ends."""
+_FEW = 4
+"""So many messages are enough too, whatever their size."""
 _IDLE = 1.0
-"""Seconds without an ASK after which a full server takes credit back. That costs the connection
-one round trip, which is little beside this."""
+"""Seconds without an ASK after which a full server takes credit back, or without a grant after
+which `_ENOUGH` doubles. The first costs a connection one round trip, which is little beside it."""
 _SOONEST, _LATEST = 0.002, 0.05
 """Seconds between looks for room: while they find some, and at most. Whoever waits has a share of
 the budget queued here already, so the server has work in the meantime."""
@@ -56,6 +61,7 @@ class _Share:
         """How much credit it would be given, and the most that it may have sent in all."""
         self.sent = self.limit
         """As of its last ASK. Before any, its first credit is not counted as promised."""
+        self.enough = _ENOUGH
         self.held = self.need = 0
         self.urgent = False
         self.counted = 0
@@ -141,6 +147,7 @@ class Account:
         share.sent, share.need, share.urgent = sent, need, urgent
         if need:
             share.window = min(2 * max(share.window, need), budget.sizes[index])
+            share.enough = max(share.enough, _FEW * need)
         self.asked_at = monotonic()
         self.measure()
         self._grant(share)
@@ -152,9 +159,8 @@ class Account:
     def _grant(self, share: _Share) -> bool:
         size, need = self._budget.sizes[share.index], share.need
         free = size - (self._budget.totals[share.index] - share.counted)  # Were this one not here.
-        credit = max(
-            min(share.window, 2 * free // 3 - share.held), _ALWAYS[share.index] - share.held
-        )
+        room = min(2 * free // 3, share.enough) - share.held
+        credit = max(min(share.window, room), _ALWAYS[share.index] - share.held)
         alone = share.held <= size // 8 and share.held < free
         if need > credit and (alone or (share.urgent and share.held + need <= free)):
             credit = need
@@ -174,11 +180,15 @@ class Account:
         """End the credit that was given after its last ASK."""
         for share in self._shares:
             if share.limit > share.sent:
-                share.window = FIRST_CREDIT[share.index]
+                share.window, share.enough = FIRST_CREDIT[share.index], _ENOUGH
                 self._set_limit(share, share.sent)
 
     def serve(self) -> bool:
         """Give it what it waits for, if there is room now. Returns whether it got anything."""
+        large = self._shares[BYTES]
+        if large.need and not self._backed_up and monotonic() > self.asked_at + _IDLE:
+            large.enough = min(2 * large.enough, self._budget.sizes[BYTES])
+            self.asked_at = monotonic()
         served = [self._grant(share) for share in self._shares if share.need]
         if self._backed_up and not self._has_too_much_unsent():
             self._backed_up = False
@@ -197,6 +207,8 @@ class Account:
         # Its own credit is left out: a client that isn't reading is not using that either.
         share, budget = self._shares[BYTES], self._budget
         free = budget.sizes[BYTES] - budget.totals[BYTES] + share.counted - share.held
+        if self._unsent > _ENOUGH and self._holder.link.unsent_channels > _FEW:
+            return True
         return self._unsent > max(2 * free, FIRST_CREDIT[BYTES])
 
     def piled_up(self) -> None:

@@ -209,6 +209,10 @@ class Link:
         return 0 if self._ended else self._outbox.nbytes + writer.queued - writer.written
 
     @property
+    def unsent_channels(self) -> int:
+        return len(self._outbox.channels)
+
+    @property
     def arriving_bytes(self) -> int:
         """Of the messages that are half received."""
         return self._inbox.arriving_bytes
