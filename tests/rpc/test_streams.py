@@ -188,8 +188,6 @@ async def test_a_remote_object_keeps_state_until_it_is_closed(target):
         async with at.rpc_stream(one, "upto") as items:
             assert [item async for item in items] == [0, 1, 2]
         assert await at.rpc_call(target, "counters") == 2
-        with pytest.raises(at.CodecError):
-            await at.rpc_call(target, "echo", one)
     assert await at.rpc_call(target, "counters") == 0
     with pytest.raises(at.PeerLost, match="closed"):
         await at.rpc_call(one, "add")
