@@ -25,7 +25,7 @@ from aiotensor import _device
 from aiotensor._errors import CodecError, PeerLost
 from aiotensor._futures.entry import running_loop
 from aiotensor._pool import pickling
-from aiotensor._pool.handle import DeferredPeer, PoolConfig, Worker, services
+from aiotensor._pool.handle import DeferredPeer, PoolConfig, Worker, Workers, services
 from aiotensor._pool.process import Environment
 from aiotensor._pool.supervisor import Supervisor, WorkerProcess
 from aiotensor._pool.worker import WorkerSpec
@@ -267,6 +267,7 @@ class Pool(Target):
         if self in _open:
             _open.remove(self)
             pickling.release(self._spec)
+            Workers.close(self._spec.config)
             _restarts_of_closed += self.stats()["worker_restarts"]
 
 

@@ -29,10 +29,11 @@ from aiotensor._codec import Codec
 from aiotensor._errors import CodecError, DeviceError
 from aiotensor._futures.runtime import run
 from aiotensor._pool import pickling
-from aiotensor._pool.handle import PoolConfig, services
+from aiotensor._pool.handle import PoolConfig, Workers, services
 from aiotensor._pool.inherited import Inherited
 from aiotensor._pool.process import INDEX_VARIABLE, receive, send
 from aiotensor._rpc import Server, Service, serve
+from aiotensor._rpc.loans import HandleCodec
 from aiotensor._rpc.messages import copy_parts
 from aiotensor._state import default_modes
 from aiotensor._transport.sockets import track
@@ -57,7 +58,8 @@ class WorkerSpec:
 
     @classmethod
     def of(cls, service: Service, init: Callable[[], object] | None, config: PoolConfig) -> Self:
-        codec = Codec(trusted=True, max_bytes=sys.maxsize)
+        codec = HandleCodec(trusted=True, max_bytes=sys.maxsize)
+        codec.realm = Workers.of(config)
         codec.reducer = pickling.Reducer(codec, parent=True)
         with default_modes():
             try:
@@ -81,7 +83,8 @@ class WorkerSpec:
             for data, on_device in self.parts
         ]
         self.parts.clear()
-        codec = Codec(trusted=True, max_bytes=sys.maxsize)
+        codec = HandleCodec(trusted=True, max_bytes=sys.maxsize)
+        codec.realm = Workers.of(self.config)
         service, init = codec.decode(self.body, buffers, "spawn")
         return service, init
 
@@ -141,6 +144,7 @@ async def _prepare(spec: WorkerSpec, device: int | None, address: str) -> Server
         service, address, trusted=True, device="cpu" if device is None else None, limits=limits
     )
     server._codec.reducer = pickling.Reducer(server._codec, parent=False)
+    Workers.serve_as_worker(server, spec.config)
     server.healthy = devices_work
     return server
 

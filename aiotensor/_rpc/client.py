@@ -63,6 +63,10 @@ class Target:
         """
         raise NotImplementedError
 
+    def _process(self, caller: Caller) -> "Target":
+        """The target for just the process at the other end of one of this target's connections."""
+        return self
+
     def with_options(
         self,
         *,
@@ -124,6 +128,9 @@ class View(Target):
         self._service = base._service
         self._object = base._object
         self._reference = base._reference
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return View, (self._base, self._options)
 
     def __repr__(self) -> str:
         return f"<view of {self._base!r}>"

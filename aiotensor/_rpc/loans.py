@@ -20,27 +20,34 @@ import struct
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from functools import partial
+from itertools import count
 from typing import Any, Final, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from aiotensor._codec import Codec
 from aiotensor._errors import CodecError, PeerLost
 from aiotensor._futures.entry import on_loop
 from aiotensor._rpc.context import current_request
-from aiotensor._rpc.service import HandlerTable
+from aiotensor._rpc.realm import Realm
+from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._transport import Limits
 
 LOAN: Final = 32
 """The kind of a message about a loan, from either end. It has no body, and is on channel 0."""
-LENT, TAKEN, DROPPED = range(3)
+LENT, TAKEN, DROPPED, RETURNED, MAPS, WRITES = range(6)
+"""The last three are a callee's, about the memory that `captured` lends: it is done with one and
+nothing else can read it; it can map such memory; it writes to it, so copies suit it better."""
 NOTICE: Final = struct.Struct("<BQQ")
-"""The meta of a LOAN: one of those three, the loan's number, and for LENT the answer's channel."""
+"""The meta of a LOAN: one of those, the loan's number, and for LENT the answer's channel."""
 
 PUBLIC: Final = 1
 """Added to an object's id, which is even, it asks for only the methods that strangers may call."""
 
 published: WeakValueDictionary[int, HandlerTable] = WeakValueDictionary()
 """This process's open objects by id. Only a trusted connection may name one that isn't its own."""
+
+
+loan_numbers = count(1)
 
 
 def new_id() -> int:
@@ -76,6 +83,13 @@ class CallingEnd(End, Protocol):
     def pending(self) -> Mapping[int, "asyncio.Future[Any]"]: ...
 
 
+class Returnable:
+    """A loan that must tell being given back from being forgotten."""
+
+    def returned(self) -> None:
+        raise NotImplementedError
+
+
 class Loans:
     """The handles that this end has lent."""
 
@@ -92,9 +106,9 @@ class Loans:
         raise NotImplementedError
 
     def drop(self, number: int) -> None:
-        self._tell(DROPPED, number)
+        self.tell(DROPPED, number)
 
-    def _tell(self, notice: int, number: int, channel: int = 0) -> None:
+    def tell(self, notice: int, number: int, channel: int = 0) -> None:
         # On no request's channel, where it would wait behind large parts.
         self.end.tell(LOAN, 0, NOTICE.pack(notice, number, channel))
 
@@ -111,6 +125,8 @@ class CallerLoans(Loans):
     end: CallingEnd
     peer: Callable[[], Any] = staticmethod(lambda: None)
     """A weak reference to the target whose connection this is."""
+    maps = writes = False
+    """Whether the callee has said MAPS, and WRITES."""
 
     def __init__(self, end: CallingEnd) -> None:
         super().__init__(end)
@@ -123,15 +139,26 @@ class CallerLoans(Loans):
     def lend(self, number: int, kept: object) -> None:
         self._offer(number, self.end._channel, kept)
 
+    def is_offered(self, number: int) -> bool:
+        """Whether the callee has said LENT of it, and no message has brought it yet."""
+        return number in self._offered and self._offered[number][1] is None
+
     def take(self, number: int, wanted: bool) -> None:
+        if not self.is_offered(number):
+            return
         self._withdraw(number)
         if not wanted:
             self.drop(number)
 
     def received(self, meta: bytes) -> None:
-        notice, number, channel = _read(meta, LENT, TAKEN, DROPPED)
-        if notice == DROPPED:
-            self._lent.pop(number, None)
+        notice, number, channel = _read(meta, LENT, TAKEN, DROPPED, RETURNED, MAPS, WRITES)
+        if notice in (DROPPED, RETURNED):
+            if isinstance(kept := self._lent.pop(number, None), Returnable) and notice == RETURNED:
+                kept.returned()
+        elif notice == MAPS:
+            self.maps = True
+        elif notice == WRITES:
+            self.writes = True
         elif notice == TAKEN:
             if (kept := self._withdraw(number)) is not None:
                 self._lent[number] = kept
@@ -234,11 +261,11 @@ class Objects(Loans):
         if self._closed:
             self.close()
         else:
-            self._tell(LENT, number, channel)
+            self.tell(LENT, number, channel)
 
     def take(self, number: int, wanted: bool) -> None:
         if wanted:
-            self._tell(TAKEN, number)
+            self.tell(TAKEN, number)
 
     def received(self, meta: bytes) -> None:
         _, number, _ = _read(meta, DROPPED)
@@ -249,8 +276,20 @@ class Objects(Loans):
 class HandleCodec(Codec):
     """A codec that knows where its messages go, which decides how a handle travels."""
 
-    __slots__ = ("loans",)
-    loans: Loans
+    __slots__ = ("loans",)  # The one attribute that `bind` does not share.
+    loans: Loans | None
+    realm: Realm | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.loans = None
+        self._shared_classes: WeakSet[type] = WeakSet()
+
+    def allow_methods(self, cls: type) -> None:
+        """Allow the types in the signatures of a shared object's methods."""
+        if cls not in self._shared_classes:
+            Handler(cls).allow_in(self)
+            self._shared_classes.add(cls)
 
 
 def bind(codec: Codec, loans: Loans) -> Codec:

@@ -12,21 +12,24 @@ import asyncio
 import contextvars
 import os
 import random
+import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from ssl import SSLContext
 from time import monotonic
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 
-from aiotensor._codec import Codec
-from aiotensor._errors import AuthError, DeadlineExceeded, Overloaded, PeerLost
+from aiotensor._errors import AuthError, CodecError, DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._rpc.caller import Caller, Options, closed_peer, foreign_loop
 from aiotensor._rpc.client import Target, seconds
+from aiotensor._rpc.loans import HandleCodec
 from aiotensor._rpc.opening import Opening, close_all
 from aiotensor._rpc.service import Names, Service
+from aiotensor._rpc.suspicion import Suspicion, least_suspect
 from aiotensor._state import capture, start_task
 from aiotensor._transport import Address, Limits, Link, dial
 
@@ -48,10 +51,10 @@ _STRAGGLERS = 1.0
 """How long `open` waits for the other addresses, once one has answered."""
 
 
-def make_codec(allow: Iterable[type], trusted: bool, limits: Limits) -> Codec:
+def make_codec(allow: Iterable[type], trusted: bool, limits: Limits) -> HandleCodec:
     if not isinstance(limits, Limits):
         raise TypeError(f"limits must be an aiotensor.Limits, not a {type(limits).__name__}")
-    return Codec(allow, trusted, limits.max_depth, limits.max_message_bytes, landed=True)
+    return HandleCodec(allow, trusted, limits.max_depth, limits.max_message_bytes, landed=True)
 
 
 class _Endpoint:
@@ -73,6 +76,16 @@ class _Endpoint:
 
 # Its own generator, so that a user's seeded sequence does not depend on the network.
 _jitter = random.SystemRandom().uniform
+
+
+class _OneServer(Target):
+    """One of a peer's several servers, for as long as its connection lasts."""
+
+    def __init__(self, peer: Target, caller: Caller) -> None:
+        self._options, self._service, self._caller = peer._options, peer._service, caller
+
+    def _route(self) -> Caller:
+        return self._caller
 
 
 class Peer(Target):
@@ -109,9 +122,10 @@ class Peer(Target):
         self._limits = limits or Limits()
         self._options = Options(seconds(timeout))
         self._service = service
-        self._names = Names(make_codec(allow, trusted, self._limits))
+        self._codec = make_codec(allow, trusted, self._limits)
+        self._names = Names(self._codec)
         if service is not None:
-            service.allow_in(self._names.codec)
+            service.allow_in(self._codec)
         self._dial = partial(dial, secret=secret, ssl=ssl, limits=self._limits, device=device)
         self._state = capture()
         self._wait = wait
@@ -119,6 +133,8 @@ class Peer(Target):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._callers: set[Caller] = set()
         self._ready: list[Caller] = []
+        self._suspects: dict[Caller, float] = {}
+        """The connections whose servers may be stuck, and since when."""
         self._only: Caller | None = None
         """The connection, while there is one and there is no other address."""
         self._waiting: Caller | None = None
@@ -186,6 +202,12 @@ class Peer(Target):
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self.aclose(None if kind is None else 0)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise CodecError(
+            f"the peer for {self._label} can't be sent or copied: only a pool's workers and a "
+            "job's ranks can; send its address, and connect there"
+        )
+
     def __repr__(self) -> str:
         return f"<Peer {self._label}{' (closed)' if self._closed else ''}>"
 
@@ -214,9 +236,14 @@ class Peer(Target):
                 self._waiting = self._new_caller()
                 self._retry_until = monotonic() + self._wait
             return self._waiting
+        if self._suspects:
+            ready = least_suspect({each: self._suspects.get(each, inf) for each in ready})
         self._turn += 1
         caller = ready[self._turn % len(ready)]
         return min(ready, key=lambda other: len(other.pending)) if caller.pending else caller
+
+    def _process(self, caller: Caller) -> Target:
+        return self if len(self._endpoints) == 1 else _OneServer(self, caller)
 
     def _check_loop(self) -> None:
         loop = asyncio.get_running_loop()
@@ -226,11 +253,20 @@ class Peer(Target):
 
     def _new_caller(self) -> Caller:
         caller = Caller(self._label, self._names, self._limits, self._retired)
+        caller.loans.peer = weakref.ref(self)
         self._callers.add(caller)
+        if len(self._endpoints) > 1:
+            Suspicion(caller, self._suspicion_changed)
         caller.closed.add_done_callback(
             lambda _: self._callers.discard(caller), context=contextvars.Context()
         )
         return caller
+
+    def _suspicion_changed(self, suspicion: Suspicion) -> None:
+        if suspicion.since < inf:
+            self._suspects[suspicion.caller] = suspicion.since
+        else:
+            self._suspects.pop(suspicion.caller, None)
 
     def _retired(self, caller: Caller) -> None:
         """A connection takes no more requests: it is lost, or closing."""

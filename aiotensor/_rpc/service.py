@@ -307,12 +307,32 @@ class ObjectTable(HandlerTable):
 
     def __init__(self, context: Context, instance: object, methods: Collection[str]) -> None:
         super().__init__(context)
-        self._instance = instance
+        self.instance = instance
         self._methods = methods
+
+    @classmethod
+    def of(cls, context: Context, instance: object) -> "ObjectTable":
+        """The table for an object that exists already, with all that a trusted caller may call."""
+        methods = _method_names(type(instance))[True]
+        return cls(_with_executor(context, _ExecutorOwner()), instance, methods)
+
+    def again(self, public: bool) -> "ObjectTable":
+        """Another table for the same object, which has no id yet."""
+        methods = self._methods
+        if public:
+            methods = _method_names(type(self.instance))[False].intersection(methods)
+        return ObjectTable(self.context, self.instance, methods)
+
+    @cached_property
+    def _public(self) -> "ObjectTable":
+        return self.again(public=True)
+
+    def public(self) -> "ObjectTable":
+        return self._public
 
     def _named(self, name: str) -> Handler:
         if name not in self._methods:
-            cls = type(self._instance)
+            cls = type(self.instance)
             if not name.startswith("_") and isfunction(getattr_static(cls, name, None)):
                 base = next(base for base in cls.__mro__ if name in vars(base))
                 raise AuthError(
@@ -321,10 +341,21 @@ class ObjectTable(HandlerTable):
                 )
             what = f"a public method of {cls.__name__}"
             raise _unknown(name, self._methods, what, "nothing else of it can be reached")
-        return Handler(getattr(self._instance, name))
+        return Handler(getattr(self.instance, name))
 
     async def exposed(self) -> dict[str, Any]:
         return {name: self._named(name).describe() for name in self._methods}
+
+
+_methods_of: WeakKeyDictionary[type, tuple[frozenset[str], ...]] = WeakKeyDictionary()
+
+
+def _method_names(cls: type) -> tuple[frozenset[str], ...]:
+    """A class's methods: first those for any caller, then those for a trusted one."""
+    if (names := _methods_of.get(cls)) is None:
+        handlers = Handler(cls), Handler(cls, sent=True)
+        names = _methods_of[cls] = tuple(frozenset(each.methods) for each in handlers)
+    return names
 
 
 class _ExecutorOwner:

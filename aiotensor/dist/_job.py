@@ -8,6 +8,7 @@ death it reports. A rank that fails closes at once: the others may be waiting in
 import asyncio
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from functools import partial
@@ -27,6 +28,7 @@ from aiotensor._rpc.peer import Device
 from aiotensor._state import capture
 from aiotensor._transport import Address, Limits
 from aiotensor.dist._ordering import queue_of
+from aiotensor.dist._ranks import Rank, Ranks
 from aiotensor.dist._store import (
     JobStore,
     RankAddress,
@@ -89,15 +91,22 @@ class Job:
                 raise IndexError(f"there is no rank {rank!r} in a job of {self.size}")
             if self._closed:
                 raise PeerLost("this rank has left the job", maybe_ran=False)
-            peer = self._peers[rank] = self._peer(rank, reconnect=True)
+            # A collective's thread may be here too.
+            peer = self._peers.setdefault(rank, self._peer(rank, reconnect=True))
         return peer
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[Peer]:
+        return map(self.__getitem__, range(self.size))
 
     def __repr__(self) -> str:
         return f"<Job, rank {self.rank} of {self.size}{' (left)' if self._closed else ''}>"
 
     def _peer(self, rank: int, reconnect: bool) -> Peer:
-        peer: Peer = self._state.call(
-            Peer,
+        peer: Rank = self._state.call(
+            Rank,
             partial(self._locate, rank),
             ssl=self._client_ssl,
             timeout=self._timeout,
@@ -106,7 +115,7 @@ class Job:
             label=f"rank {rank}",
             **self._common,
         )
-        peer._names.codec.reducer = in_job
+        peer.rank, peer._codec.reducer, peer._codec.realm = rank, in_job, self._realm
         return peer
 
     async def _locate(self, rank: int) -> str:
@@ -143,6 +152,8 @@ class Job:
                 "or call torch.distributed.init_process_group before aiotensor.join"
             )
         self._exit.enter_context(ranks_from(self.__getitem__))
+        self._realm = Ranks(lambda: self.rank, self.__getitem__)
+        self._exit.enter_context(self._realm)
         if starts_group:
             _choose_device()
         self._state = capture()
@@ -181,7 +192,7 @@ class Job:
         self._servers.append(
             server := await serve(self._service, address, **options, **self._common)
         )
-        server._codec.reducer = in_job
+        server._codec.reducer, server._codec.realm = in_job, self._realm
         return server
 
     # Leaving

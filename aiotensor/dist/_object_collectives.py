@@ -25,11 +25,13 @@ from aiotensor._errors import CodecError
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
 from aiotensor._internals.address_space import bytes_of
+from aiotensor._rpc.loans import HandleCodec
 from aiotensor._state import State, capture, default_modes
 from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.handshake import VERSION
 from aiotensor.dist._ordering import device_for, find_group, queue_of, rank_in
 from aiotensor.dist._payload import Payload, ReceivedPayload
+from aiotensor.dist._ranks import joined
 from aiotensor.dist._rounds import (
     Arrival,
     Channel,
@@ -48,7 +50,6 @@ _Plan: TypeAlias = tuple[Pattern, Pattern, Callable[[], Sequence[Any]], Callable
 
 _MAX_BYTES = 1 << 40
 """Beyond any real value: a larger size in a frame shows that the frame is something else."""
-_PLAIN = Codec(max_bytes=_MAX_BYTES)
 
 _FRAME = 2048
 """Bytes in the first round. A choice: settings and metrics fit, and latency rules the cost."""
@@ -167,7 +168,8 @@ def _start(
         warnings.warn(f"{name} was called on a rank that is not in the group", stacklevel=3)
         future._set_host_result(None)
         return future
-    codec = Codec(allow, trusted, max_bytes=_MAX_BYTES) if allow or trusted else _PLAIN
+    codec = HandleCodec(allow, trusted, max_bytes=_MAX_BYTES)
+    codec.realm = joined.get(future.get_loop())
     first, second, values, result = plan(group)
     Driver(_Exchange(name, group, codec, future).run(first, second, values, result), future, name)
     return future
