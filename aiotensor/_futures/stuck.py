@@ -48,6 +48,7 @@ class StuckCall:
     thread: int | None
     """The thread that runs it, or None for a kernel."""
     exit_grace: float = _EXIT_GRACE
+    logged: bool = False
 
     def where(self) -> str:
         if self.thread is None:
@@ -135,7 +136,6 @@ class Watchdog:
         self.on_look: Callable[[], None] | None = None
         """Called on the watchdog's thread, after the attributes are brought up to date."""
         self._timeout = timeout
-        self._logged: set[StuckCall] = set()
         self._turned = True
         self._closed = threading.Event()
 
@@ -167,13 +167,14 @@ class Watchdog:
 
     def _look_at_calls(self) -> None:
         calls, now = stuck_calls(), monotonic()
-        overdue = {call for call in calls if now - call.since >= self._timeout}
         for call in calls:
             call.exit_grace = _SERVED_EXIT_GRACE
-        for call in overdue - self._logged:
-            text = "a call in process %d is stuck: its caller went %g s ago (stuck_timeout). %s"
-            _log.error(text, os.getpid(), self._timeout, call.where())
-        self.stuck, self.overdue, self._logged = len(calls), bool(overdue), overdue
+            if now - call.since >= self._timeout and not call.logged:
+                call.logged = True
+                text = "a call in process %d is stuck: its caller went %g s ago (stuck_timeout). %s"
+                _log.error(text, os.getpid(), self._timeout, call.where())
+        self.stuck = len(calls)
+        self.overdue = any(now - call.since >= self._timeout for call in calls)
 
     def _look_at_loop(self, loop: asyncio.AbstractEventLoop, thread: int, period: float) -> None:
         # Looks are counted, not timed, so that a process that was suspended is not blamed.
@@ -204,7 +205,8 @@ def _join_threads() -> None:
         quiet_looks = quiet_looks + 1 if hopeless and not wanted else 0
         threads[0].join(0.02) if threads else sleep(0.02)
     for call in calls:
-        _log.warning("process %d exits without a stuck call. %s", os.getpid(), call.where())
+        if not call.logged:
+            _log.warning("process %d exits, and leaves a stuck call. %s", os.getpid(), call.where())
         if call.thread is not None:
             process_exit.interrupt(call.thread)
     process_exit.leave_work_behind()

@@ -1,6 +1,7 @@
 """Supervised worker processes.
 
-`pool` routes calls, a `supervisor` keeps each index filled with a `process`, which runs `worker`,
-and a `handle` calls one of them. The other modules send a script's own code and globals to the
-workers: start at `pickling`.
+`pool` routes calls, and `worker_set` resizes and reloads. A `supervisor` keeps each index filled
+with a `worker_process`, whose `process` runs `worker` and its `health`. A `handle` calls one, and a
+`channel` carries the rest, such as `logs`. The other modules send a script's own code and globals
+to the workers: start at `pickling`.
 """

@@ -8,16 +8,14 @@ The guard also tells the worker of each SIGTERM that it gets, which shows that i
 
 import asyncio
 import os
-import pickle
 import signal
 import socket
-import struct
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from subprocess import DEVNULL, Popen, TimeoutExpired
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 from aiotensor._futures.timeouts import StallTimer
 from aiotensor._transport.sockets import track
@@ -49,6 +47,12 @@ class Environment(NamedTuple):
     variables: Mapping[str, str]
     directory: str
     path: Sequence[str]
+    threads: int
+    """For all of a pool's workers together."""
+
+    def for_one_of(self, workers: int) -> Self:
+        share = str(max(1, self.threads // workers))
+        return self._replace(variables={"OMP_NUM_THREADS": share, **self.variables})
 
 
 class GuardedProcess:
@@ -130,10 +134,8 @@ class GuardedProcess:
         _kill(self._children)
 
     async def end(self, grace: float) -> None:
-        """Ask the worker to exit, and kill it after `grace` seconds."""
+        """Wait for the worker to exit, and kill it after `grace` seconds."""
         try:
-            with suppress(OSError):
-                self.control.shutdown(socket.SHUT_RDWR)
             await _exit_of([self._worker], 0 if self._is_stopped() else grace)
             self.kill()
             await _exit_of(self._children, _KILL_TIMEOUT)
@@ -168,31 +170,3 @@ def _destroy(parent: int, children: Sequence["Popen[bytes]"], cleanup: ExitStack
             _kill(children)
             for child in children:
                 child.wait(_KILL_TIMEOUT)
-
-
-# The control socket, over which the two talk before there is a connection
-
-_LENGTH = struct.Struct("<Q")
-
-
-async def send(sock: socket.socket, value: object) -> None:
-    """Only for a socket pair between a parent and its own child."""
-    loop, data = asyncio.get_running_loop(), pickle.dumps(value, protocol=5)
-    await loop.sock_sendall(sock, _LENGTH.pack(len(data)))
-    await loop.sock_sendall(sock, data)
-
-
-async def receive(sock: socket.socket) -> Any:
-    """What the other end gave to `send`. Raises `ConnectionError` if it has hung up."""
-    (length,) = _LENGTH.unpack(await _read(sock, _LENGTH.size))
-    return pickle.loads(await _read(sock, length))
-
-
-async def _read(sock: socket.socket, nbytes: int) -> bytearray:
-    data = bytearray(nbytes)
-    rest = memoryview(data)
-    while rest:
-        if not (got := await asyncio.get_running_loop().sock_recv_into(sock, rest)):
-            raise ConnectionResetError("the other process hung up")
-        rest = rest[got:]
-    return data

@@ -2,9 +2,11 @@
 
 import asyncio
 import atexit
+import logging
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -123,3 +125,74 @@ def on_device(x):
 
 def index_out_of_range():
     return torch.ones(2, device="cuda")[torch.tensor([5], device="cuda")].sum().item()
+
+
+@service.expose
+@at.offload
+def offloaded_pid():
+    return os.getpid()
+
+
+@service.expose
+@at.offload
+def wedge(path):
+    wedge_the_loop(path)
+
+
+@service.expose
+def wedge_the_loop(path):
+    """Says that it has begun by making a file, and returns once that is gone."""
+    Path(path).touch()
+    while os.path.exists(path):
+        threading.Event().wait(0.01)
+
+
+def load_version(version, fails_in=None):
+    if os.environ["AIOTENSOR_WORKER"] == str(fails_in):
+        raise FileNotFoundError("no such checkpoint")
+    state["version"] = version
+
+
+@service.expose
+def put(name, value):
+    state[name] = value
+
+
+@service.expose
+async def get(name, seconds=0):
+    await asyncio.sleep(seconds)
+    return state.get(name)
+
+
+def check():
+    state["checks"] = state.get("checks", 0) + 1
+    assert "weights" in state, "it was checked before on_start"
+    if state.get("trouble") == "raises":
+        raise OSError("the model gives NaN")
+    if state.get("trouble") == "blocks":
+        threading.Event().wait()
+    return asyncio.Event().wait() if state.get("trouble") == "hangs" else None
+
+
+def log_to_files(own, common):
+    logging.basicConfig(filename=own, level=logging.INFO, format="%(message)s", force=True)
+    logging.getLogger("app.common").addHandler(logging.FileHandler(common))
+    logging.getLogger("app").warning("from init")
+
+
+def log(name, level, *args, **options):
+    logging.getLogger(name).log(level, *args, **options)
+
+
+def log_an_error():
+    try:
+        raise KeyError("k")
+    except KeyError:
+        extra = {"sizes": [1, 2], "lock": threading.Lock()}
+        logging.getLogger("app").exception("%s of %d%%", threading.Lock, 5, extra=extra)
+
+
+def log_many(count, done):
+    for number in range(count):
+        logging.getLogger("app").warning("%d %s", number, "x" * 1000)
+    Path(done).touch()

@@ -12,7 +12,7 @@ import pytest_asyncio
 import torch
 
 import aiotensor as at
-from aiotensor._pool.pool import _assign_devices
+from aiotensor._pool.pool import _device_indices
 from aiotensor.testing import SimulatedDevices
 from tests.pool import served
 
@@ -136,6 +136,7 @@ async def test_figures(pool):
     assert pool.stats() == {
         "workers": 2,
         "workers_busy": 0,
+        "workers_stuck": 0,
         "workers_starting": 0,
         "workers_failed": 0,
         "worker_restarts": 0,
@@ -145,11 +146,11 @@ async def test_figures(pool):
 
 async def test_workers_are_dealt_over_the_devices():
     with SimulatedDevices(count=3):
-        assert _assign_devices(None, 5) == [0, 1, 2, 0, 1]
-        assert _assign_devices([2, "CPU"], 3) == [2, None, 2]
-        assert _assign_devices(1, 2) == [1, 1]
+        assert _device_indices(None) == [0, 1, 2]
+        assert _device_indices([2, "CPU"]) == [2, None]
+        assert _device_indices(1) == [1]
     with SimulatedDevices(count=0):
-        assert _assign_devices(None, 2) == [None, None]
+        assert _device_indices(None) == [None]
 
 
 @torch.no_grad()

@@ -120,11 +120,11 @@ async def test_a_worker_that_exits_in_init_is_an_error():
         await at.spawn(1, init=partial(os._exit, 3))
 
 
-async def test_a_replacement_that_keeps_failing_is_given_up(
+async def test_a_replacement_that_keeps_failing_fails_calls_until_it_can_start(
     forked_workers, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(supervisor, "PAUSES", (0, 0))
-    flag, before = tmp_path / "flag", children()
+    monkeypatch.setattr(supervisor, "PAUSES", (0, 0.01))
+    flag = tmp_path / "flag"
     async with at.spawn(1, served.service, init=partial(served.load_unless, flag)) as pool:
         flag.touch()
         os.kill(pool[0].pid, signal.SIGKILL)
@@ -137,11 +137,19 @@ async def test_a_replacement_that_keeps_failing_is_given_up(
             assert "in load_unless" in "".join(traceback.format_exception(lost.value))
         with pytest.raises(at.PeerLost, match="failed to start"):
             await at.rpc_call(pool[0], "pid")
-        await until(lambda: children() == before)
-        assert not any(running(each.pid) for each in forked_workers)
-        assert (tmp_path / "flag.runs").read_text() == "xxx"
+        await until(lambda: len((tmp_path / "flag.runs").read_text()) > 7)
         assert pool.stats()["workers_failed"] == 1
-        assert "in load_unless" in caplog.text
+        assert "FileNotFoundError" in pool.why_unhealthy()
+        assert caplog.text.count("in load_unless") == 1
+
+        flag.write_text("wait")  # An attempt that takes long holds up no call.
+        for target in pool, pool[0]:
+            with pytest.raises(at.PeerLost, match="no such checkpoint"):
+                await at.rpc_call(target, "pid")
+        flag.unlink()
+        await until(lambda: pool.why_unhealthy() is None)
+        assert await at.rpc_call(pool, "pid") == pool[0].pid
+        assert (pool.stats()["workers_failed"], pool.stats()["worker_restarts"]) == (0, 1)
 
 
 async def test_cancelling_spawn_ends_its_processes():
