@@ -4,13 +4,19 @@ Another process can't import `__main__`, so its code can't be pickled by name. J
 and pools (`_pool.pickling`) each solve that in their own way, and share these tools.
 """
 
+import builtins
 import dis
 import functools
+import importlib
+import re
 import sys
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeGuard
+
+import cloudpickle
 
 from aiotensor._internals.bytecode import MARK
 
@@ -81,24 +87,54 @@ def submodules_used(function: FunctionType) -> list[str]:
     return found[packages:]
 
 
-def reduce_cached(function: Any) -> tuple[Any, ...]:
-    """`functools.cache` pickles only by name."""
-    return _cache, (function.__wrapped__, function.cache_parameters())
+def names_in_annotations(owner: FunctionType | type) -> list[str]:
+    """The script's types and modules that quoted annotations name, for `get_type_hints` to find."""
+    hints = vars(owner).get("__annotations__") if isinstance(owner, type) else owner.__annotations__
+    pending, words = list(hints.values()) if type(hints) is dict else [], []
+    for hint in pending:
+        if isinstance(text := getattr(hint, "__forward_arg__", hint), str):
+            words += re.findall(r"(?<![.\w])\w+", text)
+        elif not isinstance(hint, type):
+            pending += hint if type(hint) is list else typing.get_args(hint)
+    names = namespace()
+    return [word for word in words if word in names and _is_hint(names[word])]
 
 
-def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _is_hint(value: object) -> bool:
+    return isinstance(value, type | ModuleType) or (
+        type(value).__module__ in ("typing", "typing_extensions") or bool(typing.get_args(value))
+    )
 
 
-class _Globals:
-    """Unpickles as the receiver's namespace."""
+def home_of(function: FunctionType) -> str | None:
+    """The module whose globals a function has, if a receiver has that module too.
+
+    A decorator's wrapper, or a lambda, can't be imported. But it must see the receiver's state of
+    its module, as the functions beside it do, and not copies of the sender's.
+    """
+    name: str = function.__globals__.get("__name__", "")
+    if name in MAIN:
+        return "__main__"
+    module = sys.modules.get(name)
+    if getattr(module, "__dict__", None) is not function.__globals__ or not module.__spec__:  # type: ignore[union-attr]
+        return None
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return None if any(f"{name}.".startswith(f"{each}.") for each in by_value) else name
+
+
+def globals_of(home: str) -> dict[str, Any]:
+    """At a receiver: the globals that `home_of` named."""
+    if home != "__main__":
+        return vars(importlib.import_module(home))
+    namespace().setdefault("__builtins__", vars(builtins))  # As `exec` does; Dynamo reads it.
+    return namespace()
+
+
+class Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return namespace, ()
-
-
-def with_receivers_globals(reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """cloudpickle's form of a script's function, with no copy of the globals that it uses."""
-    make, (code, _, *rest), (attributes, slots), *_, fill = reduced
-    state = attributes, slots | {"__globals__": {}}
-    return make, (code, _Globals(), *rest), state, None, None, fill
+        return self._reduced

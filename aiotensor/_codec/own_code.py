@@ -26,35 +26,29 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-from aiotensor._codec.namespace import (
-    CACHED,
-    MAIN,
-    codes_in,
-    is_scripts,
-    look_up,
-    namespace,
-    reduce_cached,
-    with_receivers_globals,
-)
+from aiotensor._codec.namespace import MAIN, codes_in, is_scripts, look_up, namespace
+from aiotensor._codec.reducers import reduce_code, reduce_special
+from aiotensor._internals.operators import CustomOpDef, reduce_by_name
 
 
 def in_job(value: Any, reduced: Any) -> Any:
     """Send the script's code with none of its globals. The `Codec.reducer` between ranks."""
-    if not callable(value) or (isinstance(value, type) and value.__module__ not in MAIN):
-        return reduced
-    if (place := _place_of(value)) is not None:
+    if type(value) is CustomOpDef:
+        return reduce_by_name(value)
+    may_be_scripts = value.__module__ in MAIN if isinstance(value, type) else callable(value)
+    if may_be_scripts and (place := _place_of(value)) is not None:
         return _own, (*place, _fingerprint(value))
-    if is_scripts(value) and reduced is not NotImplemented:
-        return with_receivers_globals(reduced)
-    if type(value) is CACHED and value.__module__ in MAIN:
-        return reduce_cached(value)
-    return reduced
+    return reduce_code(value, reduced)
 
 
 def to_any_peer(value: Any, reduced: Any) -> Any:
     """Send a script's function both by name and by value. For a codec with no `reducer`."""
-    if reduced is NotImplemented or not is_scripts(value):
+    if type(value) is CustomOpDef:
+        return reduce_by_name(value)
+    if isinstance(value, type) or (type(value) is FunctionType and reduced is NotImplemented):
         return reduced
+    if not is_scripts(value):
+        return reduce_special(value) or reduced
     # `make(*args)` builds a bare function; `fill(function, state)` adds its globals and the rest.
     make, args, state, _, _, fill = reduced
     own = (*place, _fingerprint(value)) if (place := _place_of(value)) else None

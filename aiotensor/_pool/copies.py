@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from torch import UntypedStorage
 
+from aiotensor._codec.class_copies import set_attribute
 from aiotensor._codec.namespace import globals_used, is_scripts, namespace
 from aiotensor._internals.bytecode import was_assigned, watched, watched_setattr
 from aiotensor._pool import shallow, views
@@ -426,11 +427,8 @@ class _Receiver:
         if not value:
             with suppress(AttributeError):
                 delattr(cls, name)
-        elif name == "_abc_impl":
-            for subclass in value[0]:
-                cls.register(subclass)
         else:
-            setattr(cls, name, value[0])
+            set_attribute(cls, name, value[0])
             _class_attributes.add(name)
         copy.obj = vars(cls).get(name, _ABSENT)
 

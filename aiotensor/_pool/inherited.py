@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from aiotensor._internals.attachments import next_hook_id, number_hooks_apart_from
 from aiotensor._internals.backend_settings import (
     SettingsWatch,
     read_compiler_configs,
@@ -75,7 +76,7 @@ class Inherited:
         _watch = _watch or _Watch(self._state)
         _watch.note(self._state)
         self._compiler = read_compiler_configs()
-        self._argv = list(sys.argv)
+        self._argv, self._hook_id = list(sys.argv), next_hook_id()
         main = vars(sys.modules["__main__"])
         self._main = {name: main[name] for name in main.keys() & {"__package__", "__file__"}}
         # Drawing seeds from these would change the numbers that the parent gets next.
@@ -98,6 +99,7 @@ class Inherited:
         vars(sys.modules["__main__"]).update(self._main, __spec__=spec)
         write_settings(self._state.settings)
         write_compiler_configs(self._compiler)
+        number_hooks_apart_from(self._hook_id)
         _follower = _Follower(self._state)
         worker = f"{index} {self._starts[index]}".encode()
         seeds = [int.from_bytes(hashlib.sha256(e + worker).digest()[:8]) for e in self._entropy]

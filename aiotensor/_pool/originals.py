@@ -15,8 +15,6 @@ data is *packed* in one record, and a row that something else holds is sent as i
 """
 
 import gc
-import io
-import pickle
 import secrets
 import sys
 import threading
@@ -25,15 +23,25 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from time import monotonic_ns
+from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet, WeakValueDictionary
 
-import cloudpickle
 from numpy import ndarray
 from torch import Tensor
 
-from aiotensor._codec.namespace import globals_used, is_scripts, submodules_used
+from aiotensor._codec.class_copies import take_class_apart
+from aiotensor._codec.namespace import (
+    MAIN,
+    globals_used,
+    is_scripts,
+    names_in_annotations,
+    namespace,
+    submodules_used,
+)
+from aiotensor._errors import CodecError
 from aiotensor._pool import shallow, views
+from aiotensor._pool.operators import operators_used
 from aiotensor._pool.shallow import Shallow
 
 Key: TypeAlias = int | tuple[int | None, str]
@@ -184,6 +192,11 @@ class Sender:
     def globals(self, names: Iterable[str], space: dict[str, Any]) -> list[Key]:
         return [self._variable((None, name), space[name], space) for name in names if name in space]
 
+    def globals_used(self, function: FunctionType) -> list[Key]:
+        names = *globals_used(function.__code__), *names_in_annotations(function)
+        operators = operators_used(function.__code__)
+        return self.globals(names, function.__globals__) + self.globals(operators, operators)
+
     def _variable(self, key: Key, *value: Any) -> Key:
         self.originals[key] = _originals.setdefault(key, Original(key))
         self._values.setdefault(key, value)
@@ -201,8 +214,8 @@ class Sender:
                 try:
                     record = self._record(key)
                 except Exception as error:
-                    raise pickle.PicklingError(
-                        f"{routes[key]}, which must be made in the worker, by init: {error}"
+                    raise CodecError(
+                        f"{routes[key]}, which can't be sent: {error}; make it in the worker's init"
                     ) from error
                 records.append(record)
                 for held in record.holds:
@@ -235,9 +248,11 @@ class Sender:
             parts = shallow.take_apart(obj, refer)
             if is_scripts(obj):
                 name, imports = obj.__qualname__, submodules_used(obj)
-                variables = self.globals(globals_used(obj.__code__), obj.__globals__)
+                variables = self.globals_used(obj)
             elif isinstance(obj, type):
                 name, variables = obj.__qualname__, self._attributes(original, obj)
+                if obj.__module__ in MAIN:
+                    variables += self.globals(names_in_annotations(obj), namespace())
         holds.update(dict.fromkeys(variables))
         if parts.digest != original.digest:
             original.time, original.digest = monotonic_ns(), parts.digest
@@ -286,16 +301,10 @@ class Sender:
         return parts
 
     def _attributes(self, original: Original, cls: type) -> list[Key]:
-        attributes, _ = cloudpickle.Pickler(io.BytesIO()).reducer_override(cls)[2]
-        if "_abc_impl" in attributes:
-            attributes["_abc_impl"] = tuple(attributes["_abc_impl"])
-        for base in cls.__bases__:  # cloudpickle leaves out what a base has too.
-            for name in vars(cls).keys() & vars(base).keys() - attributes.keys():
-                if name[0] != "_" and vars(cls)[name] is vars(base)[name]:
-                    attributes[name] = vars(cls)[name]
+        _, attributes = take_class_apart(cls)
         keys = [self._variable((original.key, n), value) for n, value in attributes.items()]  # type: ignore[arg-type]
-        deleted = {held.key for held in original.holds if type(held.key) is tuple}.difference(keys)
-        return keys + [self._variable(key) for key in deleted]
+        before = {held.key for held in original.holds if type(held.key) is tuple and held.key[0]}
+        return keys + [self._variable(key) for key in before.difference(keys)]
 
     def _alias(self, original: Original, obj: object) -> tuple[Any, ...] | None:
         """How to make `obj`, if it is a part of something else that has been sent."""

@@ -10,7 +10,7 @@ import functools
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, MethodType
@@ -20,35 +20,29 @@ from weakref import WeakKeyDictionary, WeakSet
 import cloudpickle
 
 from aiotensor._codec import Codec
+from aiotensor._codec.class_copies import fill_class
 from aiotensor._codec.namespace import (
     CACHED,
     MAIN,
+    Call,
     globals_used,
     is_scripts,
     look_up,
     namespace,
-    reduce_cached,
-    with_receivers_globals,
 )
+from aiotensor._codec.reducers import reduce_code
+from aiotensor._internals.backend_settings import read_settings, write_settings
+from aiotensor._internals.operators import CustomOpDef
 from aiotensor._pool import copies, inherited, originals
+from aiotensor._pool.operators import operators_used, reduce_operator
 from aiotensor._pool.originals import Key, Record
 
-_CODE = (FunctionType, type, functools.partial, MethodType, CACHED)
+_CODE = (FunctionType, type, functools.partial, MethodType, CACHED, CustomOpDef)
 
 _complete: WeakSet[type] = WeakSet()
 """The script's local classes that this process has defined or filled."""
 _pools: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 """What each open pool's workers start with, so that it keeps its numbers."""
-
-
-class _Call:
-    """Unpickles as `function(*args)`."""
-
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
 
 
 class Reducer:
@@ -59,6 +53,7 @@ class Reducer:
 
     def __init__(self, codec: Codec, *, parent: bool) -> None:
         self._parent = parent
+        codec.preamble = inherited.changes if parent else inherited.parents_changes
         # Any call may carry instances of the classes in a service's signatures.
         self._frequent: dict[type, bytes | None] = dict.fromkeys(codec.allowed.values())
 
@@ -69,8 +64,8 @@ class Reducer:
         if isinstance(value, FunctionType | type):
             if reduced is NotImplemented:
                 return reduced
-        elif not (isinstance(value, _CODE) or (callable(value) and _is_wrapper(value))):
-            return reduced
+        elif not _is_code(value):
+            return (self._parent and reduce_operator(value)) or reduce_code(value, reduced)
         # cloudpickle's stand-in for a function's globals, unused here, lasts as long as the pickle.
         per_pickle = reduced[1][1] if is_scripts(value) else {}
         sender = (
@@ -84,25 +79,27 @@ class Reducer:
                 definition = self._frequent[value] = zlib.compress(pickled)  # It is in each call.
                 return _load_once, (definition,)
             return _receiving(records, keys, user).__reduce__()
+        reduced = reduce_code(value, reduced)
         if is_scripts(value):
-            names = globals_used(value.__code__)
-            keys = (
-                sender.globals(names, value.__globals__) if sender else [(None, n) for n in names]
-            )
-            make, args, state, _, _, fill = with_receivers_globals(reduced)
+            if sender:
+                keys = sender.globals_used(value)
+            else:
+                names = *globals_used(value.__code__), *operators_used(value.__code__)
+                keys = [(None, name) for name in names]
+            make, args, state, _, _, fill = reduced
             state = _receiving(_records(keys, user, sender), keys, user), fill, state
             return make, args, state, None, None, _fill_function
         if is_class and value.__module__ in MAIN:
-            make, args, state, _, _, fill = reduced
+            make, args, attributes, *_ = reduced
             _complete.add(value)
-            return make, args, (fill, state, self._parent), None, None, _fill_class
-        if type(value) is CACHED and value.__module__ in MAIN:
-            return reduce_cached(value)
+            return make, args, (attributes, self._parent), None, None, _fill_class
         return reduced
 
 
-def _is_wrapper(value: object) -> bool:
-    return "__wrapped__" in getattr(value, "__dict__", ())
+def _is_code(value: object) -> bool:
+    if isinstance(value, _CODE):
+        return True
+    return callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
 
 
 def _keys(value: Any, sender: originals.Sender | None) -> list[Key]:
@@ -125,8 +122,8 @@ def _records(keys: list[Key], user: str, sender: originals.Sender | None) -> lis
     return copies.pass_on(keys) if sender is None else sender.records(keys, user)
 
 
-def _receiving(records: list[Record], keys: list[Key], user: str, keep: bool = False) -> _Call:
-    return _Call(_receive, list(map(tuple, records)), keys, user, keep)
+def _receiving(records: list[Record], keys: list[Key], user: str, keep: bool = False) -> Call:
+    return Call(_receive, list(map(tuple, records)), keys, user, keep)
 
 
 def _receive(rows: Iterable[tuple[Any, ...]], keys: list[Key], user: str, keep: bool) -> Any:
@@ -139,12 +136,12 @@ def _fill_function(function: FunctionType, state: tuple[None, Any, Any]) -> None
     copies.watch(function)
 
 
-def _fill_class(cls: type, state: tuple[Any, Any, bool]) -> None:
+def _fill_class(cls: type, state: tuple[Any, bool]) -> None:
     """A worker's copy of a class never replaces the attributes of one that the receiver has."""
-    fill, attributes, from_parent = state
+    attributes, from_parent = state
     if from_parent or cls not in _complete:
         _complete.add(cls)
-        fill(cls, attributes)
+        fill_class(cls, attributes)
 
 
 @functools.lru_cache(maxsize=256)
@@ -172,17 +169,14 @@ def release(pool: object) -> None:
 
 
 class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Dumps a value, and then the script's classes that it has met in it."""
+    """A worker is to its own children what its parent is to it."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self._reducer = Reducer(Codec(trusted=True), parent=True)
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ in MAIN:
-            self.classes.append(value)
-        return super().reducer_override(value)
-
-    def dump(self, value: object) -> None:
-        self.classes: list[type] = []
-        super().dump(value)
-        super().dump(list(self.classes))
+        return self._reducer(value, super().reducer_override(value))
 
 
 def send_to_children_by_value() -> None:
@@ -193,26 +187,19 @@ def send_to_children_by_value() -> None:
     def reduce(_: object, value: Any) -> Any:
         nonlocal has_spawned
         has_spawned = has_spawned or get_spawning_popen() is not None
-        if not (
-            has_spawned and isinstance(value, FunctionType | type) and value.__module__ in MAIN
-        ):
+        if not (has_spawned and _is_code(value) and getattr(value, "__module__", None) in MAIN):
             return NotImplemented
-        name = value.__qualname__ if look_up(value.__qualname__) is value else ""
+        name = getattr(value, "__qualname__", "")
         _ChildPickler(file := io.BytesIO()).dump(value)
-        return _define, (name, file.getvalue())
+        return _define, (name if look_up(name) is value else "", file.getvalue(), read_settings())
 
     pickler: Any = ForkingPickler
     pickler.reducer_override = reduce
 
 
-def _define(name: str, pickled: bytes) -> Any:
+def _define(name: str, pickled: bytes, settings: dict[str, Any]) -> Any:
     """A forked child has the script's code already. A spawned one keeps it, as an import would."""
     if name and (own := look_up(name)) is not None:
         return own
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    value = unpickler.load()
-    for cls in unpickler.load():  # Instances are sent back by their class's name.
-        namespace().setdefault(cls.__qualname__, cls)
-    if name:
-        namespace().setdefault(name, value)
-    return value
+    write_settings(settings)  # As running the script again would have.
+    return pickle.loads(pickled)

@@ -5,12 +5,10 @@ and the *contents* are what is then put in. New contents can be put into an obje
 objects inside either are only referred to. `views` does the same for tensors and arrays.
 """
 
-import builtins
+import copyreg
 import enum
-import functools
 import gc
 import hashlib
-import importlib
 import io
 import pickle
 import pickletools
@@ -18,8 +16,16 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, pairwise
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
+from weakref import ReferenceType, WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 import numpy as np
@@ -28,9 +34,13 @@ from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from aiotensor._codec.arrays import is_cupy_array
+from aiotensor._codec.class_copies import take_class_apart
 from aiotensor._codec.core import HANDLES
-from aiotensor._codec.namespace import CACHED, is_scripts, namespace, reduce_cached
+from aiotensor._codec.namespace import globals_of, home_of
+from aiotensor._codec.reducers import reduce_special
+from aiotensor._internals.compiled import CACHE_ATTRIBUTE
 from aiotensor._internals.serialization import view_base
+from aiotensor._pool.operators import Operators, reduce_operator
 from aiotensor._pool.views import (
     Leaf,
     bytes_to_hash,
@@ -51,6 +61,12 @@ _FUNCTION_SLOTS = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__code__", "__defaults__", "__kwdefaults__"),
 )
+_FOR_CHECKPOINTS = {
+    "torch.nn.modules.module",  # Drops what `module.compile()` made.
+    "torch.nn.utils.parametrize",  # Refuses.
+    "torch.optim.optimizer",  # Drops its hooks, and a subclass's attributes.
+}
+"""Where torch defines a `__getstate__` that suits a checkpoint, and not a working copy."""
 
 
 class Shallow(NamedTuple):
@@ -128,8 +144,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if cls is functools.cached_property:  # On Python 3.11 it holds a lock.
-            return cls, (obj.func,), {"attrname": obj.attrname}
+        if cls is FunctionType or issubclass(cls, type):
+            if _is_importable(obj):
+                return super().reducer_override(obj)
+            if cls is not FunctionType:
+                return take_class_apart(obj)[0]
+        if special := reduce_operator(obj) or reduce_special(obj):
+            return special
+        if cls in (WeakKeyDictionary, WeakValueDictionary):
+            return cls, (), None, None, iter(obj.items())
+        if cls is ReferenceType:  # One that is dead is made from a set that nothing else holds.
+            return cls, (set() if (referent := obj()) is None else referent,)
         if is_plain(cls):
             make, args, state = obj.__reduce_ex__(5)[:3]
             slots = tuple(state[1].items()) if type(state) is tuple else ()
@@ -140,14 +165,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             with suppress(ValueError):
                 return _cell, (), (obj.cell_contents,), None, None, _fill_cell
             return _cell, (), (), None, None, _fill_cell
-        if is_scripts(obj):
+        if cls is FunctionType and (home := home_of(obj)):
             slots = tuple((name, getattr(obj, name)) for name in _FUNCTION_SLOTS)
-            state = slots, tuple(obj.__annotations__.items()), tuple(vars(obj).items())
-            return _function, (obj.__code__, obj.__closure__), state, None, None, _fill_function
-        if cls is CACHED and not _is_importable(obj):
-            return reduce_cached(obj)
-        if issubclass(cls, ModuleType) and cls is not ModuleType:
-            return importlib.import_module, (obj.__name__,)
+            attributes = tuple(each for each in vars(obj).items() if each[0] != CACHE_ATTRIBUTE)
+            state = slots, tuple(obj.__annotations__.items()), attributes
+            shell = _function, (obj.__code__, home, obj.__closure__)
+            return *shell, state, None, None, _fill_function
+        getstate = getattr(cls.__getstate__, "__module__", None)
+        if getstate in _FOR_CHECKPOINTS and _has_no_reduce(cls):
+            return copyreg.__newobj__, (cls,), dict(vars(obj))  # type: ignore[attr-defined]
         if cls is UntypedStorage:
             return reduce_storage(obj)
         if issubclass(cls, Tensor):
@@ -163,9 +189,13 @@ def is_plain(cls: Any) -> bool:
     """Whether an instance is just its attributes, or is a named tuple."""
     if not (cls.__new__ is object.__new__ or (issubclass(cls, tuple) and hasattr(cls, "_fields"))):
         return False
-    stock = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
-    stock = stock and cls.__getstate__ is object.__getstate__ and not hasattr(cls, "__setstate__")
+    stock = _has_no_reduce(cls) and cls.__getstate__ is object.__getstate__
+    stock = stock and not hasattr(cls, "__setstate__")
     return stock and cls.__module__ != "builtins" and cls not in Pickler.dispatch_table
+
+
+def _has_no_reduce(cls: Any) -> bool:
+    return cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
 
 
 def take_apart(obj: Any, refer: Refer) -> Shallow:
@@ -176,8 +206,7 @@ def take_apart(obj: Any, refer: Refer) -> Shallow:
             return Shallow(_SHELLS[cls], data, [], b"", hashlib.sha256(data).digest())
         return Pickler(refer).value(items)._replace(shell=_SHELLS[cls])
     pickler = Pickler(refer)
-    reduced = pickler.reduce(obj)
-    return pickler.parts(reduced[:2] if isinstance(obj, type) else reduced)
+    return pickler.parts(pickler.reduce(obj))
 
 
 def pack(container: Any, refer: Refer, members: list[Any]) -> Shallow:
@@ -287,7 +316,9 @@ def held_by(obj: object) -> Callable[[object], bool]:
     def levels() -> Iterator[bool]:
         level = [obj, *(each for each in start[1:] if not issubclass(type(each), _CODE))]
         while level:
-            found = {id(each): each for each in gc.get_referents(*level) if id(each) not in seen}
+            weak: list[Any] = [each for each in level if issubclass(type(each), ReferenceType)]
+            held = chain(gc.get_referents(*level), (each() for each in weak))
+            found = {id(each): each for each in held if id(each) not in seen}
             seen.update(found)
             level = [each for each in found.values() if not issubclass(type(each), _CODE)]
             yield True
@@ -295,7 +326,7 @@ def held_by(obj: object) -> Callable[[object], bool]:
     deeper = levels()
 
     def holds(other: object) -> bool:
-        if isinstance(other, FunctionType | type):
+        if issubclass(type(other), FunctionType | type | Operators):
             return True
         return any(id(other) in seen for _ in chain([True], deeper))
 
@@ -315,8 +346,8 @@ def _is_importable(obj: Any) -> bool:
         return True
     if module == "builtins":  # Such as the type of a function, which cloudpickle has names for.
         return True
-    if module == "__main__" or type(obj) is CACHED:
-        return found is obj
+    if module == "__main__":
+        return False
     return cloudpickle.Pickler(io.BytesIO()).reducer_override(obj) is NotImplemented
 
 
@@ -327,9 +358,12 @@ def _fill_plain(obj: object, state: tuple[dict[str, Any] | None, Any]) -> None:
     attributes, slots = state
     if attributes is not None:
         object.__setattr__(obj, "__dict__", attributes)
-    if type(before := object.__getstate__(obj)) is tuple:
-        for name in before[1].keys() - dict(slots).keys():
-            object.__delattr__(obj, name)
+    # Not by `getattr`, since a `__getattr__` may not work on an object that is still empty.
+    for cls in type(obj).__mro__ if hasattr(type(obj), "__slots__") else ():
+        for slot in vars(cls).values():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    slot.__delete__(obj)
     for name, value in slots:
         object.__setattr__(obj, name, value)
 
@@ -345,10 +379,8 @@ def _fill_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
         del cell.cell_contents
 
 
-def _function(code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
-    # As `exec` does; torch.compile reads it.
-    namespace().setdefault("__builtins__", vars(builtins))
-    return FunctionType(code, namespace(), closure=closure)
+def _function(code: CodeType, home: str, closure: tuple[CellType, ...] | None) -> FunctionType:
+    return FunctionType(code, globals_of(home), closure=closure)
 
 
 def _fill_function(function: FunctionType, state: tuple[Any, Any, Any]) -> None:

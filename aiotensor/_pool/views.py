@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from aiotensor._codec.arrays import is_cupy_array
+from aiotensor._internals.attachments import gradient_hooks, set_gradient_hooks
 from aiotensor._internals.serialization import make_subclass, view_base
 
 
@@ -97,7 +98,7 @@ def reduce_tensor(tensor: Any) -> Any:
     place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     if tensor.is_leaf:
         view = tensor.untyped_storage(), tensor.dtype, *place
-        state = view, tensor.requires_grad, tuple(vars(tensor).items())
+        state = view, tensor.requires_grad, gradient_hooks(tensor), tuple(vars(tensor).items())
         return _tensor, (cls,), state, None, None, _fill_tensor
     base = view_base(tensor)
     if base is not None and base.is_leaf and base.dtype is tensor.dtype:
@@ -159,12 +160,13 @@ def _tensor(cls: type[Tensor]) -> Tensor:
     return make_subclass(cls, torch.empty(0))
 
 
-def _fill_tensor(tensor: Tensor, state: tuple[Any, bool, Any]) -> None:
-    (storage, dtype, shape, strides, offset), requires_grad, attributes = state
+def _fill_tensor(tensor: Tensor, state: tuple[Any, bool, Any, Any]) -> None:
+    (storage, dtype, shape, strides, offset), requires_grad, hooks, attributes = state
     tensor.requires_grad = False
     empty = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.data = empty.set_(storage, offset, shape, strides)
     tensor.requires_grad = requires_grad
+    set_gradient_hooks(tensor, hooks)
     tensor.__dict__ = dict(attributes)
 
 
