@@ -13,8 +13,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import cloudpickle
+import msgspec
 
 from aiotensor._codec.namespace import MAIN
+from aiotensor._codec.struct_classes import struct_maker
 from aiotensor._internals.attachments import pytree_functions, register_pytree
 
 
@@ -38,6 +40,8 @@ def take_class_apart(cls: type) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = *args[:3], {name: member._value_ for name, member in members.items()}, *args[4:]
         attributes = {name: value for name, value in attributes.items() if name not in members}
         attributes["<members>"] = tuple(_member_attributes(cls))
+    elif issubclass(cls, msgspec.Struct):
+        args = struct_maker(cls), *args[1:]
     elif "__slots__" in vars(cls) and not issubclass(cls, tuple):  # `NamedTuple` adds its own.
         slots = vars(cls)["__slots__"]
         slots = (slots,) if isinstance(slots, str) else tuple(slots)

@@ -33,6 +33,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
+from aiotensor._codec.adapted import reduce_adapted
+from aiotensor._codec.adapters.table import REGISTERED
 from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._codec.class_copies import take_class_apart
 from aiotensor._codec.core import HANDLES
@@ -149,6 +151,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return super().reducer_override(obj)
             if cls is not FunctionType:
                 return take_class_apart(obj)[0]
+        if cls in REGISTERED:
+            return reduce_adapted(obj)
         if special := reduce_operator(obj) or reduce_special(obj):
             return special
         if cls in (WeakKeyDictionary, WeakValueDictionary):
