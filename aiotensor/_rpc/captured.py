@@ -33,7 +33,7 @@ from aiotensor._rpc.loans import (
     Objects,
     Returnable,
     bind,
-    loan_numbers,
+    new_id,
 )
 from aiotensor._rpc.messages import copy_parts
 
@@ -97,7 +97,7 @@ class Capture:
         if not self._blocks or link is None or link.address.scheme != "unix" or loans.writes:
             return self._body, self._parts
         blocks = self._blocks if loans.maps else []
-        numbers = [next(loan_numbers) for _ in blocks]
+        numbers = [new_id() for _ in blocks]
         nodes = [[n, *b.segment.name, b.spans] for n, b in zip(numbers, blocks, strict=True)]
         shown = None if blocks else self._blocks[0].segment.name
         body = dump([self._body, nodes, shown, CAPTURED])

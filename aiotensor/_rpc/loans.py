@@ -15,12 +15,12 @@ ends with it at the latest.
 """
 
 import asyncio
+import os
 import secrets
 import struct
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from functools import partial
-from itertools import count
 from typing import Any, Final, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
@@ -45,13 +45,12 @@ PUBLIC: Final = 1
 
 published: WeakValueDictionary[int, HandlerTable] = WeakValueDictionary()
 """This process's open objects by id. Only a trusted connection may name one that isn't its own."""
-
-
-loan_numbers = count(1)
+# A forked child has only copies of the objects, and a call must not reach one of those instead.
+os.register_at_fork(after_in_child=published.clear)
 
 
 def new_id() -> int:
-    """Random, so that a stale one names nothing; and above any channel, so the two can mix."""
+    """For an object or a loan. Random, so a stale one names nothing; and above any channel."""
     return (secrets.randbits(61) | 1 << 61) << 1
 
 
@@ -150,6 +149,13 @@ class CallerLoans(Loans):
         if not wanted:
             self.drop(number)
 
+    def drop(self, number: int) -> None:
+        """`number` may also be the channel that created an object, or is still creating it."""
+        if (creating := self.end.pending.get(number)) is not None:
+            creating.cancel()
+        else:
+            super().drop(number)
+
     def received(self, meta: bytes) -> None:
         notice, number, channel = _read(meta, LENT, TAKEN, DROPPED, RETURNED, MAPS, WRITES)
         if notice in (DROPPED, RETURNED):
@@ -204,13 +210,15 @@ class Objects(Loans):
         being built."""
         self.context = table.context
         self._limit = limit
+        self._coming: set[int] = set()
+        """Loans that a thread has made, and the loop has yet to hear of."""
         self._closed = False
 
     def __len__(self) -> int:
         return len(self.tables)
 
     def is_full(self) -> bool:
-        return len(self.tables) + len(self._lent) >= self._limit
+        return len(self.tables) + len(self._lent) + len(self._coming) >= self._limit
 
     def add(self, key: int, table: HandlerTable, number: int = 0) -> int:
         """Keep an object for the caller, and give its id."""
@@ -251,9 +259,11 @@ class Objects(Loans):
             )
         request = current_request.get()
         assert request is not None
+        self._coming.add(number)
         on_loop(self.end.loop, self._lend, number, kept, request.channel)
 
     def _lend(self, number: int, kept: object, channel: int) -> None:
+        self._coming.remove(number)
         if isinstance(kept, HandlerTable):
             self.add(number, kept, number)
         else:

@@ -2,8 +2,8 @@
 
 An object must be freed however its handle ends: closed, dropped, cancelled while the object was
 being built, or cut off. So it is named by the channel of the request that creates it. The handle
-knows that name before any reply, a CANCEL on that channel frees the object at whatever stage, and
-the callee frees all of a connection's objects when the connection ends.
+knows that name before any reply, dropping it frees the object at whatever stage, and the callee
+frees all of a connection's objects when the connection ends.
 
 That handle is the *owner*. Those that `travel` makes of it are *copies*, which name the object by
 the id in the reply, on connections of their own. A process's handles on one object share a
@@ -14,13 +14,14 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast, overload
 
 from aiotensor._errors import CodecError, DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._rpc.caller import Call, Caller, Options
 from aiotensor._rpc.client import ObjectTarget, Target, request, resolve
-from aiotensor._rpc.loans import published
-from aiotensor._rpc.messages import CANCEL, CREATE, RELEASE
+from aiotensor._rpc.loans import Loans, published
+from aiotensor._rpc.messages import CREATE, RELEASE
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.service import ObjectTable
 
@@ -31,22 +32,22 @@ T = TypeVar("T")
 class Reference:
     """One process's hold on a remote object."""
 
-    caller: Caller | None = None
-    """The connection that owns the object, if that is this process's."""
-    closed = False
-    """Its owner is in this process, and has closed it."""
-    give_up: Callable[[], object] = staticmethod(lambda: None)
-    """Tells whoever keeps the object for this process to stop. It also runs at collection."""
-    _source: "Reference | None" = None
-    kept_in: set["Reference"] | None = None
-    """Keeps it until it is closed, if it was sent where no receiver can say that it is done."""
-
     def __init__(self, name: str, number: int, key: int, home: Target | None) -> None:
+        self.loans: Loans | None = None
+        """The connection whose other end keeps the object for this process, as number `loan`."""
+        self.loan = 0
         self.name = name
         self.id = number
         self.key = key
         """What its requests call it: the id, or on the connection that created it the channel."""
+        self.caller: Caller | None = None
+        """The connection that owns the object, if that is this process's."""
+        self.closed = False
+        """Its owner is in this process, and has closed it."""
+        self.kept_in: set[Reference] | None = None
+        """Keeps it until it is closed, if it went where no receiver can say that it is done."""
         self._home = home
+        self._source: Reference | None = None
 
     @property
     def home(self) -> Target:
@@ -75,7 +76,16 @@ class Reference:
         self.closed = True
         if self.kept_in is not None:
             self.kept_in.discard(self)
-        self.give_up()
+        self._give_up()
+
+    def _give_up(self) -> None:
+        """Any thread may call this, inside the garbage collector too."""
+        loans, self.loans = self.loans, None
+        if loans is not None and not loans.end.loop.is_closed():
+            with suppress(RuntimeError):  # It has closed just now.
+                loans.end.loop.call_soon_threadsafe(loans.drop, self.loan, context=Context())
+
+    __del__ = _give_up
 
 
 class RemoteObject(ObjectTarget[T]):
@@ -231,9 +241,7 @@ def remote(
     reference = None
     if (caller := call._caller) is not None:
         reference, options = owned_by(caller, call._name, 0, call._channel), resolve(to)._options
-        reference.give_up = on_collection(
-            reference, caller.loop, caller.tell, CANCEL, call._channel
-        )
+        reference.loans, reference.loan = caller.loans, call._channel
 
     async def created() -> RemoteObject[Any]:
         try:

@@ -22,6 +22,7 @@ import uvloop
 from aiotensor._rpc.caller import calling_thread, closed_peer
 from aiotensor._rpc.client import Target, View, rpc_call
 from aiotensor._rpc.peer import AddressLike, Device, Peer
+from aiotensor._rpc.remote import RemoteObject
 from aiotensor._rpc.server import is_served_by
 from aiotensor._rpc.streaming import RemoteStream, rpc_stream
 from aiotensor._state import capture, isolate
@@ -143,10 +144,19 @@ class BlockingPeer:
         self._options = portal.peer._options
         self._origin: BlockingPeer | None = None
         """A view keeps the peer that it was made from, and so the connection, alive."""
+        self._handle: RemoteObject[Any] | None = None
         weakref.finalize(self, portal.close, 0, wait=False).atexit = False
 
     def _target(self) -> Target:
-        return View(self._portal.peer, self._options)
+        return View(self._handle or self._portal.peer, self._options)
+
+    def through(self, handle: RemoteObject[Any]) -> Self:
+        """A view that calls the methods of an object that a call has returned, and closes it."""
+        if not isinstance(handle, RemoteObject):
+            raise TypeError(f"this takes a remote object's handle, not a {type(handle).__name__}")
+        view = self.with_options()
+        view._handle = handle
+        return view
 
     @overload
     def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -194,7 +204,10 @@ class BlockingPeer:
 
     def close(self, timeout: float | None = None) -> None:
         """Like `await peer.aclose(timeout)`."""
-        self._portal.close(timeout)
+        if (handle := self._handle) is None:
+            self._portal.close(timeout)
+        elif not self._portal._closed:
+            self._portal.run(lambda: handle.aclose(timeout))
 
     def __enter__(self) -> Self:
         return self

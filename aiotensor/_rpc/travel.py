@@ -23,9 +23,9 @@ from aiotensor._errors import CodecError
 from aiotensor._rpc.caller import Caller, Options
 from aiotensor._rpc.client import Target, View
 from aiotensor._rpc.context import current_request
-from aiotensor._rpc.loans import CallerLoans, HandleCodec, Loans, Objects, loan_numbers, new_id
+from aiotensor._rpc.loans import CallerLoans, HandleCodec, Loans, Objects, new_id
 from aiotensor._rpc.realm import Realm
-from aiotensor._rpc.remote import Reference, RemoteObject, on_collection, owned_by
+from aiotensor._rpc.remote import Reference, RemoteObject, owned_by
 from aiotensor._rpc.server import RelayTable
 from aiotensor._rpc.service import HandlerTable, ObjectTable
 from aiotensor._rpc.sharing import Forwarder, LocalReference, Shared, serving_context
@@ -88,7 +88,7 @@ def _is_gift(handle: RemoteObject[Any]) -> bool:
 
 
 def _lend(writer: Writer, loans: Loans, reference: Reference) -> int:
-    number = next(loan_numbers)
+    number = new_id()
     writer.once_written(partial(loans.lend, number, reference))
     return number
 
@@ -181,7 +181,7 @@ def _take(loans: Loans | None, loan: int, reference: Reference, new: bool) -> No
             raise ValueError("a handle's loan is out of range")
         loans.take(loan, wanted=new)
         if new:
-            reference.give_up = on_collection(reference, loans.end.loop, loans.drop, loan)
+            reference.loans, reference.loan = loans, loan
 
 
 def _own(objects: Objects, loan: int, key: int, name: str) -> RemoteObject[Any]:
