@@ -30,8 +30,9 @@ _PATIENCE = 0.5
 _FEWEST, _RECENT, _ENOUGH = 3, 16, 32
 """Runs: the fewest that give an estimate, those that it averages, and those that make it sure.
 `torch.compile` compiles a function 8 times at most, so by then none of the recent ones did."""
-_REST = 20
-"""Reviews take at most about one part in this many of the loop's time, however long the queue."""
+_REST = 20e-6
+"""Seconds between reviews for each call that stays queued. Judging one takes about a microsecond,
+so reviews take a twentieth of the loop's time at most, however long the queue."""
 
 
 class Reader(Protocol):
@@ -143,6 +144,7 @@ class Triage:
     ) -> Overloaded | None:
         """The error for a call that would end in `ends_in` seconds, if that is too late."""
         left, timeout = request.deadline - self._now, request.timeout
+        self._rested += _REST
         if timeout < self._shortest and left < inf:
             self._shortest = timeout
         if not ends_in or ends_in <= left - _MARGIN * timeout:
@@ -150,6 +152,7 @@ class Triage:
         patience = timeout * (_PERIOD if self._sure else _PATIENCE)
         if self._now - self._since < patience or not request.alone_waits_for(future):
             return None
+        self._rested -= _REST
         return Overloaded(
             f"{cost.name} has more calls than it can do in time: this one would end in about "
             f"{ends_in:.3g} s and has {max(left, 0):.3g} s left, so it was not run. Retry later"
@@ -166,12 +169,12 @@ class Triage:
         if due != self._alarm or (review := self._review()) is None:
             return
         self._alarm = self._shortest = inf
-        self._now, self._sure = monotonic(), True
+        self._now = self._rested = monotonic()
+        self._sure = True
         try:
             review()
         finally:
             self._estimates.clear()
-        self._rested = self._now + _REST * (monotonic() - self._now)
         if self._shortest < inf:
             self._arm(self._now + _PERIOD * self._shortest)
         else:

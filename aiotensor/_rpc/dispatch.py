@@ -36,7 +36,7 @@ from aiotensor._rpc.messages import (
     record_current_streams,
 )
 from aiotensor._rpc.program_order import LATE, RequestOrder
-from aiotensor._rpc.responder import Probe, Responder
+from aiotensor._rpc.responder import Responder
 from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._rpc.streaming import ServerStream
 from aiotensor._state import State, default_modes
@@ -204,7 +204,10 @@ class Callee(Responder):
             self.objects.tables[channel] = None
             self.start(request, self.create(request, table, handler, args, kwargs), context)
         elif handler.kind == "coroutine" or (self.unstarted and kind != m.PING):
-            self.start(request, self.run_in_task(request, handler, args, kwargs), context)
+            if kind == DESCRIBE:
+                self.start(request, self.run_probe(request, handler, args), context, False)
+            else:
+                self.start(request, self.run_in_task(request, handler, args, kwargs), context)
         else:
             context.run(self.state.call, self.run_plain, request, handler, args, kwargs)
 
@@ -355,8 +358,8 @@ async def _release(table: HandlerTable) -> None:
     await table.release()
 
 
-_PING = Probe(stuck.oldest_age)
-_DESCRIBE = Probe(_describe)
+_PING = Handler(stuck.oldest_age)
+_DESCRIBE = Handler(_describe)
 _RELEASE = Handler(_release)
 
 

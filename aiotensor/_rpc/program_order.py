@@ -130,6 +130,9 @@ class RequestOrder:
         self._resuming = False
         self._ended = 0.0
         """When the last start ended, if others have been waiting for the loop since then."""
+        self._step = _RUN
+        """The seconds for which each start of the last run held the loop afterwards."""
+        self._steps_began = 0.0
         self._costs: dict[str | None, Cost] = {}
         self._unknown = Cost("a function")
         self._triage = Triage(self._review)
@@ -160,6 +163,7 @@ class RequestOrder:
         place.cost = self._costs.get(header.name, self._unknown)
         if kind != RELEASE:
             place.deadline, place.timeout = deadline, header.timeout
+        late = late or bool(self._paused)  # It is not to pass those that have waited longer.
         if late or self._resuming:
             self._triage.watch(place)
         if not late:
@@ -211,26 +215,35 @@ class RequestOrder:
         now = monotonic()
         began, self._ended = self._ended or now, 0.0
         # Where the loop's other work takes long, these get as long, or they would hardly move.
-        until = now + min(max(now - began, _RUN), LATE)
-        while self._candidates:
-            if now > until:
-                self._ended = now
-                self._resume_soon()
-                return
+        until, starts = now + min(max(now - began, _RUN), LATE), 0
+        self._loop.call_soon(self._steps_begin, context=Context())
+        while self._candidates and now + starts * self._step <= until:
             place = self.waiting.get(heappop(self._candidates)[1])
-            if (
-                place
-                and (start := place.start)
-                and not place.paused
-                and self._lines.is_first(place)
-            ):
+            if place is None or place.paused or not self._lines.is_first(place):
+                continue
+            if (start := place.start) is not None:
                 self._remove(place)
                 start()
-                place.cost.add(began)
+                if now < place.deadline:  # Otherwise it was only told that it had expired.
+                    starts += 1
+                    place.cost.add(began)
                 began = now = monotonic()
-        if not self.waiting:
+        if starts:
+            self._loop.call_soon(self._steps_end, starts, context=Context())
+        if self._candidates:
+            self._ended = now
+            self._resume_soon()
+        elif not self.waiting:
             self._costs.clear()
             self._triage.idle()
+
+    # A handler in a task takes its first step in the loop's next turn, between these two.
+
+    def _steps_begin(self) -> None:
+        self._steps_began = monotonic()
+
+    def _steps_end(self, starts: int) -> None:
+        self._step = (monotonic() - self._steps_began) / starts if self.waiting else _RUN
 
     def _review(self) -> None:
         """Refuse the requests that the loop won't get to in time."""

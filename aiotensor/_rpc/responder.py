@@ -48,11 +48,9 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _log = logging.getLogger("aiotensor")
+_EXPECTED = DeadlineExceeded, Overloaded, PeerLost
+"""How a handler's own calls end under load. They are not logged, once its caller has gone."""
 _UNREAD = "the server is full of replies that this client has yet to read (max_buffered_bytes)"
-
-
-class Probe(Handler):
-    """A handler that is run under any load."""
 
 
 class Responder:
@@ -169,7 +167,7 @@ class Responder:
     ) -> None:
         """Run a coroutine function, or any handler that must start after earlier tasks."""
         try:
-            if self.delayed and type(handler) is not Probe:
+            if self.delayed:
                 await self.wait_for_reader(request)
             if self.begin(request):
                 if handler.kind == "coroutine":
@@ -181,6 +179,17 @@ class Responder:
                 if is_pending(box[0]):
                     await flatten(box)
                 self.reply(request, box[0])
+        except BaseException as error:
+            self.report(request, handler, error)
+        finally:
+            self.finish(request)
+
+    async def run_probe(self, request: RequestContext, handler: Handler, args: Args) -> None:
+        """Run a coroutine function of our own, which waits for no other request and holds none."""
+        request.started = True
+        try:
+            if not request.cancelled:
+                self.reply(request, await handler.fn(*args))
         except BaseException as error:
             self.report(request, handler, error)
         finally:
@@ -278,6 +287,10 @@ class Responder:
             if is_pending(result) and not request.cancelled:
                 self._reply_when_done(request, handler, [result])
                 return
+        except Overloaded as error:
+            # Refusals come in floods, and formatting this one frame would be most of their cost.
+            only_ours = error.__traceback__ is not None and error.__traceback__.tb_next is None
+            self.report(request, handler, error.with_traceback(None) if only_ours else error)
         except BaseException as error:
             self.report(request, handler, error)
         else:
@@ -316,7 +329,7 @@ class Responder:
             self.send_error(request.channel, error, meta)
             if timings.on_failure is not None and not handler.relays:
                 timings.on_failure(request.header.name or "a function", error)
-        elif isinstance(error, Exception) and not isinstance(error, DeadlineExceeded | PeerLost):
+        elif isinstance(error, Exception) and not isinstance(error, _EXPECTED):
             text = format_error(error)  # It may quote the caller.
             _log.warning("a handler failed after its request was cancelled\n%s", text)
         # On the loop an exit may come from a signal. A worker thread's has become a RemoteError.
@@ -349,10 +362,14 @@ class Responder:
     # Keeping track
 
     def start(
-        self, request: RequestContext, coroutine: Coroutine[Any, Any, None], context: Context
+        self,
+        request: RequestContext,
+        coroutine: Coroutine[Any, Any, None],
+        context: Context,
+        in_order: bool = True,
     ) -> None:
-        """Run the handler in a task. The coroutine must first call `begin`."""
-        self.unstarted += 1
+        """Run the handler in a task. One that starts `in_order` must first call `begin`."""
+        self.unstarted += in_order
         context.run(current_request.set, request)
         self.track(request, start_task(coroutine, self.state, loop=self.loop, context=context))
 
