@@ -16,6 +16,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+import torch
+
 from aiotensor import _device
 from aiotensor._device import Stream
 from aiotensor._futures.daemons import DaemonExecutor
@@ -47,10 +49,25 @@ class ThreadPool:
         """Whether it has had a job in this process."""
         return self._pid == os.getpid()
 
-    def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
+    def submit(
+        self, job: Callable[..., T], *args: Any, future: Future[T] | None = None
+    ) -> Future[T]:
         if self._pid != (pid := os.getpid()):
             self._executor, self._pid = DaemonExecutor(self._threads, self._name), pid
-        return self._executor.submit(job, *args)
+        return self._executor.submit(job, *args, future=future)
+
+
+class _Unread(Future[None]):
+    """For jobs whose end nobody asks about. A real future's locking costs microseconds."""
+
+    def set_running_or_notify_cancel(self) -> bool:
+        return True
+
+    def set_result(self, result: None) -> None:
+        pass
+
+
+_UNREAD = _Unread()
 
 
 class QueuedJob:
@@ -136,7 +153,7 @@ class SerialExecutor:
                 return False
             self._workers[worker := object()] = 0.0, None
         try:
-            self._pool.submit(self._work, worker)
+            self._pool.submit(self._work, worker, future=_UNREAD)
         except BaseException:
             self._workers.pop(worker, None)
             raise
@@ -253,6 +270,7 @@ class SerialExecutor:
             if self._backend is backend:
                 backend.order(backend.current_stream(stream[1]), stream)
         prepare_thread_for_graphs()
+        torch.get_num_threads()  # Until this is called, a new thread's matmuls ignore the setting.
         if self.offloads:
             at_work.add(threading.get_ident())
 

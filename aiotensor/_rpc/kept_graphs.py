@@ -29,10 +29,8 @@ from aiotensor._rpc.messages import (
     BACKWARD,
     CALL,
     FORWARD,
-    REPLY,
     Body,
     Buffers,
-    Captured,
     RequestHeader,
     capture_value,
 )
@@ -40,7 +38,7 @@ from aiotensor._rpc.service import Handler, HandlerTable
 from aiotensor._state import State
 from aiotensor._telemetry import metrics
 from aiotensor._telemetry.metrics import Registry
-from aiotensor._transport import Limits, Link
+from aiotensor._transport import Limits
 from aiotensor._tree import is_dense
 
 _Args = tuple[Any, ...]
@@ -144,13 +142,11 @@ class KeptGraphs:
         graph.end.name = header.name or getattr(fn, "__name__", "a function")
         return handler, args, kwargs, codec
 
-    def reply(self, request: RequestContext, value: object, link: Link) -> None:
-        """Send a forward call's result, and keep its graph if it has one."""
+    def keep(self, request: RequestContext) -> None:
+        """A forward call's result is encoded, and about to be sent."""
         codec, request.codec = request.codec, None
         assert codec is not None and isinstance(codec.crossing, KeptGraph)
         graph = codec.crossing
-        captured = value if isinstance(value, Captured) else None
-        body, parts = captured or codec.encode(value)
         self.drop(request.channel)  # A faulty caller may use a channel twice.
         if graph.departures:
             if not self._codec.trusted:
@@ -158,7 +154,6 @@ class KeptGraphs:
             self._check_room(graph.nbytes)
             self._graphs[request.channel] = graph
             self._nbytes += graph.nbytes
-        link.send(REPLY, request.channel, b"", body, parts, None if captured else True)
 
     def _check_room(self, nbytes: int) -> None:
         limits = self._limits

@@ -305,15 +305,14 @@ class Responder:
             return
         try:
             with default_modes():
-                if request.codec is not None:
-                    self.graphs.reply(request, value, self.link)
-                    return
                 if type(value) is Captured:
                     (body, parts), copy = value, None
                 else:
-                    (body, parts), copy = self.codec.encode(value), True
+                    (body, parts), copy = (request.codec or self.codec).encode(value), True
                 if self.backed_up:
                     self.check_room(body, parts)
+                if request.codec is not None:
+                    self.graphs.keep(request)
                 self.link.send(REPLY, request.channel, b"", body, parts, copy)
         except Exception as error:
             self.send_error(request.channel, m.undelivered(error))
