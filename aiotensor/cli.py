@@ -4,7 +4,9 @@ Importing torch takes seconds, which `--help` or a mistyped option should not co
 imports it only once its arguments are known to be good. A failure is one line on stderr.
 """
 
+import re
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -35,6 +37,23 @@ NoTls = Annotated[bool, _flag("--no-tls", "Go off loopback without TLS: the netw
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    CRITICAL = "critical"
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    """There is no default host, so a port is never opened to more than was meant."""
+    match = re.fullmatch(r"(?:\[([^\s\[\]]+)\]|([^\s:/\[\]]+)):([0-9]{1,5})", text.strip())
+    if match is None or int(match[3]) > 65535:
+        advice = "as in 127.0.0.1:9100, [::1]:9100, or 0.0.0.0:9100 for every interface"
+        raise typer.BadParameter(f"{text!r} is not HOST:PORT, {advice}", param_hint="--metrics")
+    return match[1] or match[2], int(match[3])
+
+
 @app.command()
 def serve(
     service: Annotated[
@@ -63,6 +82,22 @@ def serve(
     drain: Annotated[
         float, typer.Option(min=0.001, metavar="SECONDS", help="How long calls get after SIGTERM.")
     ] = 10,
+    stuck_timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=0.001,
+            metavar="SECONDS",
+            help="How long a call may run on after its caller has gone. By default 300.",
+        ),
+    ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve /metrics and /healthz there, by HTTP."),
+    ] = None,
+    log_level: Annotated[
+        Level | None,
+        typer.Option(case_sensitive=False, help="The lowest level to log. By default info."),
+    ] = None,
     debug: Annotated[
         bool,
         typer.Option(
@@ -76,15 +111,30 @@ def serve(
     ca: Annotated[Path | None, _file("Require callers' certificates, signed by this.")] = None,
     no_tls: NoTls = False,
 ) -> None:
-    """Serve a service until SIGTERM, then drain. TCP takes its secret from AIOTENSOR_SECRET."""
+    """Serve a service until SIGTERM, then drain. SIGHUP reloads the workers.
+
+    TCP takes its secret from AIOTENSOR_SECRET.
+    """
     if devices is not None and not workers:
         raise typer.BadParameter("it places workers, so needs --workers", param_hint="--devices")
     ssl = Tls(cert, key, ca, off=no_tls).for_server()
+    port = None if metrics is None else _host_and_port(metrics)
     from aiotensor._commands import serving
 
-    serving.run(
-        serving.Arguments(service, address, workers, init, devices, allow or [], drain, ssl), debug
+    arguments = serving.Arguments(
+        service,
+        address,
+        workers,
+        init,
+        devices,
+        allow or [],
+        drain,
+        ssl,
+        stuck_timeout,
+        port,
+        log_level and log_level.name,
     )
+    serving.run(arguments, debug)
 
 
 @app.command()

@@ -13,6 +13,8 @@ OTHER: Final = "_OTHER"
 """OpenTelemetry's value for a method that is not recognized."""
 BOUNDS: Final = [float(f"{step}e{power}") for power in range(-5, 3) for step in (1, 2.5, 5)]
 """Bucket bounds in seconds, from 10 µs to 500 s: below the quickest call, to past its timeout."""
+BATCH_SIZES: Final = [2**power for power in range(13)]
+"""Bucket bounds for the items in a batch: the powers of two that people give as `max_size`."""
 _MOST_NAMES = 1000
 """A trusted caller may send functions of ever new names. A round number."""
 

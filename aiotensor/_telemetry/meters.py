@@ -8,7 +8,7 @@ from functools import partial
 
 from opentelemetry import metrics
 
-from aiotensor._telemetry.labels import BOUNDS
+from aiotensor._telemetry.labels import BATCH_SIZES, BOUNDS
 from aiotensor._telemetry.metrics import METRICS, stats
 
 _meter = metrics.get_meter("aiotensor")
@@ -26,7 +26,7 @@ batch_size = _meter.create_histogram(
     "aiotensor.batch.size",
     "{call}",
     "Items in a batch",
-    explicit_bucket_boundaries_advisory=[2**power for power in range(13)],
+    explicit_bucket_boundaries_advisory=BATCH_SIZES,
 )
 
 

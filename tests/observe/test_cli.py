@@ -194,6 +194,10 @@ def in_apps(monkeypatch, tmp_path):
         ("serve shop --cert shop.py", 2, "expected a PEM certificate"),
         ("serve shop --key shop.py", 2, "needs --cert"),
         ("serve shop --cert shop.py --no-tls", 2, "contradicts"),
+        ("serve shop --metrics 9100", 2, "is not HOST:PORT"),
+        ("serve shop --metrics :9100", 2, "is not HOST:PORT"),
+        ("serve shop --metrics 127.0.0.1:99999", 2, "is not HOST:PORT"),
+        ("serve shop --log-level loud", 2, "--log-level"),
         ("serve shpo:service", 1, "there is no module 'shpo'"),
         ("serve nowhere/shop.py:service", 1, "there is no file"),
         ("serve :service", 1, "write MODULE:service"),
@@ -222,6 +226,10 @@ def test_a_port_in_use_is_found_before_the_module_is_imported(command, in_apps, 
         address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
         status, _, errors = command("serve", "crashes", "--address", address)
     assert status == 1 and errors.startswith(f"aiotensor: can't listen on {address}: Address")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        status, _, errors = command("serve", "crashes", "--metrics", address)
+    assert status == 1 and f"--metrics can't listen on {address}: Address" in errors
 
 
 def test_debug_shows_the_traceback(command, in_apps, monkeypatch):

@@ -1,0 +1,144 @@
+"""What `serve --metrics` costs a call, and how it answers under load.
+
+Run: python -m benchmarks.metrics
+"""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from urllib.request import ProxyHandler, build_opener
+
+import torch
+
+import aiotensor as at
+from benchmarks.tables import header, row
+
+ROW_SECONDS = 3
+CALLS = 32
+"""In one turn. Short turns, so that both servers meet the same noise."""
+LOAD_SECONDS = 2
+
+service = at.Service()
+http = build_opener(ProxyHandler({}))
+
+
+@service.expose
+def echo(value: object = None) -> object:
+    return value
+
+
+service.expose(at.offload(echo), name="offloaded")
+
+
+@service.expose
+def spin(seconds: float) -> None:
+    """Holds the loop, and the GIL as far as Python code can."""
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+
+
+@contextmanager
+def served(workers: int, metrics: bool) -> Iterator[tuple[str, str]]:
+    """The server's address, and its metrics port's URL."""
+    command = [sys.executable, "-m", "aiotensor", "serve", "benchmarks.metrics"]
+    command += ["--workers", str(workers), *(["--metrics", "127.0.0.1:0"] if metrics else [])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = process.stdout.readline().split()[-1]
+            url = process.stdout.readline().split()[-1] if metrics else ""
+            yield address, url.removesuffix("/metrics")
+        finally:
+            process.terminate()
+
+
+def get(url: str) -> float:
+    began = time.perf_counter()
+    with http.open(url, timeout=10) as reply:
+        assert reply.status == 200 and reply.read()
+    return time.perf_counter() - began
+
+
+async def seconds_per_call(peer: at.Peer, name: str, value: object, in_flight: int) -> float:
+    began = time.perf_counter()
+    for _ in range(turns := max(CALLS // in_flight, 1)):
+        if in_flight == 1:
+            answer = await at.rpc_call(peer, name, value)
+        else:
+            calls = [at.rpc_call(peer, name, value) for _ in range(in_flight)]
+            answer, *_ = await asyncio.gather(*calls)
+    elapsed = time.perf_counter() - began
+    assert answer is None if value is None else torch.equal(answer, value)
+    return elapsed / (turns * in_flight)
+
+
+async def overhead(without: str, with_metrics: str, url: str) -> None:
+    """The two servers take turns. A scrape comes first, which starts the probe of loop lag."""
+    get(f"{url}/metrics")
+    async with at.connect(without) as off, at.connect(with_metrics) as on:
+        for title, *case in [
+            ("no-op", "echo", None, 1),
+            ("1 KiB", "echo", torch.randn(256), 1),
+            ("1 KiB, offloaded", "offloaded", torch.randn(256), 1),
+            ("1 KiB, 256 in flight", "echo", torch.randn(256), 256),
+        ]:
+            rounds, until = [], time.monotonic() + ROW_SECONDS
+            while time.monotonic() < until or len(rounds) < 4:
+                order = (off, on) if len(rounds) % 2 else (on, off)
+                times = {peer: await seconds_per_call(peer, *case) for peer in order}
+                rounds.append((times[off], times[on] / times[off]))
+            base, ratios = zip(*rounds, strict=True)
+            low, middle, high = statistics.quantiles(ratios, n=4)
+            spread = f"{low:.2f}x to {high:.2f}x"
+            row(title, f"{statistics.median(base) * 1e6:.1f}", f"{middle:.3f}x", spread, "1.05x")
+
+
+async def answers(address: str, url: str) -> None:
+    async def flood() -> None:
+        until = time.monotonic() + LOAD_SECONDS
+        while time.monotonic() < until:
+            await asyncio.gather(*(at.rpc_call(peer, "echo") for _ in range(5000)))
+
+    def probe(path: str, done: threading.Event) -> list[float]:
+        times = []
+        while not done.wait(0.05):
+            times.append(get(url + path))
+        return times
+
+    async with at.connect(address) as peer:
+        for title, load in [
+            ("idle", lambda: asyncio.sleep(1)),
+            ("5,000 calls in flight", flood),
+            ("a handler holds the loop", lambda: at.rpc_call(peer, "spin", LOAD_SECONDS)),
+        ]:
+            done = threading.Event()
+            probes = [at.to_thread(probe, path, done) for path in ("/healthz", "/metrics")]
+            try:
+                await load()
+            finally:
+                done.set()
+            cells = [
+                f"{statistics.median(times) * 1e3:.1f} / {max(times) * 1e3:.1f}"
+                for times in await asyncio.gather(*probes)
+            ]
+            row(title, *cells)
+
+
+def main() -> None:
+    for workers in 0, 1:
+        with ExitStack() as stack:
+            without, _ = stack.enter_context(served(workers, False))
+            address, url = stack.enter_context(served(workers, True))
+            header(f"--workers {workers}", "without, µs", "with --metrics", "quartiles", "target")
+            at.run(overhead(without, address, url))
+            header("Median / worst, ms", "/healthz", "/metrics")
+            at.run(answers(address, url))
+
+
+if __name__ == "__main__":
+    main()
