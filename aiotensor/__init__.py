@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from aiotensor import dist as dist
     from aiotensor._batching.batched import batched as batched
     from aiotensor._buffers.transfer import to as to
+    from aiotensor._codec.adapted import register as register
     from aiotensor._futures.future import Future as Future
     from aiotensor._futures.future import ready as ready
     from aiotensor._futures.future import wrap as wrap
@@ -31,8 +32,10 @@ if TYPE_CHECKING:
     from aiotensor._pool.handle import Worker as Worker
     from aiotensor._pool.pool import Pool as Pool
     from aiotensor._pool.pool import spawn as spawn
+    from aiotensor._rpc.autograd import backward as backward
     from aiotensor._rpc.client import Target as Target
     from aiotensor._rpc.client import rpc_call as rpc_call
+    from aiotensor._rpc.fan_out import rpc_all as rpc_all
     from aiotensor._rpc.peer import Peer as Peer
     from aiotensor._rpc.peer import connect as connect
     from aiotensor._rpc.remote import RemoteObject as RemoteObject
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from aiotensor._rpc.server import Server as Server
     from aiotensor._rpc.server import serve as serve
     from aiotensor._rpc.service import Service as Service
+    from aiotensor._rpc.sharing import share as share
     from aiotensor._rpc.streaming import RemoteStream as RemoteStream
     from aiotensor._rpc.streaming import rpc_stream as rpc_stream
     from aiotensor._rpc.sync import BlockingPeer as BlockingPeer
@@ -67,17 +71,21 @@ _HOMES = {
     "Worker": "_pool.handle",
     "connect": "_rpc.peer",
     "connect_sync": "_rpc.sync",
+    "backward": "_rpc.autograd",
     "batched": "_batching.batched",
     "current_context": "_futures.streams",
     "join": "dist._job",
     "offload": "_futures.threads",
     "ready": "_futures.future",
+    "register": "_codec.adapted",
     "remote": "_rpc.remote",
+    "rpc_all": "_rpc.fan_out",
     "rpc_call": "_rpc.client",
     "rpc_stream": "_rpc.streaming",
     "run": "_futures.runtime",
     "runtime": "_futures.runtime",
     "serve": "_rpc.server",
+    "share": "_rpc.sharing",
     "spawn": "_pool.pool",
     "stats": "_telemetry.metrics",
     "stream": "_futures.streams",

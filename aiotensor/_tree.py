@@ -25,8 +25,14 @@ T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type})
 
+
+class Opaque:
+    """The base of handles, whose attributes lead to connections, or to an object that stays put."""
+
+
 # Each of these leads to most of the process, and none is a way of holding data.
 OPAQUE = (
+    Opaque,
     type,
     types.ModuleType,
     types.BuiltinFunctionType,

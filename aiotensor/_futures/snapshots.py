@@ -22,7 +22,7 @@ from aiotensor import _device
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.freshness import is_immutable
 from aiotensor._internals.storages import version_of
-from aiotensor._tree import ATOMS, OPAQUE, Tree, is_dense
+from aiotensor._tree import ATOMS, OPAQUE, Opaque, Tree, is_dense
 
 AT_A_CALL, AT_A_RUN = 1 << 20, 16 << 20
 """The most bytes that a digest reads at each call, and at each run: about 0.3 ms, and 5 ms."""
@@ -96,7 +96,7 @@ def is_data(value: object) -> bool:
 def is_record(value: object) -> bool:
     """Whether `value` is known by its contents, and not by its identity."""
     return type(value).__hash__ is None or (
-        type(value).__eq__ is not object.__eq__ and not isinstance(value, torch.Tensor)
+        type(value).__eq__ is not object.__eq__ and not isinstance(value, torch.Tensor | Opaque)
     )
 
 
