@@ -1,0 +1,1 @@
+"""Serving a model on a GPU: `batched` beside hand-written servers."""
