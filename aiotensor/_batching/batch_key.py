@@ -1,4 +1,4 @@
-"""Which calls may share a batch.
+"""Which other arguments let calls share a batch.
 
 A batch runs with one caller's other arguments, so equal keys must mean that no function could tell
 the arguments apart. That is stricter than `==`. In doubt keys differ, which only costs batching.
@@ -67,10 +67,3 @@ def _key(value: Any, seen: dict[int, tuple[int, object]], depth: int) -> Hashabl
     except Exception:
         return _Itself(value)
     return kind, _key(recipe, seen, depth + 1)
-
-
-def item_key(item: object) -> Hashable:
-    """Equal for items that can be stacked, and for all that are listed."""
-    if isinstance(item, torch.Tensor):
-        return type(item), item.shape, item.dtype, item.device, item.layout, item.requires_grad
-    return None

@@ -1,28 +1,31 @@
 """`batched`: a function of a batch that is called with one item.
 
-A call joins its `Batcher` (`queue`), which groups like calls and starts a `Batch` (`batch`). That
-merges the items and cuts the result (`rows`), and on an error finds who caused it (`isolation`).
-Each caller gets what a call with its item alone would have given.
+A call joins its `Batcher` (`queue`), which copies its item (`collate`), groups like calls, and
+picks those of the next batch (`policy`). A `Batch` (`batch`) merges the items, runs the function
+and cuts the result (`rows`), and on an error finds who caused it (`isolation`). With `graphs`, most
+batches take a shorter way (`replay`). Each caller gets what its item alone would have given.
 """
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Callable
-from functools import partial
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from types import MethodType
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
-from aiotensor._batching.batch import BatchedCall, Options
-from aiotensor._batching.isolation import OUT_OF_MEMORY
+from aiotensor._batching.calls import BatchedCall, Options
+from aiotensor._batching.generators import RowStream
 from aiotensor._batching.queue import Batcher
-from aiotensor._errors import DeviceError, Overloaded
+from aiotensor._batching.warming import warm_up
 from aiotensor._futures.future import Future
-from aiotensor._futures.threads import queued_work
+from aiotensor._futures.threads import is_offloaded, offload, queued_work
+from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._futures.wrapper import Finish, Wrapper
 from aiotensor._state import refuse_mode_decorated_async
 from aiotensor._telemetry.otel import API, modules, recorder
@@ -30,52 +33,155 @@ from aiotensor._telemetry.otel import API, modules, recorder
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
+Item = TypeVar("Item", contravariant=True)
+Result = TypeVar("Result", covariant=True)
 
 
 class Batched(Wrapper):
     """A function whose calls join a queue."""
 
-    def __init__(
-        self, fn: Callable[..., Any], max_size: int, max_wait: float, max_queue: int, device: Any
-    ) -> None:
-        super().__init__("batched", fn, max_size, max_wait, max_queue, device)
+    _object: tuple[Any, ...] = ()
+
+    def __init__(self, fn: Callable[..., Any], *settings: Any) -> None:
+        super().__init__("batched", fn, *settings)
         refuse_mode_decorated_async(fn)
         inner = inspect.unwrap(fn)
-        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
-            raise TypeError(
-                f"{self._name} is a generator, but batched needs one result for a batch"
-            )
-        self._options = Options(self._name, max_size, max_wait, max_queue, device)
-        self._batchers: dict[tuple[Any, int], Batcher] = {}
-        """By loop, and by the id of a method's object. Each leaves when it is idle."""
+        generates = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+        self._options = Options(self._name, generates, *settings)
+        self._threaded = None
+        """For graphs: the function, offloaded, since a capture must not hold the loop."""
+        if self._options.graphs and not generates:
+            self._threaded = fn if is_offloaded(fn) else offload(fn) if _blocks(fn) else None
+        self._busy: dict[tuple[Any, int], Batcher] = {}
+        """By loop, and by the id of a method's object."""
+        self._idle: dict[int, list[Batcher]] = {0: []}
+        """By that id, for as long as the object lives."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = super().__get__(instance, owner)
+        return method if method is self else MethodType(_OfObject(self, instance), instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call_directly(args, kwargs, None)
 
     def _call_directly(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish | None
-    ) -> Future[Any]:
-        call, skipped = BatchedCall(loop=self._callers_loop()), self._is_method_call(args)
+    ) -> Any:
+        loop = asyncio._get_running_loop() or self._callers_loop()
+        skipped = self._is_method_call(args) if self._classes else False
         if len(args) <= skipped:  # The item is given by name.
             bound = inspect.signature(self._fn).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
             if len(args) <= skipped:
                 raise TypeError(f"{self._name} needs an item to batch as its first argument")
-        key = (call.get_loop(), id(args[0]) if skipped else 0)
-        batcher = self._batchers.get(key)
+        if finish is not None and self._options.generates:
+            raise TypeError(f"{self._name!r} is a generator: use rpc_stream")
+        batcher = self._busy.get((loop, id(args[0]) if skipped else 0))
         if batcher is None:
-            fn = MethodType(self._fn, args[0]) if skipped else self._fn
-            on_idle = partial(self._batchers.pop, key, None)
-            batcher = self._batchers[key] = Batcher(self._options, fn, key[0], on_idle)
+            batcher = self._wake(loop, args[:skipped])
+        call = BatchedCall(loop=loop)
         if API in modules and (recording := recorder()):
             call._span = recording.current()
-        if finish is None and (adopt := queued_work.get()):
+        if finish is not None:
+            call._private = True
+        elif adopt := queued_work.get():
             adopt(call)
         try:
-            batcher.add(call, args[skipped], args[skipped + 1 :], kwargs, finish is not None)
-        except (Overloaded, DeviceError, *OUT_OF_MEMORY) as error:
-            call.set_exception(error)
-        return call
+            batcher.add(call, args[skipped], args[skipped + 1 :], kwargs)
+        except Exception as error:  # Whatever is wrong with an item is its call's result.
+            drop_frames(error)
+            call._fail(error)
+        return RowStream(call) if self._options.generates else call
+
+    def _wake(self, loop: asyncio.AbstractEventLoop, objects: tuple[Any, ...]) -> Batcher:
+        """The batcher for a function, or for the one of `objects`, which has none on this loop."""
+        fn, threaded, key = self._fn, self._threaded, 0
+        if objects:
+            fn, key = MethodType(fn, *objects), id(*objects)
+            threaded = threaded and MethodType(threaded, *objects)
+        if key not in self._idle:
+            try:
+                weakref.finalize(objects[0], self._idle.pop, key, None).atexit = False
+                self._idle[key] = []
+            except TypeError:
+                if self._options.graphs:
+                    raise TypeError(
+                        f"{self._name} keeps graphs for as long as its object lives, so the "
+                        "object's __slots__ must include '__weakref__'"
+                    ) from None
+        idle = self._idle.get(key, [])
+        try:
+            batcher = idle.pop()
+        except IndexError:
+            batcher = Batcher(self._options)
+        self._busy[loop, key] = batcher
+        batcher.wake(loop, fn, threaded, lambda: idle.append(self._busy.pop((loop, key))))
+        return batcher
+
+    async def warm_up(self, /, *examples: Any, **kwargs: Any) -> None:
+        """Run every size of batch that these items can make, so that no caller is its first.
+
+        `kwargs` are the function's other arguments. Include the longest item that the model takes:
+        no shorter one is then padded past it.
+        """
+        objects = self._object or examples[: self._is_method_call(examples)]
+        items = examples if self._object else examples[len(objects) :]
+        if not items:
+            raise TypeError(f"{self._name}.warm_up needs an item, such as a caller would send")
+        loop = self._callers_loop()
+        key = loop, id(*objects) if objects else 0
+        await warm_up(lambda: self._busy.get(key) or self._wake(loop, objects), items, kwargs)
+
+    def reset(self) -> None:
+        """Drop the function's CUDA graphs, or a method's for its object, to capture them anew."""
+        batchers = [(key, each) for (_, key), each in [*self._busy.items()]]
+        batchers += [(key, each) for key, idle in [*self._idle.items()] for each in idle]
+        for key, batcher in batchers:
+            if not self._object or key == id(*self._object):
+                for graphs in [*batcher.graphs.values()]:
+                    graphs.reset()
+
+
+class _OfObject(Batched):
+    """A bound method passes `warm_up` and `reset` on to its function: this one knows the object."""
+
+    __slots__ = ("_object", "_unbound")
+
+    def __init__(self, unbound: Batched, instance: object) -> None:
+        self.__dict__, self._unbound, self._object = vars(unbound), unbound, (instance,)
+
+    def __eq__(self, other: object) -> bool:
+        return self._unbound is getattr(other, "_unbound", other)
+
+    def __hash__(self) -> int:
+        return hash(self._unbound)
+
+    def __reduce__(self) -> Any:
+        return _OfObject, (self._unbound, *self._object)
+
+
+def _blocks(fn: Any) -> bool:
+    """Whether `fn` is a plain function, and so is all that it is known to wrap."""
+    inner = inspect.unwrap(fn, stop=lambda each: not _is_plain(each))
+    return _is_plain(inner)
+
+
+def _is_plain(fn: Any) -> bool:
+    return not (isinstance(fn, Wrapper) or inspect.iscoroutinefunction(fn))
+
+
+class BatchedFunction(Protocol[Item, P, Result]):
+    """What `batched` returns, as a type checker sees it."""
+
+    __name__: str
+
+    def __call__(self, item: Item, /, *args: P.args, **kwargs: P.kwargs) -> Result: ...
+    def __get__(self, instance: object, owner: type | None = None) -> AnyBatched: ...
+    async def warm_up(self, /, *examples: Any, **kwargs: Any) -> None: ...
+    def reset(self) -> None: ...
+
+
+AnyBatched = BatchedFunction[Any, ..., Any]
 
 
 class _Decorator(Protocol):
@@ -84,17 +190,21 @@ class _Decorator(Protocol):
     @overload
     def __call__(
         self, fn: Callable[Concatenate[Tensor, P], Tensor | Awaitable[Tensor]], /
-    ) -> Callable[Concatenate[Tensor, P], Future[Tensor]]: ...
+    ) -> BatchedFunction[Tensor, P, Future[Tensor]]: ...
     @overload
     def __call__(
         self, fn: Callable[Concatenate[list[T], P], Tensor | Awaitable[Tensor]], /
-    ) -> Callable[Concatenate[T, P], Future[Tensor]]: ...
+    ) -> BatchedFunction[T, P, Future[Tensor]]: ...
     @overload
     def __call__(
         self, fn: Callable[Concatenate[list[T], P], list[R] | Awaitable[list[R]]], /
-    ) -> Callable[Concatenate[T, P], Future[R]]: ...
+    ) -> BatchedFunction[T, P, Future[R]]: ...
     @overload
-    def __call__(self, fn: Callable[..., Any], /) -> Callable[..., Future[Any]]: ...
+    def __call__(
+        self, fn: Callable[Concatenate[list[T], P], Iterator[list[R]] | AsyncIterator[list[R]]], /
+    ) -> BatchedFunction[T, P, AsyncIterator[R]]: ...
+    @overload
+    def __call__(self, fn: Callable[..., Any], /) -> AnyBatched: ...
 
 
 def batched(
@@ -103,16 +213,33 @@ def batched(
     *,
     max_queue: int = 1 << 17,
     device: torch.device | str | int | None = None,
+    pad: complex | Mapping[Any, Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    cost: Callable[[Any], float] | None = None,
+    max_cost: float | None = None,
+    graphs: bool = False,
+    isolate: bool = True,
 ) -> _Decorator:
     """Merge concurrent calls on their first argument: tensors stack, anything else is listed.
 
-    The function returns a row for each caller: a tensor or list, or a tuple, dict or dataclass of
-    those. If it raises, it runs again on parts of the batch, until the error is left with the
-    callers that cause it. The data in a call's arguments is captured at the call.
+    The function returns a row for each caller: a tensor or sequence, or a mapping, tuple, dataclass
+    or pytree of those. A generator yields such results, and each caller gets an async iterator. The
+    data in a call's arguments is captured at the call. A cancelled call leaves the queue, but not a
+    batch that has started.
 
-    A batch that isn't full waits up to `max_wait` seconds, and while one like it is running. Past
-    `max_queue` waiting calls, a call fails with `Overloaded`. With `device`, the batch is copied
-    there while the one before it runs. A cancelled call leaves the queue, but not a started batch.
+    Args:
+        max_size: The most items in a batch.
+        max_wait: Seconds that a batch which isn't full waits for more.
+        max_queue: Past so many waiting calls, a call fails with `Overloaded`.
+        device: Each batch is copied there, while the one before it runs.
+        pad: Tensors are padded with this at the end of their first dimension. An item may then be
+            a mapping or tuple of tensors, and `pad` a dict for some of its keys.
+        collate: The function gets `collate(items)`, for any items.
+        cost: What an item counts for against `max_cost`. With `pad` it is `len` by default.
+        max_cost: The most that a batch's rows, times the cost of its dearest, may come to.
+        graphs: Each size of batch is captured once as a CUDA graph, and then replayed.
+        isolate: If the function raises, it runs again on parts of the batch, until the error is
+            left with the callers that cause it. Otherwise the whole batch fails.
     """
     if callable(max_size):
         raise TypeError("batched needs a size: write @batched(max_size=64)")
@@ -121,4 +248,26 @@ def batched(
             raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}")
     if not 0 <= max_wait < math.inf:
         raise ValueError(f"max_wait must be a number of seconds from 0 up, not {max_wait!r}")
-    return lambda fn: Batched(fn, max_size, max_wait, max_queue, device)
+    for name, fn in (("collate", collate), ("cost", cost)):
+        if fn is not None and not callable(fn):
+            raise TypeError(f"{name} must be a function, not {fn!r}")
+    if pad is not None:
+        pad = _pad_values(pad)
+        if collate is not None:
+            raise ValueError("pad and collate both say how items are merged: give one of them")
+        cost = len if cost is None and max_cost is not None else cost
+    if (cost is None) != (max_cost is None):
+        raise ValueError("cost and max_cost go together, as in cost=len, max_cost=8192")
+    if max_cost is not None and not max_cost > 0:
+        raise ValueError(f"max_cost must be a number above 0, not {max_cost!r}")
+    settings = max_size, max_wait, max_queue, device, pad, collate, cost, max_cost, graphs, isolate
+    return cast(_Decorator, lambda fn: Batched(fn, *settings))
+
+
+def _pad_values(pad: Any) -> Any:
+    if isinstance(pad, Mapping):
+        return {key: _pad_values(value) for key, value in pad.items() if value is not None}
+    value = pad.item() if getattr(pad, "ndim", None) == 0 else pad
+    if not isinstance(value, int | float | complex):
+        raise TypeError(f"pad must be a number, or a dict of numbers by key, not {pad!r}")
+    return value

@@ -1,47 +1,63 @@
-"""The queue behind a batched function: which calls run together, and when.
+"""The queue behind a batched function: which calls may run together, and when a batch starts.
 
 Calls may share a batch only if it can't change their results: like items, equal other arguments,
 and the same modes and device. Each such `Group` waits its turn, so none starves. An item is copied
 at its call, since the caller may reuse its buffer long before the batch runs.
+
+`add` runs for every call, and sets the pace of a small model. So what can wait is done once a
+batch, or once a group.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import islice
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
 import torch
 
-from aiotensor._batching.batch import (
-    Batch,
+from aiotensor import _device
+from aiotensor._batching import replay
+from aiotensor._batching.batch import Batch, Shared
+from aiotensor._batching.batch_key import argument_key
+from aiotensor._batching.calls import (
     BatchedCall,
-    BatchOrder,
     Group,
     Options,
+    Returns,
     batch_sizes,
     copy_others,
+    still_wanted,
 )
-from aiotensor._batching.batch_key import argument_key, item_key
-from aiotensor._batching.output_guard import OutputGuard
-from aiotensor._batching.rows import ItemBuffers
+from aiotensor._batching.collate import Collator, padded_cost
+from aiotensor._batching.graphs import Graphs
+from aiotensor._batching.policy import PaddingCost, next_batch
 from aiotensor._errors import Overloaded
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
-from aiotensor._futures.threads import executor_owner, serves_many
+from aiotensor._futures.threads import executor_owner, is_offloaded, serves_many, unwrap_offloaded
+from aiotensor._futures.triage import Cost, Triage, priority
 from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc.context import current_request
-from aiotensor._state import capture, default_modes, start_task
-from aiotensor._telemetry import metrics
+from aiotensor._state import State, capture, default_modes
+from aiotensor._telemetry import metrics, timings
 from aiotensor._telemetry.metrics import Registry
 from aiotensor._tree import ATOMS
 
 _IN_FLIGHT = 3
 """One batch being staged, one whose kernels are being launched, and one running."""
+_REPLAYS_IN_FLIGHT = 2
+"""A replay is staged and launched at once. More would leave fewer calls to sort by length."""
+_MOST_REMEMBERED = 256
+"""Groups that have ended. Callers choose their arguments, so any bound will do."""
+_TIMER_STEP = 1e-3
+"""uvloop's timers count milliseconds, so a shorter wait is spent turning the loop."""
 
 _batchers: Registry[Batcher] = Registry()
 
@@ -59,145 +75,345 @@ def _metrics() -> dict[str, Any]:
 metrics.sources.append(_metrics)
 
 
-class Batcher:
-    """The queue of one function, or of one object's method, on one loop. It ends when idle."""
+class _Alone:
+    """In a group's key: equal to nothing else."""
 
-    def __init__(
-        self,
-        options: Options,
-        fn: Callable[..., Any],
-        loop: asyncio.AbstractEventLoop,
-        on_idle: Callable[[], object],
-    ) -> None:
-        self._options, self._fn, self._loop, self._on_idle = options, fn, loop, on_idle
+
+class Batcher:
+    """The queue of one function, or of one object's method, on one loop at a time.
+
+    While it is idle it holds neither the loop nor the object, but it keeps its graphs and what it
+    has learned.
+    """
+
+    _loop: asyncio.AbstractEventLoop
+    _fn: Callable[..., Any]
+    _threaded: Callable[..., Any] | None
+    """`_fn` as an offloaded function, if it can be captured."""
+    _on_idle: Callable[[], object]
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self._groups: dict[Hashable, Group] = {}
         self._due: OrderedDict[Group, None] = OrderedDict()
         """The groups that may have a batch to give, in the order of their turns."""
-        self._queued = 0
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._dispatching = False
-        self._guard = OutputGuard()
-        self._order = BatchOrder()
-        self._buffers = ItemBuffers()
+        self._latest: Group | None = None
+        """The group of the last call, if that had no other arguments."""
+        self._queued = self._replays = 0
+        self._in_flight: list[int] = []
+        """The priority of each batch."""
+        self._dispatching = self._has_priorities = False
+        self._last_end = 0.0
+        self._collator = Collator(options.pad)
+        self._staging: list[replay.Staging] = []
+        self._shared = Shared(options)
+        self._cost, self._triage = Cost(options.name), Triage(self._review)
+        self._padding = PaddingCost()
+        self._returns: dict[int, Returns] = {}
+        """By the hash of a group's key, since a group ends with its last call."""
+        self._context = contextvars.Context()
+        self.graphs: dict[tuple[object, int], Graphs] = {}
+        """By backend and device."""
         _batchers.add(self)
 
+    def wake(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        fn: Callable[..., Any],
+        threaded: Callable[..., Any] | None,
+        on_idle: Callable[[], object],
+    ) -> None:
+        """Be in use on `loop`, until `on_idle` is called."""
+        self._loop, self._fn, self._threaded, self._on_idle = loop, fn, threaded, on_idle
+        self._dispatching = False
+        self.dispatch_soon()
+
+    def _sleep(self) -> None:
+        on_idle = self._on_idle
+        del self._loop, self._fn, self._threaded, self._on_idle
+        self._dispatching = True  # Nothing more is scheduled until `wake`.
+        self._has_priorities = False
+        self._collator.free_spare()
+        self._shared.leave_loop()
+        self._triage.idle()
+        on_idle()
+
+    # A call
+
     def add(
+        self, call: BatchedCall, item: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Queue a call. If this raises, the call is in no queue."""
+        options = self.options
+        if not self._dispatching:
+            self.dispatch_soon()
+        if self._queued + self._shared.streams >= options.max_queue:
+            raise Overloaded(
+                f"{options.max_queue} calls are waiting for {options.name}: retry later"
+            )
+        request = current_request.get()
+        group = self.prepare(call, item, args, kwargs, request is not None and request.header.grad)
+        if request is None or request.callee.loop is not self._loop:
+            call._client = id(running_task(self._loop))
+        else:
+            call._request, call._client = request, id(request.callee)
+            if self._in_flight:
+                self._triage.watch(request)
+        if options.max_wait or timings.on:
+            call._since = monotonic()
+        call._place = self
+        group.add(call)
+        self._queued += 1
+
+    def prepare(
         self,
         call: BatchedCall,
         item: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        private: bool,
-    ) -> None:
-        options, state = self._options, capture()
-        self._dispatch_soon()
-        if self._queued >= options.max_queue:
-            raise Overloaded(f"{self._queued} calls are waiting for {options.name}: retry later")
-        request = current_request.get()
-        call._client = id(running_task(self._loop) if request is None else request.callee)
-        call._private = private
-        if private or type(item) in ATOMS:
-            call._item = Snapshot(item, [])
+        keeps_graph: int = 0,
+    ) -> Group:
+        """Copy a call's item, and find its group, which is then due.
+
+        A request that keeps its autograd graph runs alone: its backward would pass through others'.
+        """
+        options, state, level, layout = self.options, capture(), priority.get(), None
+        if options.pad is not None or (isinstance(item, torch.Tensor) and not options.collate):
+            form, call._item = self._collator.capture(item, call._private)
+            call._form, call._cost, layout = form, form.width, form.layout
+            on_device = None if form.small else call._item
         else:
-            with default_modes():
-                flat = self._buffers.capture(item) if isinstance(item, torch.Tensor) else None
-                call._item = snapshot(item) if flat is None else Snapshot(flat, [])
-                call._flat = flat is not None
-                if call._item.shared:
-                    call._borrowed = Borrowed(call._item.shared)
-        others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
-        key = item_key(item), others, state.modes, state.placement and state.placement[0]
-        group = self._groups.get(key)
-        if group is None:
-            kept = copy_others(args, kwargs)
-            shape = item.shape if isinstance(item, torch.Tensor) else None
-            group = Group(key, state, executor_owner.get(), shape, kept, Borrowed(kept.shared))
-        item = call._item.value
-        work = record_value((item, args, kwargs) if args or kwargs else item, False, None)
-        call._work = work if work.arrays else None
-        if not group.waiting:
-            self._groups[key] = group
-        group.waiting[call] = monotonic() + options.max_wait
-        call._on_cancel = lambda call: self._withdraw(group, call)
-        self._queued += 1
-        self._due[group] = None
-        if options.max_wait and len(group.waiting) == 1:
-            self._wake_for(group)
+            on_device = _capture_listed(call, item)
+        if options.cost is not None:
+            call._cost = self._cost_of(call, item, options.cost)
+        if on_device is not None or args or kwargs:
+            work = record_value((on_device, args, kwargs), False, None)
+            call._work = work if work.arrays else None
+        group = self._latest
+        if (
+            group is None
+            or group.layout is not layout
+            or group.state is not state
+            or group.priority != level
+            or args
+            or kwargs
+            or keeps_graph
+        ):
+            others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
+            others = _Alone() if keeps_graph else others
+            key = level, layout, others, state.modes, state.placement and state.placement[0]
+            group = self._groups.get(key) or self._new_group(key, state, args, kwargs)
+            self._latest = group if others is None else None
+        call._group, self._due[group] = group, None
+        return group
 
-    def _withdraw(self, group: Group, call: BatchedCall) -> None:
-        del group.waiting[call]
+    def _cost_of(self, call: BatchedCall, item: Any, cost: Callable[[Any], float]) -> float:
+        form = call._form
+        value = float(padded_cost(cost, form, call._item) if form and form.width else cost(item))
+        if not value >= 0:
+            raise ValueError(f"the cost of an item of {self.options.name} is {value}")
+        return value
+
+    def _new_group(
+        self, key: tuple[Any, ...], state: State, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Group:
+        options, backend = self.options, _device.backend
+        if len(self._returns) > _MOST_REMEMBERED:
+            self._returns.clear()
+        returns = self._returns.get(hash(key)) or self._returns.setdefault(hash(key), Returns())
+        group = Group(key, key[1], state, executor_owner.get(), copy_others(args, kwargs), returns)
+        if options.graphs and (device := backend.graph_device(options.device)) is not None:
+            group.device = device
+            if self._threaded is None:
+                options.warn_eager("it is async, a generator, or wraps an offloaded function")
+            else:
+                group.executor, group.blocking = unwrap_offloaded(self._threaded)
+                if (backend, device) not in self.graphs:
+                    self.graphs[backend, device] = Graphs(options.name, device, options.warn_eager)
+                group.graphs = None if type(key[2]) is _Alone else self.graphs[backend, device]
+        elif is_offloaded(self._fn) and not options.generates:
+            group.executor, group.blocking = unwrap_offloaded(self._fn)
+        self._has_priorities |= bool(group.priority)
+        self._groups[key] = group
+        return group
+
+    def withdraw(self, call: BatchedCall) -> None:
+        call._group.remove((call,))
         self._queued -= 1
-        self._due[group] = None
-        self._dispatch_soon()
+        self._due[call._group] = None
+        _release(call)
+        self.dispatch_soon()
 
-    def _dispatch_soon(self) -> None:
-        # Not at once: the calls of one turn of the loop belong together.
+    def _review(self) -> None:
+        """Refuse the waiting calls that would end after their deadlines."""
+        each, size = self._triage.expected(self._cost), self.options.size
+        batches = float(len(self._in_flight))
+        for group in sorted(self._groups.values(), key=lambda group: -group.priority):
+            for call in group.first(group.count):
+                ends_in, request = (int(batches) + 1) * each, call._request
+                if request and (error := self._triage.refusal(call, request, self._cost, ends_in)):
+                    self.withdraw(call)
+                    call._fail(error)
+                else:
+                    batches += max(1 / size, min(call._cost / (self.options.max_cost or 1e99), 1))
+
+    # Batches
+
+    def dispatch_soon(self) -> None:
+        """Not at once: the calls of one turn of the loop belong together."""
         if not self._dispatching:
             self._dispatching = True
-            self._loop.call_soon(self._dispatch, context=contextvars.Context())
-
-    def _wake_for(self, group: Group) -> None:
-        def wake() -> None:
-            group.alarm = None
-            self._due[group] = None
-            self._dispatch_soon()
-
-        if group.alarm is None:
-            delay = next(iter(group.waiting.values())) - monotonic()
-            group.alarm = self._loop.call_later(delay, wake)
+            self._loop.call_soon(self._dispatch, context=self._context)
 
     def _dispatch(self) -> None:
         """A full batch always goes. A smaller one goes only if its group has none running."""
         self._dispatching = False
-        size = self._options.size
-        while self._due and len(self._tasks) < _IN_FLIGHT:
-            group, _ = self._due.popitem(last=False)
-            if len(group.waiting) < size:
-                if group.running:
-                    continue
-                if not group.waiting:
-                    if group.alarm is not None:
-                        group.alarm.cancel()
-                    del self._groups[group.key]
-                    continue
-                if next(iter(group.waiting.values())) > monotonic():
-                    self._wake_for(group)
-                    continue
-            self._start(group, list(itertools.islice(group.waiting, size)))
-            self._due[group] = None
-        if not self._groups:
-            self._on_idle()
+        due, held = self._due, []
+        while due:
+            group = max(due, key=_priority) if self._has_priorities else next(iter(due))
+            if group.count and not self._has_room(group):
+                break
+            del due[group]
+            if not group.count:
+                self._retire(group)
+            elif (calls := self._ready_batch(group)) is None:
+                held.append(group)
+            elif calls:
+                group.remove(calls, served=True)
+                self._queued -= len(calls)
+                self.start(group, calls)
+                due[group] = None
+        due.update(dict.fromkeys(held))
+        if not self._groups and not self._dispatching:
+            self._sleep()
 
-    def _start(self, group: Group, calls: list[BatchedCall]) -> None:
+    def _has_room(self, group: Group) -> bool:
+        count = len(self._in_flight)
+        full = count >= _IN_FLIGHT or self._replays >= _REPLAYS_IN_FLIGHT
+        return not full or group.priority > max(self._in_flight)
+
+    def _retire(self, group: Group) -> None:
+        if group.alarm is not None:
+            group.alarm.cancel()
+            group.alarm = None
+        if not group.running:
+            del self._groups[group.key]
+            self._latest = None
+
+    def _ready_batch(self, group: Group) -> list[BatchedCall] | None:
+        """The calls to start now. Empty if the group will be woken; None if it is due next turn."""
+        options = self.options
+        if group.count < options.size and group.running and options.max_cost is None:
+            return []
+        calls = next_batch(group, options, self._padding)
+        if len(calls) < min(group.count, options.size) and self._padding.per_row and group.running:
+            return []  # Its time goes by its rows, so to start early would only leave out others.
+        if group.count >= options.size or len(calls) < group.count or type(group.key[2]) is _Alone:
+            return calls
+        if group.running:
+            return []
+        delay = group.returns.delay()
+        if options.max_wait:
+            left = min(call._since for call in calls) + options.max_wait - monotonic()
+            delay = max(left, delay or 0) if left > 0 else delay
+        if delay is None:
+            self._warn_if_unbatched(group)
+            return calls
+        if delay < _TIMER_STEP:
+            self.dispatch_soon()
+            return None
+        if group.alarm is None:
+            group.alarm = self._loop.call_later(delay, self._ring, group, context=self._context)
+        return []
+
+    def _ring(self, group: Group) -> None:
+        group.alarm = None
+        self._due[group] = None
+        self.dispatch_soon()
+
+    def _warn_if_unbatched(self, group: Group) -> None:
+        """`group` starts a batch that is not full. Say so if others could have filled it."""
+        options = self.options
+        if not self._due or {"shapes", "arguments"} <= options.warned:
+            return
+        layout, (others, *rest) = group.layout, group.key[2:]
+        waiting = [each for each in islice(self._due, 4) if each.count and [*each.key[3:]] == rest]
+        for unlike in [each.layout for each in waiting if each.key[2] == others]:
+            if layout and unlike and layout.differs_in_shapes_only(unlike):
+                remedy = "pad= pads first dimensions, and collate= takes any items"
+                shapes = f"{layout.describe()}, and {unlike.describe()}"
+                options.warn_once("shapes", f"can't batch unequal shapes ({shapes}): {remedy}")
+        if sum(each.layout is layout and each.key[2] != others for each in waiting) > 1:
+            text = "can't batch calls whose other arguments differ: make those part of the item"
+            options.warn_once("arguments", text)
+
+    def start(self, group: Group, calls: list[BatchedCall], warming: bool = False) -> None:
+        """Run a batch of calls that are in no queue."""
+        options, began = self.options, monotonic()
+        if timings.on and not warming:
+            timings.waited("batch", options.name, [began - (c._since or began) for c in calls])
+        group.running += 1
+        self._in_flight.append(group.priority)
+        for call in calls:
+            call._place = None
+        ended = partial(self._ended, group, calls, None if warming else began)
+        if group.graphs is not None and self._shared.is_in_order() and not calls[0]._span:
+            wanted, end = still_wanted(calls), partial(self._replayed, ended)
+            if wanted and replay.launch(wanted, group, options, self._staging, end, self._loop):
+                self._replays += 1
+                return
         # A batch belongs to no one caller: it has neither their variables nor their deadlines.
         variables = contextvars.Context()
         variables.run(executor_owner.set, group.executor_owner)
         variables.run(serves_many.set, True)
-        batch = Batch(self._options, self._fn, self._guard, self._order, group)
-        task = start_task(batch.run(calls), group.state, loop=self._loop, context=variables)
-        wanted = len(calls)
+        variables.run(priority.set, group.priority)
+        Batch(self._shared, self._fn, group, calls).start(variables, ended)
 
-        def one_fewer(_: BatchedCall) -> None:
-            nonlocal wanted
-            if not (wanted := wanted - 1):
-                task.cancel()
+    def _replayed(self, ended: Callable[[], None]) -> None:
+        self._replays -= 1
+        ended()
 
-        def ended(_: object) -> None:
-            for call in calls:
-                if call._flat:
-                    self._buffers.give_back(call._item.value)
-                del call._item
-                call._on_cancel = call._borrowed = call._work = call._before_start = None
-                call.cancel()
-            self._tasks.remove(task)
-            group.running -= 1
-            self._due[group] = None
-            self._dispatch()
-
+    def _ended(self, group: Group, calls: list[BatchedCall], began: float | None) -> None:
+        if began is not None:
+            began, self._last_end = max(began, self._last_end), monotonic()
+            seconds = self._last_end - began
+            self._cost.add(began)
+            group.returns.expect(len(calls), seconds)
+            captured = group.graphs is not None and group.graphs.captured_at >= began
+            if group.layout is not None and group.layout.padded and not captured:
+                self._padding.observe(len(calls) * max(map(_width, calls)), seconds)
         for call in calls:
-            del group.waiting[call]
-            call._on_cancel = one_fewer
-        self._queued -= len(calls)
-        group.running += 1
-        self._tasks.add(task)
-        task.add_done_callback(ended, context=variables)
+            if call._form is not None and not (call._form.small or call._private):
+                self._collator.give_back(call._item)
+            _release(call)
+        self._in_flight.remove(group.priority)
+        group.running -= 1
+        self._due[group] = None
+        # The device is fed before the callers run. The queue goes idle only after they have.
+        scheduled, self._dispatching = self._dispatching, False
+        if self._queued and not scheduled:
+            self._dispatch()
+        self._dispatching |= scheduled
+        self.dispatch_soon()
+
+
+_priority, _width = attrgetter("priority"), attrgetter("_form.width")
+
+
+def _capture_listed(call: BatchedCall, item: Any) -> Any:
+    """Copy an item that is not stacked. Gives what may hold device memory."""
+    if call._private or type(item) in ATOMS:
+        call._item = Snapshot(item, [])
+    else:
+        with default_modes():
+            call._item = snapshot(item)
+            if shared := call._item.shared:
+                call._shared, call._borrowed = shared, Borrowed(shared)
+    return None if type(item) in ATOMS else call._item.value
+
+
+def _release(call: BatchedCall) -> None:
+    """A caller may keep its future for long."""
+    del call._item, call._group
+    call._place = call._request = call._borrowed = call._work = call._before_start = None
+    call._shared = ()

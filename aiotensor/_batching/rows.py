@@ -1,102 +1,133 @@
-"""From callers' items to a batch, and from a batch's result to each caller's row."""
+"""From a batch's result to each caller's row.
+
+A result is taken apart into *columns*, each of which has a row for each caller: a tensor, a list, a
+pandas `Series`. Whatever holds columns, such as a mapping, a tuple or a dataclass, is made again
+around each caller's rows. Every row owns its memory, so the function may reuse its own, and a kept
+row neither pins its batch nor shows another caller's data.
+"""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 import torch
 
-from aiotensor import _device
-from aiotensor._futures.snapshots import (
-    ARRAYS,
-    Snapshot,
-    capture_safe,
-    copy_array,
-    pinned_bytes,
-    snapshot,
-)
-from aiotensor._internals.address_space import bytes_of, memmove
+from aiotensor._batching.collate import mapping_like
+from aiotensor._futures.snapshots import ARRAYS, capture_safe, copy_array, pinned_bytes, snapshot
+from aiotensor._internals.pytree import copy_each, registered_node
 from aiotensor._internals.storages import held_elsewhere
 from aiotensor._state import default_modes
-from aiotensor._tree import ATOMS, Tree, is_dense
+from aiotensor._tree import ATOMS, Tree
+
+Build: TypeAlias = Callable[[Sequence[Sequence[Any]]], Sequence[Any]]
+"""Is given the rows of each column, and gives each caller's result."""
 
 
 class BadResult(ValueError):
     """A batched function's result has no row for each caller. No smaller batch would cure that."""
 
 
-class ItemBuffers:
-    """Where host tensors are captured. Large buffers are reused while their batcher is busy."""
-
-    _REUSED_FROM = 32 << 10
-    """glibc hands a batch of such blocks back, and faulting them in costs more than the copy."""
-    _MOST_SPARE = 256 << 20
-
-    def __init__(self) -> None:
-        self._spare: dict[tuple[torch.dtype, int], list[torch.Tensor]] = {}
-        self._spare_bytes = 0
-
-    def capture(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """A copy of a plain host tensor's elements, in one dimension. None for any other tensor."""
-        plain = type(tensor) is torch.Tensor and tensor.is_cpu and is_dense(tensor)
-        if not (plain and tensor.is_contiguous() and (nbytes := tensor.nbytes)):
-            return None
-        if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
-            return None
-        if nbytes < self._REUSED_FROM:
-            # This keeps the GIL: getting it back from a launching thread costs more than the copy.
-            return torch.frombuffer(bytearray(bytes_of(tensor)), dtype=tensor.dtype)
-        if spare := self._spare.get((tensor.dtype, nbytes)):
-            flat = spare.pop()
-            self._spare_bytes -= nbytes
-        else:
-            flat = tensor.new_empty(tensor.numel())
-        memmove(flat.data_ptr(), tensor.data_ptr(), nbytes)
-        return flat
-
-    def give_back(self, flat: torch.Tensor) -> None:
-        """No run will use this result of `capture` again."""
-        if (nbytes := flat.nbytes) >= self._REUSED_FROM:
-            if self._spare_bytes + nbytes > self._MOST_SPARE:
-                self._spare, self._spare_bytes = {}, 0
-            self._spare.setdefault((flat.dtype, nbytes), []).append(flat)
-            self._spare_bytes += nbytes
+class Columns(NamedTuple):
+    values: list[Any]
+    build: Build
 
 
-def listed(items: list[Snapshot], private: Sequence[bool]) -> list[Any]:
-    """Copies of items. One that is `private` was not looked into at its call, and is now."""
-    copies = []
-    for item, is_private in zip(items, private, strict=True):
-        copied = snapshot(item.value, records=is_private)
-        if is_private:
-            item.shared = copied.shared
-        copies.append(copied.value)
-    return copies
+def columns_of(result: object, count: int, name: str) -> Columns:
+    """Take a result apart. Its `build` holds none of the columns."""
+    values: list[Any] = []
+    return Columns(values, _split(result, count, name, "its result", values))
 
 
-def stacked(items: list[torch.Tensor], shape: torch.Size) -> torch.Tensor:
-    """A batch of tensors of `shape`, which may be flat. It is pinned if a device is in use."""
-    first, backend = items[0], _device.backend
-    plain = type(first) is torch.Tensor and is_dense(first) and first.numel() > 0
-    if not (plain and first.is_cpu and not first.requires_grad):
-        with capture_safe(first):
-            return torch.stack(items)
-    if backend.placement() is None:
-        batch = first.new_empty(len(items), *shape)
+def _split(value: Any, count: int, name: str, where: str, values: list[Any]) -> Build:
+    if value is None:
+        return lambda columns: [None] * (len(columns[0]) if columns else count)
+    size = _rows_in(value, count)
+    if size is not None:
+        if size != count:
+            raise BadResult(f"{name} was given a batch of {count}, but {where} has {size} rows")
+        values.append(value)
+        return itemgetter(len(values) - 1)
+    fields, remake = _fields(value)
+    if not fields:
+        raise BadResult(
+            f"{name} must return a row for each caller, but {where} is a {type(value).__name__}: "
+            "return a tensor or a sequence, or a mapping, tuple, dataclass or registered pytree of "
+            "those"
+        )
+    parts = [
+        _split(each, count, name, f"{key!r} of {where}", values) for key, each in fields.items()
+    ]
+    return lambda columns: [
+        remake(row, index)
+        for index, row in enumerate(zip(*[part(columns) for part in parts], strict=True))
+    ]
+
+
+def _is_tensordict(value: Any) -> bool:
+    return isinstance(getattr(value, "batch_size", None), torch.Size) and len(value.batch_size) > 0
+
+
+def _is_cache(value: Any) -> bool:
+    """Whether `value` is one of the key-value caches of `transformers`."""
+    return hasattr(value, "batch_select_indices")
+
+
+def _rows_in(value: Any, count: int) -> int | str | None:
+    """How many rows `value` has, if it is a column."""
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        return len(value) if value.ndim else "no"
+    if isinstance(value, list) or _is_tensordict(value):
+        return len(value)
+    if _is_cache(value):
+        return next((len(each) for each in Tree(value).leaves if each.dim() > 1), count)
+    if isinstance(value, tuple):  # Numbers and strings can't be columns, so they are rows.
+        atoms = type(value) is tuple and any(value is not None for value in value)
+        return len(value) if atoms and ATOMS.issuperset(map(type, value)) else None
+    if isinstance(value, Mapping | str | bytes | bytearray) or dataclasses.is_dataclass(value):
+        return None
+    if not isinstance(value, Sequence) and registered_node(value):
+        return None
+    return len(value) if hasattr(value, "__len__") and hasattr(value, "__getitem__") else None
+
+
+def _fields(value: Any) -> tuple[Mapping[Any, Any], Callable[[Sequence[Any], int], Any]]:
+    """What `value` holds, and a way to make one like it from a caller's rows and number."""
+    kind: Any = type(value)
+    if isinstance(value, tuple):
+        return dict(enumerate(value)), lambda row, _: getattr(kind, "_make", kind)(row)
+    if isinstance(value, dict):
+        keys, assign = [*value], kind.__setitem__
+        fields = dict(value)
+    elif isinstance(value, Mapping):
+        fields, encodings = dict(value.items()), getattr(value, "encodings", None)
+        keys = [*fields]
+        if encodings:  # A `BatchEncoding` also holds each row's offsets and words.
+            return fields, lambda row, n: kind(dict(zip(keys, row, strict=True)), encodings[n])
+        return fields, lambda row, _: mapping_like(kind, dict(zip(keys, row, strict=True)))
+    elif node := registered_node(value):
+        children, context = node.flatten_fn(value)
+        return dict(enumerate(children)), lambda row, _: node.unflatten_fn([*row], context)
+    elif dataclasses.is_dataclass(value):
+        keys, assign = [field.name for field in dataclasses.fields(value)], object.__setattr__
+        fields = {key: getattr(value, key) for key in keys}
     else:
-        with backend.capture_safe():
-            memory = backend.pinned(first.nbytes * len(items))
-        batch = memory.view(first.dtype).view(len(items), *shape)
-    if len({item.shape for item in items}) > 1:
-        items = [item.reshape(shape) for item in items]
-    torch.stack(items, out=batch.view(len(items), *items[0].shape))
-    return batch
+        return {}, lambda row, _: None
+
+    def filled(like: Any, row: Sequence[Any]) -> Any:
+        made = copy.copy(like)
+        for key, field in zip(keys, row, strict=True):
+            assign(made, key, field)
+        return made
+
+    blank = filled(value, [None] * len(keys))
+    return fields, lambda row, _: filled(blank, row)
 
 
 class Rows:
-    """A result cut into rows that own their memory, so that the function may reuse its own.
+    """A result cut into rows.
 
     Memory is copied at once, unless it is pinned: that may be waiting for a copy from a device.
     """
@@ -105,13 +136,26 @@ class Rows:
         self, result: object, count: int, name: str, fresh: bool = False, own: Sequence[Any] = ()
     ) -> None:
         """`own` are the objects that the callers passed, and that may come back as they are."""
-        self._count, self._name, self._fresh, self._own = count, name, fresh, own
+        self._count, self._fresh, self._own = count, fresh, own
         self.shares_objects = False
         """Whether some row holds an object that is no data, and that the function may have kept."""
         self.pinned_bytes = 0
         self._aliases: list[torch.Tensor] = []
         self._untraceable = False
-        self._rows = self._split(result, "its result")
+        columns, self._build = (
+            result if type(result) is Columns else columns_of(result, count, name)
+        )
+        self._uncut: dict[int, Any] = {}
+        self._cut: list[Sequence[Any]] = []
+        for index, column in enumerate(columns):
+            if pinned := pinned_bytes(column):
+                self.pinned_bytes += pinned
+                if isinstance(column, torch.Tensor) and not column.requires_grad:
+                    self._aliases.append(column := column.detach())
+                else:
+                    self._untraceable = True
+                self._uncut[index] = column
+            self._cut.append(() if pinned else self._rows_of(column))
 
     def borrows(self) -> bool:
         """Whether the function may have kept pinned memory that is yet to be copied.
@@ -120,51 +164,34 @@ class Rows:
         """
         return not self._fresh and (self._untraceable or held_elsewhere(self._aliases))
 
-    def finish(self) -> Sequence[Any]:
-        """The rows. Call it once the device work behind the result is done."""
+    def copy_pinned(self) -> None:
+        """Call it once the device work behind the result is done."""
         with default_modes():
-            rows = self._rows()
-        self._rows, self._aliases, self.pinned_bytes = lambda: rows, [], 0
-        self._untraceable = False
-        return rows
+            while self._uncut:
+                index, column = self._uncut.popitem()
+                self._cut[index] = self._rows_of(column)
+        self._aliases, self.pinned_bytes, self._untraceable = [], 0, False
 
-    def _split(self, value: Any, where: str) -> Callable[[], Sequence[Any]]:
-        if isinstance(value, torch.Tensor | numpy.ndarray | list):
-            size = "no" if getattr(value, "ndim", 1) == 0 else len(value)
-            if size != self._count:
-                raise BadResult(
-                    f"{self._name} was given a batch of {self._count}, but {where} has {size} rows"
-                )
-            copy_rows: Any = _unbind if isinstance(value, torch.Tensor) else self._copy_each
-            if pinned := pinned_bytes(value):
-                self.pinned_bytes += pinned
-                if isinstance(value, torch.Tensor) and not value.requires_grad:
-                    self._aliases.append(value := value.detach())
-                else:
-                    self._untraceable = True
-                return lambda: copy_rows(value)
-            rows = copy_rows(value)
-            return lambda: rows
-        if value is None:
-            return lambda: [None] * self._count
-        fields = _fields(value)
-        if not fields:
-            raise BadResult(
-                f"{self._name} must return a row for each caller, but {where} is a "
-                f"{type(value).__name__}: return a tensor or a list, or a tuple, dict or dataclass "
-                "of those"
-            )
-        columns = {key: self._split(field, f"{key!r} of {where}") for key, field in fields.items()}
-        blank = _with_fields(value, dict.fromkeys(fields))
-        return lambda: [
-            _with_fields(blank, dict(zip(columns, row, strict=True)))
-            for row in zip(*(column() for column in columns.values()), strict=True)
-        ]
+    def finish(self) -> Sequence[Any]:
+        """Each caller's result, after `copy_pinned`."""
+        with default_modes():
+            return self._build(self._cut)
 
-    def _copy_each(self, value: Any) -> list[Any]:
-        if ATOMS.issuperset(map(type, value)):
-            return list(value)
-        rows = list(value)
+    def _rows_of(self, column: Any) -> Sequence[Any]:
+        if isinstance(column, torch.Tensor):
+            return unbind(column)
+        if _is_tensordict(column):
+            return [row.clone() for row in column.unbind(0)]
+        if _is_cache(column):
+            return _caches(column, self._count)
+        if hasattr(column, "iloc") and column.ndim == 2:
+            # A data frame's row has one dtype, which would turn its integers into floats.
+            frame = column if column.dtypes.nunique() == 1 else column.astype(object)
+            return [row.copy() for _, row in frame.iterrows()]
+        iterates = isinstance(column, Sequence | numpy.ndarray) or hasattr(column, "iloc")
+        rows = [*column] if iterates else [column[index] for index in range(self._count)]
+        if ATOMS.issuperset(map(type, rows)):
+            return rows
         reused = not self._fresh or len(set(map(id, rows))) < len(rows)
         return [self._copy(row, reused) for row in rows]
 
@@ -180,28 +207,23 @@ class Rows:
         return copied.value
 
 
-def _unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+def unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """A copy of each row."""
     with capture_safe(tensor):
+        if tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1:
+            return copy_each(tensor.unbind())
         return torch.unbind_copy(tensor)  # type: ignore[func-returns-value, return-value]
 
 
-def _fields(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {}
-
-
-def _with_fields(like: Any, fields: dict[Any, Any]) -> Any:
-    if isinstance(like, tuple):
-        return getattr(like, "_make", type(like))(list(fields.values()))
-    row = copy.copy(like)
-    for key, field in fields.items():
-        if isinstance(like, dict):
-            row[key] = field
-        else:
-            object.__setattr__(row, key, field)
-    return row
+def _caches(cache: Any, count: int) -> list[Any]:
+    """Each row stays a batch of one, which the model can go on from."""
+    tree = Tree(cache)
+    return [
+        tree.rebuild(
+            {
+                id(each): copy_array(each[row : row + 1] if each.dim() > 1 else each)
+                for each in tree.leaves
+            }
+        )
+        for row in range(count)
+    ]

@@ -106,7 +106,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
 
     with default_modes(), backend.capture_safe():
         if small and index is not None:
-            moved = [_upload_at_once(tensor.detach(), index) for tensor in sources]
+            moved = [upload_at_once(tensor.detach(), index) for tensor in sources]
             future.set_result(finish(moved))
             return future
         # torch never frees pinned memory, so no more is taken than the chunks would take.
@@ -181,7 +181,7 @@ def _chunks(*dense: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     return zip(*(each.as_strided((each.numel(),), (1,)).split(step) for each in dense), strict=True)
 
 
-def _upload_at_once(tensor: torch.Tensor, device: int) -> torch.Tensor:
+def upload_at_once(tensor: torch.Tensor, device: int) -> torch.Tensor:
     # First, since memory can be pinned only once a device is in use.
     target = _device.backend.empty_like(tensor, device)
     source = _pinned_like(tensor).copy_(tensor) if tensor.is_cpu else tensor

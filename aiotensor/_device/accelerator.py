@@ -132,11 +132,6 @@ class AcceleratorBackend(Backend):
     def on_device(self, device: int) -> AbstractContextManager[object]:
         return torch.accelerator.device_index(device)
 
-    def _active_device(self) -> int:
-        """The current device, unless that has no context and another has."""
-        device, active = self.current_device(), self.active_devices()
-        return device if device in active or not active else active[0]
-
     def on_active_device(self) -> AbstractContextManager[object]:
         if not self._active and not self.active_devices():
             return _NO_CHANGE

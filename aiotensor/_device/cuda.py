@@ -4,6 +4,7 @@ It is used where CuPy is not installed, and is the base of the backend that uses
 promises: no stream that it makes has another user, and its queries ruin no CUDA graph capture.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 
 from aiotensor._device.accelerator import AcceleratorBackend, CaptureError, stream_key
-from aiotensor._device.interface import Event, Placement, Stream
-from aiotensor._internals import gpu_calls
+from aiotensor._device.interface import Event, GraphPool, Launch, Placement, Stream
+from aiotensor._internals import cuda_graphs, gpu_calls
 from aiotensor._internals.gpu_calls import STARTED, TORCH_CUDA, RelaxedCapture
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
@@ -22,11 +23,14 @@ class CudaBackend(AcceleratorBackend):
     """torch's public stream calls take 9 µs each; the ones beneath them take a fraction of one."""
 
     name = "torch.cuda"
+    captures_graphs = True
     signal_types: tuple[type, ...] = (torch.Event, torch.Stream, torch.cuda.Event)
 
     def __init__(self) -> None:
         super().__init__("cuda")
         self._handles: dict[Stream, int] = {}
+        self._capture_streams: dict[int, list[Stream]] = {}
+        """By device: those that no pool is using."""
         self._enter_device = gpu_calls.exchange_device
         self.current_device = gpu_calls.get_device  # type: ignore[method-assign]
         self._set_stream = gpu_calls.set_stream  # type: ignore[method-assign]
@@ -91,6 +95,11 @@ class CudaBackend(AcceleratorBackend):
         self.current_device()
         return super().adopt(signal)
 
+    def graph_pool(self, device: int) -> GraphPool:
+        if (allocator := torch.cuda.get_allocator_backend()) != "native":
+            raise NotImplementedError(f"the {allocator} allocator has no private pools")
+        return _GraphPool(self, device, self._capture_streams.setdefault(device, []))
+
     def device_of(self, array: Any) -> int | None:
         if isinstance(array, torch.Tensor) and array.is_cuda:
             return array.get_device()
@@ -111,3 +120,39 @@ class CudaBackend(AcceleratorBackend):
     def _record_foreign_stream(self, array: Any, stream: Stream) -> None:
         """`record_stream`, for an array or a stream of a subclass's own library."""
         raise NotImplementedError
+
+
+class _GraphPool:
+    """One of the allocator's private pools, and a stream that only its captures use.
+
+    cuBLAS keeps scratch memory for each stream, so graphs of two pools, which may run at once, must
+    not be captured on the same one.
+    """
+
+    def __init__(self, backend: CudaBackend, device: int, spare: list[Stream]) -> None:
+        self.device, self._backend, self._id = device, backend, torch.cuda.graph_pool_handle()
+        self._stream = spare.pop() if spare else backend.new_stream(device)
+        weakref.finalize(self, spare.append, self._stream).atexit = False
+
+    def capture(self, fn: Callable[[], list[torch.Tensor]]) -> tuple[Launch, list[torch.Tensor]]:
+        backend, device, tensors = self._backend, self.device, list[torch.Tensor]()
+        with backend.placed(self._stream):
+            cuda_graphs.begin_pool(device, self._id)
+            weakref.finalize(self, cuda_graphs.release_pool, device, self._id).atexit = False
+            try:
+                handle = backend._handle(self._stream)
+                graph = cuda_graphs.capture(handle, lambda: tensors.extend(fn()))
+            finally:
+                cuda_graphs.end_pool(device, self._id)
+
+        def launch(stream: Stream) -> None:
+            backend._on(device, graph.launch, backend._handle(stream))
+
+        return launch, [*map(_unowned, tensors)]
+
+
+def _unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the memory of a contiguous one, which does not keep that memory allocated."""
+    storage = gpu_calls.storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    with torch.inference_mode(False):
+        return tensor.new_empty(0).set_(storage).view(tensor.shape)

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import cycle
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import torch
 
@@ -27,6 +27,22 @@ Placement: TypeAlias = tuple[int, tuple[Stream, ...]] | None
 
 Event: TypeAlias = Any
 """A recorded event, leased until its last reference goes. Only its backend can look inside."""
+
+Launch: TypeAlias = Callable[[Stream], None]
+"""Enqueues a captured graph on a stream."""
+
+
+class GraphPool(Protocol):
+    """Memory that graphs share, and that is freed with this object. No two may run at once."""
+
+    device: int
+
+    def capture(self, fn: Callable[[], list[torch.Tensor]]) -> tuple[Launch, list[torch.Tensor]]:
+        """A graph of the work that `fn` enqueues, and tensors on the memory of those that it gives.
+
+        They keep none of that memory from the pool's later captures. Other threads' work goes on.
+        """
+
 
 # Pools of streams are small: the allocator caches memory by stream, so each adds to what it holds.
 _KERNEL_STREAMS = 8
@@ -237,6 +253,24 @@ class Backend(ABC):
 
     def adopt(self, signal: Any) -> tuple[int, Event]:
         """The device and an event for the work that one of `signal_types` stands for now."""
+        raise NotImplementedError
+
+    # Graphs
+
+    captures_graphs = False
+
+    def graph_device(self, device: torch.device | str | int | None) -> int | None:
+        """The index of `device`, or of this thread's, if graphs can be captured there."""
+        if not self.captures_graphs or not self.device_count():
+            return None
+        return self._active_device() if device is None else self.index(device)
+
+    def _active_device(self) -> int:
+        """The current device, unless that has no context and another has."""
+        device, active = self.current_device(), self.active_devices()
+        return device if device in active or not active else active[0]
+
+    def graph_pool(self, device: int) -> GraphPool:
         raise NotImplementedError
 
     # Memory

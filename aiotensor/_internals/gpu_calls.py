@@ -21,7 +21,7 @@ from aiotensor._internals import startup_check
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-def _cuda_call(name: str) -> Any:
+def cuda_call(name: str) -> Any:
     """None in a build of torch without CUDA, where nothing calls it."""
     return getattr(torch._C, name) if torch.backends.cuda.is_built() else None
 
@@ -31,16 +31,16 @@ with startup_check("torch's devices and streams"):
     """`TORCH_CUDA[STARTED]` is whether torch has started CUDA, without the cost of a call."""
     assert isinstance(TORCH_CUDA[STARTED], bool)
 
-    get_device: Callable[[], int] = _cuda_call("_cuda_getDevice")
-    exchange_device: Callable[[int], int] = _cuda_call("_cuda_exchangeDevice")
+    get_device: Callable[[], int] = cuda_call("_cuda_getDevice")
+    exchange_device: Callable[[int], int] = cuda_call("_cuda_exchangeDevice")
     """Sets the device, which makes its context, and returns the one before."""
-    has_context: Callable[[int], bool] = _cuda_call("_cuda_hasPrimaryContext")
+    has_context: Callable[[int], bool] = cuda_call("_cuda_hasPrimaryContext")
 
-    get_stream: Callable[[int], tuple[int, int, int]] = _cuda_call("_cuda_getCurrentStream")
+    get_stream: Callable[[int], tuple[int, int, int]] = cuda_call("_cuda_getCurrentStream")
     """A device's current stream as its id, device index and device type, with no object made."""
-    get_stream_handle: Callable[[int], int] = _cuda_call("_cuda_getCurrentRawStream")
+    get_stream_handle: Callable[[int], int] = cuda_call("_cuda_getCurrentRawStream")
     """CUDA's handle of the same, in half the time."""
-    set_stream: Callable[..., None] = _cuda_call("_cuda_setStream")
+    set_stream: Callable[..., None] = cuda_call("_cuda_setStream")
     """Takes what `get_stream` gives, and makes that stream's device current too."""
 
     exchange_any_device: Callable[[int], int] = torch._C._accelerator_exchangeDevice

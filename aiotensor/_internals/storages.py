@@ -78,6 +78,13 @@ def may_be_graph_output(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def has_compiled_graphs(device: int) -> bool:
+    """Whether `torch.compile` has CUDA graphs on this thread, which can't be captured again."""
+    trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
+    containers = getattr(getattr(trees, "local", None), "tree_manager_containers", {})
+    return getattr(containers.get(device), "tree_manager", None) is not None
+
+
 def prepare_thread_for_graphs() -> None:
     """In torch 2.11 and before, those graphs work only on the thread that imported them.
 

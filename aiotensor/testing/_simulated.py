@@ -7,6 +7,7 @@ against each other as if they ran later. Only a copy to the host really waits to
 
 import asyncio
 import secrets
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -16,7 +17,8 @@ from typing import Any, Self
 import torch
 
 from aiotensor import _device
-from aiotensor._device.interface import Stream
+from aiotensor._device.interface import GraphPool, Launch, Stream
+from aiotensor._internals.cuda_graphs import TO_COPY
 from aiotensor._internals.tensor_subclass import (
     NO_TORCH_FUNCTION,
     READ_SCALAR,
@@ -88,6 +90,8 @@ class SimulatedTensor(torch.Tensor):
         index = block.device if device is None else sim.index(device)
         if index == block.device:
             return source
+        if index is None and sim.capturing.operations is not None:
+            return TO_COPY.default(source, device=torch.device("cpu"))  # type: ignore[no-any-return]
         target = torch.empty_like(plain(source)) if index is None else sim.empty_like(source, index)
         if index is None and non_blocking:
             sim.pin(target)
@@ -117,20 +121,27 @@ class SimulatedTensor(torch.Tensor):
         kwargs = kwargs or {}
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
         sim, block = operands[0]._allocation
-        if func is _aten.copy_.default:
+        captured = sim.capturing.operations
+        if captured is not None and func.overloadpacket in _READ_ON_HOST:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if func is _aten.copy_.default and captured is None:
             sim.copy(args[0], args[1], len(args) > 2 and args[2])
             return args[0]
         devices = {operand.device for operand in operands}
         if len(devices) > 1:
             raise RuntimeError(f"expected one device, but found {sorted(map(str, devices))}")
+        mutable = schema_of(func).is_mutable
         with no_dispatch():
-            result = func(*args, **kwargs)
+            result = args[0] if mutable and captured is not None else func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         written = [output for output in outputs if _allocation_of(output) is None]
         for output in written:
             sim.allocated(output, block.device)
-        viewing = outputs and not written and not schema_of(func).is_mutable
-        if not (
+        viewing = outputs and not written and not mutable
+        if captured is not None:
+            if not viewing:
+                captured.append(_operation(func, args, kwargs, written))
+        elif not (
             viewing or func.overloadpacket in _NO_ACCESS or torch.Tag.inplace_view in func.tags
         ):
             for position, parameter in enumerate(schema_of(func).arguments):
@@ -141,6 +152,68 @@ class SimulatedTensor(torch.Tensor):
         return tree_map_only(lambda leaf: type(leaf) is torch.Tensor, cls.around, result)
 
 
+class _Capturing(threading.local):
+    operations: list[Callable[[], None]] | None = None
+    """What this thread's capture has enqueued so far."""
+
+
+def _operation(
+    func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]
+) -> Callable[[], None]:
+    """One kernel of a graph. Like a real one, it keeps no memory from being freed."""
+    args, kwargs, outputs = tree_map_only(torch.Tensor, _Address, (args, kwargs, outputs))
+
+    def run() -> None:
+        given, named, targets = tree_map_only(_Address, _Address.read, (args, kwargs, outputs))
+        result = func(*given, **named)
+        for target, value in zip(targets, tree_leaves(result), strict=False):
+            target.copy_(value)
+
+    return run
+
+
+_left_behind: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For each storage that a graph uses: the memory that stands for it once it is freed."""
+
+
+class _Address:
+    """A tensor's place in memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._storage = weakref.ref(storage)
+        self._left = _left_behind.setdefault(storage, storage.clone())
+        self._view = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def read(self) -> torch.Tensor:
+        dtype, *view = self._view
+        storage = self._storage()
+        return torch.empty(0, dtype=dtype).set_(self._left if storage is None else storage, *view)
+
+
+class _GraphPool:
+    def __init__(self, sim: "SimulatedDevices", device: int) -> None:
+        self._sim, self.device = sim, device
+
+    def capture(self, fn: Callable[[], list[torch.Tensor]]) -> tuple[Launch, list[torch.Tensor]]:
+        sim, operations = self._sim, list[Callable[[], None]]()
+        sim.capturing.operations = operations
+        try:
+            tensors = fn()
+        finally:
+            sim.capturing.operations = None
+        for tensor in tensors:
+            sim._block(tensor).stream = None
+
+        def launch(stream: Stream) -> None:
+            with sim.placed(stream), torch.inference_mode():
+                for operation in operations:
+                    operation()
+                sim.launch(self.device, [], tensors)
+
+        return launch, tensors
+
+
 class SimulatedDevices(SimulatedStreams):
     """Several devices for tests. Inside `with SimulatedDevices() as sim:` aiotensor uses them.
 
@@ -148,6 +221,7 @@ class SimulatedDevices(SimulatedStreams):
     """
 
     tensor_type = SimulatedTensor
+    captures_graphs = True
 
     def __init__(self, count: int = 2, *, auto: bool = False) -> None:
         super().__init__(count, auto)
@@ -156,6 +230,7 @@ class SimulatedDevices(SimulatedStreams):
         self._returned: defaultdict[Stream, list[tuple[Block, str, Clock]]] = defaultdict(list)
         self._shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self._exit = ExitStack()
+        self.capturing = _Capturing()
 
     def __enter__(self) -> Self:
         self._exit.enter_context(_device.use_backend(self))
@@ -233,6 +308,9 @@ class SimulatedDevices(SimulatedStreams):
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         strided = tensor.layout is torch.strided
         return strided and hasattr(tensor.untyped_storage(), "pinned_in_simulation")
+
+    def graph_pool(self, device: int) -> GraphPool:
+        return _GraphPool(self, device)
 
     def share(self, nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
         memory, handle = self.empty(nbytes, device), secrets.token_bytes(16)

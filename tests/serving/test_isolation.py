@@ -193,7 +193,7 @@ async def test_running_out_of_memory_lowers_the_size_for_a_while(caplog, monkeyp
         assert await asyncio.gather(*map(fits_32, range(64))) == list(range(64))
     assert runs == [64, 32, 32, 32, 32]
     assert caplog.text.count("at most 32 items") == 1
-    monkeypatch.setattr("aiotensor._batching.batch.monotonic", lambda: float("inf"))
+    monkeypatch.setattr("aiotensor._batching.calls.monotonic", lambda: float("inf"))
     await asyncio.gather(*map(fits_32, range(64)))
     assert runs[5] == 64
 

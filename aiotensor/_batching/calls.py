@@ -1,0 +1,243 @@
+"""What waits for a batch: a call, the group that it is in, and the function's options."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
+from time import monotonic
+from typing import Any, Protocol
+
+from aiotensor._batching.collate import Form, Layout, round_up
+from aiotensor._batching.graphs import Graphs
+from aiotensor._errors import AiotensorError
+from aiotensor._futures.device_value import DeviceValue
+from aiotensor._futures.executors import SerialExecutor
+from aiotensor._futures.future import Future
+from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
+from aiotensor._futures.spin import Backoff
+from aiotensor._futures.triage import Requester
+from aiotensor._state import State
+
+_LOWERED_FOR = 10.0
+"""Seconds. Long beside a batch, so that trying the full size again costs next to nothing."""
+_MOST_WARNINGS = 32
+"""For one function. A cause may quote an error, and callers may provoke any number of those."""
+
+batch_sizes: Counter[int] = Counter()
+"""How many batches of each size this process has run."""
+
+
+@dataclass
+class Options:
+    """The arguments of `batched`, and what all of the function's batches have learned."""
+
+    name: str
+    generates: bool
+    max_size: int
+    max_wait: float
+    max_queue: int
+    device: Any
+    pad: Any
+    collate: Callable[[list[Any]], Any] | None
+    cost: Callable[[Any], float] | None
+    max_cost: float | None
+    graphs: bool
+    isolate: bool
+    warned: set[str] = field(default_factory=set)
+    _lowered: tuple[int, float] = (0, 0.0)
+
+    @property
+    def size(self) -> int:
+        """The most items in a batch that starts now."""
+        size, until = self._lowered
+        return size if size and monotonic() < until else self.max_size
+
+    def lower_size(self, size: int) -> None:
+        """A batch has run out of memory, and one of `size` has not."""
+        if size < self.size:
+            text = "%s ran out of memory: for %g s its batches have at most %d items"
+            logging.getLogger("aiotensor").warning(text, self.name, _LOWERED_FOR, size)
+            self._lowered = size, monotonic() + _LOWERED_FOR
+
+    def filled(self, count: int) -> int:
+        """The rows of a graph for `count` items: 1, 2, 4, and then as lengths are rounded."""
+        rows = count if count <= 2 else 4 if count <= 4 else round_up(count)
+        return max(min(rows, self.size), count)
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self.warned and len(self.warned) < _MOST_WARNINGS:
+            self.warned.add(topic)
+            logging.getLogger("aiotensor").warning("%s %s", self.name, text)
+
+    def warn_eager(self, cause: str) -> None:
+        """The start of a cause stands for it: the rest may have sizes in it."""
+        self.warn_once(cause[:40], f"runs with no CUDA graph: {cause}")
+
+
+class Place(Protocol):
+    """Where a call is: in a queue, or in a batch."""
+
+    def withdraw(self, call: BatchedCall) -> None: ...
+
+
+class BatchedCall(Future[Any]):
+    """One caller's item, and its row. Most calls need few of these, so they start in the class."""
+
+    _producers_references = 2  # An OrderedDict holds each key twice.
+    _item: Any
+    """As it was at the call: the entries of a `_form`, or else a `Snapshot`. The function sees only
+    copies, until a run that can't be repeated."""
+    _form: Form | None = None
+    _group: Group
+    _place: Place | None = None
+    _cost = 0.0
+    _since = 0.0
+    """When it was made, if anything will ask."""
+    _request: Requester | None = None
+    _client = 0
+    """Stands for the connection, or the task, that made the call."""
+    _private = False
+    """Nobody else has ever held the item."""
+    _shared: Sequence[Any] = ()
+    """The objects in the item that are not copies."""
+    _borrowed: Borrowed | None = None
+    _work: DeviceValue | None = None
+    """The device work behind the arguments."""
+    _span: Any = None
+    """The caller's, if it is traced."""
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        cancelled = super().cancel(msg)
+        if cancelled and self._place is not None:
+            self._place.withdraw(self)
+        return cancelled
+
+
+def still_wanted(calls: Sequence[BatchedCall]) -> list[BatchedCall]:
+    """Those that may start now. One that has expired fails."""
+    for call in calls:
+        if call._before_start is not None and not call.done():
+            try:
+                call._before_start(call)
+            except AiotensorError as error:
+                call._fail(error)
+    return [call for call in calls if not call.done()]
+
+
+def copy_others(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
+    """The arguments beside the item. Their arrays may be large, and are only borrowed."""
+    if not (args or kwargs):
+        return Snapshot(((), {}), [])
+    return snapshot((args, kwargs), arrays=False, records=True)
+
+
+class Returns:
+    """Waiting for callers that come straight back, as decode steps do.
+
+    Without that, those who arrive during a batch start the moment it ends, just ahead of its own
+    callers, and the two halves take turns for ever. A wait that catches few counts as a miss, so
+    traffic that arrives on its own schedule seldom pays for one.
+    """
+
+    _SHARE, _LONGEST = 0.5, 0.01
+    """A wait lasts this share of the last batch's time, but so many seconds at most."""
+    _TURNS = 6
+    """And at least so many turns of the loop, which a result needs through `gather` and a task."""
+
+    def __init__(self) -> None:
+        self.arrivals = 0
+        self._expected = self._from = self._turns = 0
+        self._until = 0.0
+        self._waiting = False
+        self._backoff = Backoff()
+
+    def expect(self, count: int, seconds: float) -> None:
+        """A batch that took so long has answered `count` callers."""
+        if not self._waiting:
+            self._from = self._expected = self.arrivals
+        self._expected = max(self._expected, self.arrivals) + count
+        self._until = monotonic() + min(self._SHARE * seconds, self._LONGEST)
+        self._turns = self._TURNS
+
+    def delay(self) -> float | None:
+        """For a batch that could start, but is not full: None, or how long it may yet wait."""
+        if self.arrivals < self._expected:
+            left = self._until - monotonic()
+            if not self._waiting and left > -self._LONGEST:
+                self._waiting = not self._backoff.skips()
+            if self._waiting and (left > 0 or self._turns > 0):
+                self._turns -= 1
+                return left if self._turns < 0 else 0.0
+        if self._waiting and 2 * (self.arrivals - self._from) < self._expected - self._from:
+            self._backoff.missed()
+        elif self._waiting:
+            self._backoff.caught()
+        self._expected, self._waiting = 0, False
+        return None
+
+
+class Group:
+    """Calls that may share a batch. Connections take turns, so one's flood delays no other much."""
+
+    running = 0
+    alarm: asyncio.TimerHandle | None = None
+    device: int | None = None
+    """Where its batches are copied for a graph."""
+    graphs: Graphs | None = None
+    executor: SerialExecutor | None = None
+    blocking: Callable[..., Any]
+    """With an `executor`: the function that runs there."""
+
+    def __init__(
+        self,
+        key: tuple[Hashable, ...],
+        layout: Layout | None,
+        state: State,
+        executor_owner: object,
+        others: Snapshot,
+        returns: Returns,
+    ) -> None:
+        self.key = key
+        """Its priority, and then all that a graph of it depends on."""
+        self.priority: Any = key[0]
+        self.layout, self.state, self.executor_owner = layout, state, executor_owner
+        self.others = others
+        """The other positional arguments and the keyword arguments: equal in all calls."""
+        self.borrowed = Borrowed(others.shared)
+        self.returns, self.count = returns, 0
+        self._lanes: OrderedDict[object, OrderedDict[BatchedCall, None]] = OrderedDict()
+        """The waiting calls of each connection, and those of local callers."""
+
+    def add(self, call: BatchedCall) -> None:
+        source = call._request and call._request.callee
+        if (lane := self._lanes.get(source)) is None:
+            lane = self._lanes[source] = OrderedDict()
+        lane[call] = None
+        self.count += 1
+        self.returns.arrivals += 1
+
+    def first(self, count: int) -> list[BatchedCall]:
+        """Up to `count` calls, in the order of their turns."""
+        lanes = [islice(lane, count) for lane in islice(self._lanes.values(), count)]
+        turns = lanes[0] if len(lanes) == 1 else chain.from_iterable(zip_longest(*lanes))
+        return [*islice(filter(None, turns), count)]
+
+    def remove(self, calls: Sequence[BatchedCall], served: bool = False) -> None:
+        """A connection whose first call is `served` goes to the back."""
+        lanes = self._lanes
+        self.count -= len(calls)
+        if not self.count:
+            lanes.clear()
+            return
+        served = served and len(lanes) > 1
+        for call in calls:
+            lane = lanes[source := call._request and call._request.callee]
+            if served and next(iter(lane)) is call:
+                lanes.move_to_end(source)
+            del lane[call]
+            if not lane:
+                del lanes[source]

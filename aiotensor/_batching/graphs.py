@@ -1,0 +1,205 @@
+"""The CUDA graphs of one batched function on one device: which sizes have one, and for how long.
+
+A size's first batch runs eagerly on the function's thread, and answers its callers. In the same
+turn the size is captured, and the graph's result compared with that one. A size that fails either
+step runs eagerly from then on. When `weights` finds that the graphs are stale, all are dropped.
+
+The graphs share one memory pool, inputs and outputs included, so the pool is about as large as the
+largest needs. That is safe because a batch's copy in, launch and copy out are enqueued together,
+under `lock`, and each batch's stream waits for that of the one before.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from time import monotonic
+from typing import Any
+
+from torch import Tensor
+
+from aiotensor import _device
+from aiotensor._batching.capture import Graph, Uncapturable, capture
+from aiotensor._batching.collate import flatten, unflatten
+from aiotensor._batching.rows import Columns, columns_of
+from aiotensor._batching.weights import Weights
+from aiotensor._device import Stream
+from aiotensor._device.interface import GraphPool
+from aiotensor._errors import DeviceError
+from aiotensor._futures.spin import Backoff
+from aiotensor._internals.storages import has_compiled_graphs
+from aiotensor._state import default_modes
+from aiotensor._tree import is_dense
+
+MOST_GRAPHS = 256
+"""Batches of up to 256 items of up to 512 tokens come in 156 sizes."""
+_TRIES = 3
+"""A capture may fail by another thread's doing: a weight written, the device synchronized."""
+_PAYS_FROM = 8
+"""Replays for each capture, below which capturing is taken to have cost more than it saved."""
+
+
+class Graphs:
+    """`find` and `order` need `lock`. The rest may be called from any thread."""
+
+    def __init__(self, name: str, device: int, warn: Callable[[str], None]) -> None:
+        self._name, self._device, self._warn = name, device, warn
+        self.lock = threading.Lock()
+        self._stream: Stream | None = None
+        """Of the last launch."""
+        self._captures = self._replays = 0
+        self.captured_at = 0.0
+        """When the last capture ended, by `monotonic`."""
+        self._backoff = Backoff(255)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._graphs: OrderedDict[Hashable, Graph | None] = OrderedDict()
+        """By size, the least recently used first. None for a size that runs eagerly."""
+        self._pool: GraphPool | None = None
+        self.weights = Weights(lambda _: self.drop())
+
+    def reset(self) -> None:
+        """Forget every graph and every failure. A launch that is under way keeps its memory."""
+        self._captures = self._replays = 0
+        self._backoff.caught()
+        self._start_afresh()
+
+    def drop(self) -> None:
+        """The graphs are stale, or their memory is needed. If that is frequent, capture less."""
+        if self._captures:
+            self._judge(self._replays >= _PAYS_FROM * self._captures)
+        self._start_afresh()
+
+    def _judge(self, paid: bool) -> None:
+        self._captures = self._replays = 0
+        if paid:
+            self._backoff.caught()
+        else:
+            self._backoff.missed()
+
+    def find(self, size: Hashable) -> tuple[Graph, list[Any]] | None:
+        """The graph of a size, and what must be held until it has been launched."""
+        graphs, weights = self._graphs, self.weights
+        if (graph := graphs.get(size)) is None:
+            return None
+        if (held := weights.hold()) is None:
+            self.drop()
+            return None
+        graphs.move_to_end(size)
+        self._replays += 1
+        return graph, held
+
+    def order(self, stream: Stream) -> None:
+        """Before a batch's work is enqueued on `stream`."""
+        if stream != self._stream:
+            if self._stream is not None:
+                _device.backend.order(stream, self._stream)
+            self._stream = stream
+
+    def replay(
+        self, fn: Callable[..., Any], size: Hashable, inputs: Sequence[Any], count: int
+    ) -> Columns | None:
+        """`count` rows for some device tensors, if their size has a graph. It needs `lock`."""
+        if size in self._graphs and not self.weights.are_reached_by(fn):
+            self.drop()
+        if (found := self.find(size)) is None:
+            return None
+        self.order(_device.backend.current_stream(self._device))
+        return found[0].run(inputs, count)
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        group: Hashable,
+        rows: int,
+        widths: tuple[int, ...],
+        batch: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """In the function's turn, on its thread: the result for a batch of `rows` on the device.
+
+        A size is a group, its rows, and the `widths` of its layout, or else its tensors' shapes.
+        """
+        structure = flatten(batch, inputs := list[Any]())
+        if not (inputs and all(map(self._is_input, inputs))):
+            self._warn("its batch holds more than dense tensors that need no gradient")
+            return fn(batch, *args, **kwargs)
+        shapes: Hashable = structure, *[(each.shape, each.dtype) for each in inputs]
+        size = group, rows, widths or shapes
+        with self.lock:
+            if replayed := self.replay(fn, size, inputs, rows):
+                return replayed
+            if size not in self._graphs and not self._backoff.skips():
+
+                def call(tensors: list[Tensor]) -> Any:
+                    return fn(unflatten(structure, iter(tensors)), *args, **kwargs)
+
+                return self._capture(fn, call, size, inputs, rows)
+        return fn(batch, *args, **kwargs)
+
+    def _is_input(self, value: Any) -> bool:
+        backend = _device.backend
+        on_device = type(value) is backend.tensor_type and backend.device_of(value) == self._device
+        return on_device and is_dense(value) and not value.requires_grad and value.numel() > 0
+
+    def _capture(
+        self,
+        fn: Callable[..., Any],
+        call: Callable[[list[Tensor]], Any],
+        size: Hashable,
+        inputs: list[Tensor],
+        rows: int,
+    ) -> Columns:
+        """The eager result, having tried to make a graph that gives the same."""
+        for tries_left in reversed(range(_TRIES)):
+            with default_modes():
+                copies = [each.clone() for each in inputs]  # The function may write to them.
+            eager = columns_of(call(copies), rows, self._name)
+            if not self.weights.are_reached_by(fn):
+                self.drop()
+            graphs, graph = self._graphs, None
+            try:
+                graph = self._proven_graph(fn, call, inputs, rows, eager)
+                break
+            except DeviceError:
+                raise
+            except Exception as error:
+                _device.backend.check()
+                cause = str(error).partition("\n")[0]
+                if not tries_left or not any(map(cause.__contains__, _MAY_PASS)):
+                    self._warn(cause if type(error) is Uncapturable else f"{error!r:.300}")
+                    break
+        self._captures, self.captured_at = self._captures + 1, monotonic()
+        graphs[size] = graph  # If they were dropped meanwhile, this goes with them.
+        if len(graphs) > MOST_GRAPHS:
+            graphs.popitem(last=False)
+            self._judge(self._replays >= _PAYS_FROM * self._captures)
+        if not any(graphs.values()):
+            self._pool = None
+        return eager
+
+    def _proven_graph(
+        self,
+        fn: Callable[..., Any],
+        call: Callable[[list[Tensor]], Any],
+        inputs: list[Tensor],
+        rows: int,
+        eager: Columns,
+    ) -> Graph:
+        backend = _device.backend
+        if any(getattr(column, "requires_grad", False) for column in eager.values):
+            raise Uncapturable("its result needs gradients: run it in torch.inference_mode()")
+        if has_compiled_graphs(self._device):
+            raise Uncapturable("torch.compile makes CUDA graphs of its own on this thread")
+        pool = self._pool = self._pool or backend.graph_pool(self._device)
+        graph, read = capture(pool, call, inputs, rows)
+        self.weights = self.weights.extended(fn, read)
+        self.order(backend.current_stream(self._device))
+        if not graph.agrees(graph.run(inputs, rows), eager):
+            raise Uncapturable(_DIFFERS)
+        return graph
+
+
+_DIFFERS = "a replay gave another result than an eager run"
+_MAY_PASS = (_DIFFERS, "previous error during capture")
