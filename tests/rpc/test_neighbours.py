@@ -274,10 +274,11 @@ async def test_an_item_whose_caller_went_is_taken_out_of_a_waiting_batch(local, 
     peer = await local(service)
     calls = [at.rpc_call(peer, "run", "busy")]
     await until(lambda: seen)
-    batches = at.stats()["batches"]
     calls.append(at.rpc_call(peer, "run", "patient"))
     leaving = at.rpc_call(peer.with_options(timeout=30 if how == "cancel" else 0.3), "run", "gone")
-    await until(lambda: at.stats()["batches"] > batches)
+    await peer.ping()
+    await until(lambda: not at.stats()["batch_queue"])
+    await peer.ping()
     if how == "cancel":
         leaving.cancel()
     elif how == "held loop":
