@@ -86,3 +86,34 @@ def test_the_stages_run_from_the_first_device_to_the_second():
     pytest.importorskip("transformers")
     output = run("stages.py", "--seeded")
     assert "match the whole model" in output and "from cuda:0 to cuda:1" in output
+
+
+def load_table():
+    state["table"], state["runs"] = torch.arange(10.0, device="cuda"), []
+
+
+@service.expose
+@at.batched(max_size=8, pad=0, graphs=True)
+@at.offload
+def look_up(ids):
+    state["runs"].append(ids.device.index)
+    return state["table"][ids].sum(1).cpu()
+
+
+@service.expose
+def runs():
+    return state["runs"]
+
+
+async def graphs_on_each_workers_device():
+    async with at.spawn(2, service, devices=[0, 1], init=load_table) as pool:
+        for worker in pool:
+            for n in range(1, 8):
+                assert await at.rpc_call(worker, look_up, torch.arange(n)) == n * (n - 1) / 2
+            assert await at.rpc_call(worker, runs) == [worker.index] * 2
+        assert await asyncio.gather(*(at.rpc_call(w, contexts) for w in pool)) == [{0}, {1}]
+    assert contexts() == set()
+
+
+def test_each_worker_captures_graphs_on_its_own_device():
+    in_fresh_process(graphs_on_each_workers_device)
