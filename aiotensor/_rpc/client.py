@@ -33,6 +33,7 @@ from aiotensor._rpc.messages import CALL, CREATE, DESCRIBE, PING
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.service import Service
 from aiotensor._telemetry.otel import API, modules, recorder
+from aiotensor._tree import Opaque
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def seconds(timeout: float | None) -> float:
     return inf if timeout is None else float(timeout)
 
 
-class Target:
+class Target(Opaque):
     """Somewhere to send calls. A subclass says which connection takes the next one."""
 
     _options = Options()

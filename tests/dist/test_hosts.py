@@ -16,6 +16,7 @@ import trustme
 
 import aiotensor as at
 from tests.dist import ranks
+from tests.handles.test_examples import check_learner
 
 ADDRESSES = "192.0.2.1", "192.0.2.2"
 PORT = 29500
@@ -52,21 +53,30 @@ def move_to(host):
     os.environ.update(GLOO_SOCKET_IFNAME="cable", RES_OPTIONS="timeout:1 attempts:1")
 
 
-def agent(rank, size, hosts):
+def agent(rank, size, hosts, *program):
     move_to(hosts[rank])
     os.environ["AIOTENSOR_SECRET"] = "correct horse\n"
     place = f"--nnodes=2 --node-rank={rank} --master-addr={ADDRESSES[0]} --master-port={PORT}"
-    if rank == 0:  # This agent would wait at its exit for the other one, which has failed.
+    if rank == 0 and "killed" in program:  # It would wait at its exit for the agent that failed.
         torch.distributed.elastic.agent.server.SimpleElasticAgent._exit_barrier = lambda _: None
-    return ranks.agent(*place.split(), "-m", "tests.dist.worker", "killed")
+    return ranks.agent(*place.split(), *program)
 
 
 def test_a_rank_killed_on_another_host_is_a_clear_error(hosts):
-    (output, succeeded), (_, other_succeeded) = ranks.results(ranks.launch(agent, 2, hosts))
+    reports = ranks.launch(agent, 2, hosts, "-m", "tests.dist.worker", "killed")
+    (output, succeeded), (_, other_succeeded) = ranks.results(reports)
     assert succeeded and not other_succeeded, output
     assert "got PeerLost: " in output and "rank 1" in output
     assert "by peer" in output
     assert "rank 0 has left" in output
+
+
+def test_actors_on_two_hosts_share_a_replay_buffer(hosts):
+    program = "--nproc-per-node=2", ranks.ROOT / "examples/learner.py", "--trusted-network"
+    reports = ranks.launch(agent, 2, hosts, *program, limit=100)
+    (output, succeeded), (other_output, other_succeeded) = ranks.results(reports)
+    assert succeeded and other_succeeded, output + other_output
+    check_learner(output, 3)
 
 
 def without_an_agent(main, rank, size, hosts, *args):

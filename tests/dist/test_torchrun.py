@@ -17,14 +17,6 @@ def test_compressed_gradients_match_the_stock_hooks():
     assert 0 < error <= 0.501  # Rounding moves a value by half a step at most.
 
 
-def test_workers_answer_while_the_learner_pushes_weights():
-    output = torchrun("--nproc-per-node=3", ROOT / "examples/learner.py")
-    first, last = numbers("win rate # -> #", output)
-    workers, versions = numbers("# workers answered with # versions", output)
-    assert first < 0.5 and last > 0.7
-    assert workers == 2 and versions > 5
-
-
 def test_join_works_again_after_a_restart():
     output = torchrun(
         "--nproc-per-node=2", "--max-restarts=1", "-m", "tests.dist.worker", "restart"
