@@ -264,5 +264,5 @@ class _Cancellation:
     def throw(self, error: BaseException, *_: object) -> Any:
         if isinstance(error, asyncio.CancelledError) and _REASON in str(error):
             self._inner.shield = True
-            error = asyncio.CancelledError(_REASON)  # A task group would swallow one of anyio's.
+            error = asyncio.CancelledError(_REASON)  # Older anyio's groups swallow its own.
         return self._steps.throw(error)

@@ -114,6 +114,14 @@ async def test_calls_are_timed_by_worker_function_and_status(pool):
     assert not any(word in text for word in ("my-argument", "hush-hush", str(pool.folder)))
 
 
+async def test_a_batch_counts_its_size_and_each_callers_wait(pool):
+    async with at.connect(pool.address) as peer:
+        await asyncio.gather(*(at.rpc_call(peer, "shout", text) for text in "abc"))
+    assert pool.value(f"{WAITS}_count", worker="0", function="shout", queue="batch") == 3
+    sizes = [pool.value("aiotensor_batch_size_bucket", worker="0", le=le) for le in ("2.0", "4.0")]
+    assert sizes == [0, 1]
+
+
 async def test_names_that_are_not_exposed_make_no_series(pool):
     async with at.connect(pool.address) as peer:
         views = peer, peer.with_options(timeout=1e-6)

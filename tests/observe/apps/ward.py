@@ -32,6 +32,12 @@ def predict(argument=None):
 
 
 @service.expose
+@at.batched(max_size=3, max_wait=60)
+def shout(texts):
+    return [text.upper() for text in texts]
+
+
+@service.expose
 def fail(text):
     raise ValueError(text)
 
