@@ -162,7 +162,7 @@ class SerialExecutor:
     def _work(self, worker: object) -> None:
         while worker in self._workers:
             with self._lock:
-                job, stalled = self._queue.pop()
+                job, stalled = self._queue.pop() if self._queue.live else (None, ())
                 if job is not None:
                     self._workers[worker] = (began := monotonic()), job.cost
                     self._latest = weakref.ref(job)

@@ -53,11 +53,13 @@ class JobQueue(Generic[J]):
         """The place that is furthest back."""
 
     def push(self, job: J, priority: int) -> None:
-        if not self.live:
-            self._heap.clear()
-            self._rounds.clear()
-            self._parked.clear()
+        job.queued = True
+        if not self.live:  # Everything starts afresh.
+            self.live, self._last = 1, (self._epoch, -priority, 0)
+            self._heap = [(self._epoch, -priority, 0, 0, job)]
+            self._rounds, self._parked = {(id(job.reader), priority): 0}, {}
             self._round = self._floor = self._top = 0
+            return
         if job.reader is None:
             turn = self._floor = self._top
         else:
@@ -66,13 +68,12 @@ class JobQueue(Generic[J]):
             self._rounds[flow] = turn
             self._top = max(self._top, turn)
         place = self._epoch, -priority, turn
-        if self.live and place < self._last:
+        if place < self._last:
             job.passes = True
         else:
             self._last = place
         self._serial += 1
         heappush(self._heap, (*place, self._serial, job))
-        job.queued = True
         self.live += 1
         if len(self._rounds) > 2 * self.live + _SLACK:
             self._compact()

@@ -20,7 +20,7 @@ from aiotensor._buffers.borrowed import Borrowed, borrow
 from aiotensor._codec import Part
 from aiotensor._errors import CodecError, Overloaded
 from aiotensor._rpc import messages as m
-from aiotensor._rpc.messages import BYTES, CALLS, FIRST_CREDIT, SMALL
+from aiotensor._rpc.messages import BYTES, CALLS, FIRST_CREDIT, PART_BYTES, SMALL
 from aiotensor._rpc.program_order import Lines, Place
 from aiotensor._state import capture
 from aiotensor._transport import Limits, Link
@@ -35,8 +35,8 @@ class _Lane:
     def __init__(self, index: int) -> None:
         self.index = index
         self.limit = self.left = FIRST_CREDIT[index]
-        self.low: float = self.left // 2
-        """With less than this left, more is asked for."""
+        self.low = self.left // 2
+        """With less than this left, more is asked for. 0 once that is done."""
         self.asked: tuple[int, bool] | None = None
         """What the ASK that is unanswered said."""
         self.priority = 0
@@ -115,34 +115,39 @@ class SendQueue:
         """Send a request, or else hold it and return False. Then `pump` must follow."""
         link, calls, nbytes = self._link, self._calls, len(body)
         for part in parts:
-            nbytes += part.nbytes + m.PART_BYTES
-        if link is None or (
-            (self.held or calls.left <= 0 or (nbytes > SMALL and nbytes > self._bytes.left))
-            and kind < m.PING
-            # The link refuses one that is too large, at once.
-            and nbytes - len(parts) * m.PART_BYTES <= self._limits.max_message_bytes
-        ):
+            nbytes += part.nbytes + PART_BYTES
+        easy = nbytes <= SMALL and calls.left > calls.low and not self.held
+        if link is None or not (easy or self._may_leave(link, kind, nbytes, len(parts))):
             self._hold(kind, channel, meta, body, parts, copy, nbytes)
             return False
         link.send(kind, channel, meta, body, parts, copy)
         link.expect()  # Poll briefly: waking from sleep may take longer than the reply.
-        if kind < m.PING:
+        if easy:
             calls.left -= 1
-            if nbytes > SMALL or calls.left < calls.low:
-                self._spend(nbytes)
+        elif kind < m.PING:
+            self._spend(nbytes)
         return True
+
+    def _may_leave(self, link: Link, kind: int, nbytes: int, parts: int) -> bool:
+        """A probe needs no credit, and the link is to refuse at once what it never could send."""
+        if kind >= m.PING or link.closed:
+            return True
+        if nbytes - parts * PART_BYTES > self._limits.max_message_bytes:
+            return True
+        return not self.held and self._calls.left > 0 and nbytes <= max(self._bytes.left, SMALL)
 
     def _spend(self, nbytes: int) -> None:
         """After sending, so that the callee has seen all that an ASK counts."""
+        self._calls.left -= 1
         if nbytes > SMALL:
             self._bytes.left -= nbytes
         for lane in self._lanes:
-            if lane.left < lane.low:
+            if lane.low and lane.left < lane.low:
                 self._ask(lane, 0, False)
 
     def _ask(self, lane: _Lane, need: int, urgent: bool) -> None:
         if lane.asked != (need, urgent):
-            lane.asked, lane.low = (need, urgent), -float("inf")
+            lane.asked, lane.low = (need, urgent), 0
             self._tell(m.ASK, 0, m.DEMAND.pack(lane.index, lane.limit - lane.left, need, urgent))
 
     def granted(self, meta: bytes) -> None:
@@ -150,7 +155,7 @@ class SendQueue:
         index, limit = m.SUPPLY.unpack(meta)
         lane = self._lanes[index]
         lane.left += limit - lane.limit
-        lane.limit, lane.low, lane.asked = limit, lane.left // 2, None
+        lane.limit, lane.low, lane.asked = limit, max(lane.left // 2, 0), None
         self.pump()
 
     # Held requests
@@ -216,7 +221,6 @@ class SendQueue:
                 self._fail(held.channel, error)
             else:
                 if held.kind < m.PING:
-                    self._calls.left -= 1
                     self._spend(held.nbytes)
 
     def _next(self) -> _Held | None:
