@@ -1,4 +1,4 @@
-"""What the fault run calls. Each handler first writes its ticket into a ledger on disk."""
+"""What the fault run calls. A handler that takes a ticket first writes it into a ledger."""
 
 import asyncio
 import ctypes
@@ -95,6 +95,47 @@ async def passed_on(to: at.Worker, ticket: Ticket, size: int) -> bool:
     """Whether another worker answers rightly. The tensors go between the two workers only."""
     answer = await at.rpc_call(to, "slow", ticket, pattern(ticket.number, size))
     return np.array_equal(answer, pattern(ticket.number + 1, size))
+
+
+@service.expose
+def wedge_the_loop() -> None:
+    threading.Event().wait()
+
+
+@service.expose
+@at.offload
+def wedge() -> None:
+    wedge_the_loop()
+
+
+state = {"version": 0, "given": False}
+
+
+def load(version: int, fails_in: int | None = None) -> None:
+    """An `init`, which fails in the worker that has one index."""
+    if os.environ["AIOTENSOR_WORKER"] == str(fails_in):
+        raise FileNotFoundError("no such checkpoint")
+    state["version"] = version
+
+
+@service.expose
+def give() -> None:
+    state["given"] = True
+
+
+async def give_weights(worker: at.Worker) -> None:
+    """An `on_start`, which takes a while, as sending weights does."""
+    await asyncio.sleep(0.05)
+    await at.rpc_call(worker, "give")
+
+
+@service.expose
+@at.offload
+def infer(number: int) -> tuple[int, int, int, bool]:
+    """Takes 2 ms. Gives the number back, with the worker's pid, version and `on_start`'s mark."""
+    given = state["given"]
+    threading.Event().wait(0.002)
+    return number, os.getpid(), state["version"], given
 
 
 def cut_a_connection(rng: random.Random, spared: object = None) -> None:

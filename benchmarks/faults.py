@@ -1,4 +1,4 @@
-"""Mixed calls and streams under kills, stops, cuts and cancellations. Linux only.
+"""Mixed calls and streams under crashes, stuck workers, floods and reloads. Linux only.
 
 Run: python -m benchmarks.faults [--calls 100000] [--faults 200] [--seed 0]
 
@@ -17,23 +17,37 @@ import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import aiotensor as at
-from benchmarks.fault_service import Ticket, cut_a_connection, footprint, pattern, service
+from benchmarks.fault_service import (
+    Ticket,
+    cut_a_connection,
+    footprint,
+    give_weights,
+    load,
+    pattern,
+    service,
+)
 
-FAULTS = ("SIGKILL", "cut", "SIGSTOP", "cancel", "cut", "SIGSTOP, then SIGCONT")
+FAULTS = (
+    *("SIGKILL", "cut", "SIGSTOP", "cancel", "cut", "SIGSTOP, then SIGCONT"),
+    *("flood", "stuck thread", "stuck loop", "reload or resize"),
+)
+FLOOD = 300
+"""Calls of 256 KiB, all made at once."""
 CLIENTS = 48
 HUNG = 90.0
 """Seconds after which a request counts as hanging. It may have to wait for several restarts."""
 SLACK = {"pooled threads": 6, "resident MiB": 32, "Python blocks": 10_000}
 """How much may stay behind. Every other figure must return exactly."""
-LIMITS = at.Limits(heartbeat_timeout=1.0)
+LIMITS = at.Limits(heartbeat_timeout=1.0, stuck_timeout=2.0, close_timeout=2.0)
 SECRET = os.urandom(16).hex()
 
 
@@ -42,6 +56,7 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
+    changes: Counter[str] = field(default_factory=Counter)
     restarts: int = 0
     footprints: dict[str, tuple[dict[str, int], dict[str, int]]] = field(default_factory=dict)
 
@@ -55,6 +70,8 @@ class Traffic:
         self.pool: at.Pool | None = None
         self.bystander: at.Worker | None = None
         self.started = 0
+        self.harmed = False
+        """Faults are still to come, so requests go on past their count."""
         self.in_flight: set[asyncio.Task[None]] = set()
         self._runs: list[range] = []
         """By ticket, how many times its handler may have run."""
@@ -64,11 +81,21 @@ class Traffic:
         """Go on until `count` requests have been made."""
 
         async def client() -> None:
-            while self.started < count:
+            while self.started < count or self.harmed:
                 self.started += 1
                 await self._one(random.Random(f"{self.seed} {self.started}"))
 
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
+
+    async def flood(self, rng: random.Random) -> None:
+        """Every other one has a deadline that most can't meet."""
+        target = rng.choice(self.targets)
+
+        async def one(hurried: bool) -> None:
+            call = self._call(rng, target.with_options(timeout=0.1 if hurried else None), 1 << 16)
+            await self._judge(asyncio.create_task(call), "a flood", target, hurried)
+
+        await asyncio.gather(*(one(number % 2 == 0) for number in range(FLOOD)))
 
     async def _one(self, rng: random.Random) -> None:
         target = rng.choice(self.targets)
@@ -78,9 +105,15 @@ class Traffic:
         target = target.with_options(timeout=rng.uniform(0, 0.02) if hurried else None, window=4)
         kind = rng.choices([self._call, self._stream, self._object, self._between], [7, 1, 1, 1])
         task = asyncio.create_task(kind[0](rng, target))
-        self.in_flight.add(task)
         if rng.random() < 0.02:
             asyncio.get_running_loop().call_later(rng.uniform(0, 0.01), task.cancel)
+        await self._judge(task, kind[0].__name__, target, hurried)
+
+    async def _judge(
+        self, task: asyncio.Task[None], what: str, target: at.Target, hurried: bool
+    ) -> None:
+        self.in_flight.add(task)
+        late = (at.DeadlineExceeded, at.Overloaded) if hurried else ()
         await asyncio.wait([task], timeout=HUNG)
         self.in_flight.discard(task)
         if not task.done():
@@ -92,11 +125,11 @@ class Traffic:
             self.report.problems.append(f"nobody cancelled {task!r}")
         elif (error := task.exception()) is None:
             self.report.outcomes["right"] += 1
-        elif isinstance(error, at.PeerLost) or (hurried and isinstance(error, at.DeadlineExceeded)):
+        elif isinstance(error, (at.PeerLost, *late)):
             self.report.outcomes[type(error).__name__] += 1
             await asyncio.sleep(0.01)  # Or requests that fail at once would use up the count.
         else:
-            self.report.problems.append(f"{kind[0].__name__} to {target!r} raised {error!r}")
+            self.report.problems.append(f"{what} to {target!r} raised {error!r}")
 
     def ready_workers(self) -> list[at.Worker]:
         return [worker for worker in self.pool or () if worker.connected]
@@ -110,6 +143,9 @@ class Traffic:
         except at.PeerLost as error:
             self._runs[number] = range(1 + error.maybe_ran)
             raise
+        except at.Overloaded:
+            self._runs[number] = range(1)
+            raise
         self._runs[number] = range(1, 2)
 
     def _check(self, answer: torch.Tensor, start: int, size: int) -> None:
@@ -119,8 +155,9 @@ class Traffic:
             if not np.array_equal(entry[0], pattern(*entry[1:])):
                 self.report.problems.append(f"the {entry[2]} elements from {entry[1]} are wrong")
 
-    async def _call(self, rng: random.Random, target: at.Target) -> None:
-        name, size = rng.choice(["plain", "plain", "slow", "offloaded", "failing"]), _size(rng)
+    async def _call(self, rng: random.Random, target: at.Target, size: int = 0) -> None:
+        name = rng.choice(["plain", "plain", "slow", "offloaded", "failing"])
+        size = size or _size(rng)
         copy = rng.random() < 0.8
         with self._ticket() as ticket:
             x = pattern(ticket.number, size)
@@ -176,26 +213,63 @@ def _size(rng: random.Random) -> int:
 
 
 async def _harm(traffic: Traffic, pool: at.Pool, calls: int, faults: int) -> None:
-    rng = random.Random(traffic.seed)
+    rng, size = random.Random(traffic.seed), len(pool)
     kinds = [FAULTS[index % len(FAULTS)] for index in range(faults)]
     rng.shuffle(kinds)
-    for index, kind in enumerate(kinds, 1):
-        while traffic.started < index * calls // (faults + 1) or not traffic.ready_workers():
-            await asyncio.sleep(0.002)
-        starting = [worker for worker in pool if not worker.connected]
-        victim = rng.choice((rng.random() < 0.1 and starting) or traffic.ready_workers())
-        traffic.report.faults[kind] += 1
-        if kind == "cancel":
-            for task in traffic.in_flight:
-                task.cancel()
-        elif kind == "cut":
-            cut_a_connection(rng, spared=traffic.bystander._route().link)
-        elif Path(f"/proc/{victim.pid}").exists():
-            os.kill(victim.pid, signal.SIGKILL if kind == "SIGKILL" else signal.SIGSTOP)
-            if kind.endswith("SIGCONT"):
-                await asyncio.sleep(rng.uniform(0, LIMITS.heartbeat_timeout / 2))
-                if Path(f"/proc/{victim.pid}").exists():
-                    os.kill(victim.pid, signal.SIGCONT)
+    changing: asyncio.Task[None] | None = None
+    async with asyncio.TaskGroup() as lasting:  # These go on while the next faults land.
+        for index, kind in enumerate(kinds, 1):
+            if kind == "reload or resize" and changing is not None:
+                await changing
+            while traffic.started < index * calls // (faults + 1) or not traffic.ready_workers():
+                await asyncio.sleep(0.002)
+            starting = [worker for worker in pool if not worker.connected]
+            victim = rng.choice((rng.random() < 0.1 and starting) or traffic.ready_workers())
+            traffic.report.faults[kind] += 1
+            own = random.Random(rng.random())
+            if kind == "cancel":
+                for task in traffic.in_flight:
+                    task.cancel()
+            elif kind == "cut":
+                cut_a_connection(own, spared=traffic.bystander._route().link)
+            elif kind == "flood":
+                lasting.create_task(traffic.flood(own))
+            elif kind.startswith("stuck"):
+                lasting.create_task(
+                    _wedge(victim, "wedge" if "thread" in kind else "wedge_the_loop")
+                )
+            elif kind == "reload or resize":
+                changing = lasting.create_task(_change(pool, size, own, traffic.report))
+            else:
+                await _signal(victim.pid, kind, own)
+    traffic.harmed = False
+
+
+async def _signal(pid: int, kind: str, rng: random.Random) -> None:
+    if Path(f"/proc/{pid}").exists():
+        os.kill(pid, signal.SIGKILL if kind == "SIGKILL" else signal.SIGSTOP)
+    if kind.endswith("SIGCONT"):
+        await asyncio.sleep(rng.uniform(0, LIMITS.heartbeat_timeout / 2))
+        if Path(f"/proc/{pid}").exists():
+            os.kill(pid, signal.SIGCONT)
+
+
+async def _wedge(worker: at.Worker, name: str) -> None:
+    with suppress(at.DeadlineExceeded, at.Overloaded, at.PeerLost):
+        await at.rpc_call(worker.with_options(timeout=0.5), name)
+
+
+async def _change(pool: at.Pool, size: int, rng: random.Random, report: Report) -> None:
+    """Another fault may hit a worker that is starting, and so fail the change."""
+    kind = rng.choice(["reload", "failing reload", "resize"])
+    try:
+        if kind == "resize":
+            await pool.resize(size + 1 if len(pool) <= size else max(size - 1, 1))
+        else:
+            await pool.reload(partial(load, 1, rng.randrange(2) if "failing" in kind else None))
+    except (FileNotFoundError, at.PeerLost) as error:
+        kind += f": {type(error).__name__}"
+    report.changes[kind] += 1
 
 
 @asynccontextmanager
@@ -225,16 +299,18 @@ async def _left_running(pool: at.Pool) -> dict[str, int]:
     for worker in pool:
         figures = (await worker.describe())["stats"]
         figures["calls_running"] -= 1
-        left += Counter({k: figures[k] for k in ("calls_running", "remote_objects", "streams")})
+        names = "calls_running", "remote_objects", "streams", "stuck_calls"
+        left += Counter({name: figures[name] for name in names})
     return left
 
 
 async def _under_faults(traffic: Traffic, calls: int, faults: int, workers: int) -> None:
     async with (
-        at.spawn(workers, service, devices="cpu", limits=LIMITS) as pool,
+        at.spawn(workers, service, devices="cpu", on_start=give_weights, limits=LIMITS) as pool,
         _served(pool, "tcp://127.0.0.1:0") as gateway,
     ):
         traffic.pool, traffic.targets = pool, [pool, pool, gateway]
+        traffic.harmed = True
         await asyncio.gather(traffic.make(calls), _harm(traffic, pool, calls, faults))
         traffic._kept.clear()
         left: object = "no answer"
@@ -307,13 +383,13 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    logging.getLogger("aiotensor").setLevel(logging.ERROR)
+    logging.getLogger("aiotensor").setLevel(logging.CRITICAL)
     began = time.monotonic()
     report = at.run(run(options.calls, options.faults, options.seed))
-    print(
-        f"{options.calls:,} requests in {time.monotonic() - began:.0f} s: {dict(report.outcomes)}"
-    )
+    seconds = time.monotonic() - began
+    print(f"{report.outcomes.total():,} requests in {seconds:.0f} s: {dict(report.outcomes)}")
     print(f"faults: {dict(report.faults)}; workers replaced: {report.restarts}")
+    print(f"changes: {dict(report.changes)}")
     for who, (before, after) in report.footprints.items():
         print(f"{who}:", ", ".join(f"{name} {before[name]} -> {after[name]}" for name in before))
     print(f"{len(report.problems)} problems", *report.problems[:50], sep="\n")

@@ -11,10 +11,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def test_nothing_hangs_goes_wrong_runs_twice_or_leaks(capfd):
-    report = at.run(faults.run(calls=3000, faults=len(faults.FAULTS), seed=0, workers=2))
+    quick = faults.FAULTS[:7]  # The others take seconds each, and tests/pool has them.
+    report = at.run(faults.run(calls=3000, faults=len(quick), seed=0, workers=2))
     assert report.problems == []
     assert "Traceback" not in capfd.readouterr().err
-    assert set(report.faults) == set(faults.FAULTS)
+    assert set(report.faults) == set(quick)
     assert report.outcomes["right"] > 2000
     assert report.outcomes["PeerLost"] and report.outcomes["cancelled"] and report.restarts
 
