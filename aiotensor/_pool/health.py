@@ -113,7 +113,7 @@ class Health:
     def _report(self) -> None:
         """On the watchdog's thread, which has just logged whatever is overdue."""
         watchdog = self._server._watchdog
-        if watchdog.stuck:  # The caller may have been another worker.
+        if watchdog.stuck:
             self._channel.send("stuck")
         if watchdog.overdue:
             on_loop(self._loop, self._server._stopping.set)

@@ -80,10 +80,10 @@ class Pool(Target):
         """The process that now has this index. If it is still starting, its calls wait for it."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no worker {index} in a pool of {len(self)}")
-        return self._workers.supervisors[index].current.worker
+        return self._workers.supervisors[index].worker
 
     def __iter__(self) -> Iterator[Worker]:
-        return (supervisor.current.worker for supervisor in self._workers.supervisors)
+        return (supervisor.worker for supervisor in self._workers.supervisors)
 
     def pick(self) -> Worker:
         """The worker that a call made now would go to; if none is ready, one that is starting."""

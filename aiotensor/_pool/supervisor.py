@@ -13,6 +13,7 @@ import logging
 from itertools import count
 
 from aiotensor._errors import DeadlineExceeded, PeerLost
+from aiotensor._pool.handle import Worker
 from aiotensor._pool.worker_process import Shared, Version, WorkerProcess
 
 PAUSES = (0.0, 0.25, 0.5, 1.0, 2.0, 5.0)
@@ -30,10 +31,15 @@ class Supervisor:
         self.index, self.device, self.version = index, device, version
         self._shared = shared
         self.current = WorkerProcess(index, version, shared, exposed)
-        """That of `pool[index]`."""
+        self._starting: list[WorkerProcess] = []
         self.failure: Exception | None = None
         """Why the latest attempt has failed, while they keep failing."""
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def worker(self) -> Worker:
+        """`pool[index]`. From its `on_start` on that is any successor, so it misses no update."""
+        return next((each for each in self._starting if each.initialised), self.current).worker
 
     async def start(self) -> None:
         """Start the first worker, or raise why not."""
@@ -42,11 +48,11 @@ class Supervisor:
 
     async def renew(self, version: Version) -> "asyncio.Task[None]":
         """Start a worker beside the current one, and retire that. Gives the task that ends it."""
-        new = WorkerProcess(self.index, version, self._shared, exposed=False)
+        new = WorkerProcess(self.index, version, self._shared)
         await self._start(new)
-        old, self.version = self.current, version
-        if old.worker._address_or_error is None and old.worker.load:  # It had yet to start.
-            new.take_over(old.peers.pop(0))
+        self.version = version
+        for other in self.current, *self._starting:
+            other.give_way_to(new)
         ending = self.retire()
         self._install(new)
         return ending
@@ -63,16 +69,18 @@ class Supervisor:
         self._shared.changed()
 
     async def _start(self, process: WorkerProcess) -> None:
+        self._starting.append(process)
         try:
             await process.start(self.device)
-        except Exception as error:
-            process.admitted = False
-            process.worker._resolve(failed_to_start(process.worker._label, error))
-            process.end()
-            raise
-        except asyncio.CancelledError:
+        except BaseException as error:
+            process.give_way_to(self.current)
+            if isinstance(error, Exception):
+                process.admitted = False
+                process.worker._resolve(failed_to_start(process.worker._label, error))
             process.retire()
             raise
+        finally:
+            self._starting.remove(process)
 
     async def _replace_when_lost(self) -> None:
         await self.current.lost.wait()
@@ -83,9 +91,8 @@ class Supervisor:
             pause, ending = PAUSES[min(attempt, len(PAUSES) - 1)], last.end()
             try:
                 # It imports torch while the old one ends, and is told what to run only after.
-                exposed = self.failure is None
-                last = WorkerProcess(self.index, self.version, self._shared, exposed)
-                self.current = last if exposed else self.current
+                last = WorkerProcess(self.index, self.version, self._shared)
+                self.current = last if self.failure is None else self.current
                 await self._after(ending, pause, last)
                 await self._start(last)
             except Exception as error:

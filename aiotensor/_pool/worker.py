@@ -11,7 +11,6 @@ import gc
 import inspect
 import io
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -25,7 +24,6 @@ import torch
 
 from aiotensor import _device
 from aiotensor._codec import Codec, adopt_registrations, export_registrations
-from aiotensor._errors import CodecError
 from aiotensor._futures.runtime import run
 from aiotensor._pool import pickling
 from aiotensor._pool.channel import Channel
@@ -38,6 +36,7 @@ from aiotensor._rpc import Server, Service, serve
 from aiotensor._rpc.loans import HandleCodec
 from aiotensor._rpc.messages import copy_parts
 from aiotensor._state import default_modes
+from aiotensor._transport import Limits
 from aiotensor._transport.sockets import track
 
 __all__ = ["WorkerSpec", "devices_work", "main"]
@@ -72,10 +71,7 @@ class WorkerSpec:
         codec.realm = Workers.of(config)
         codec.reducer = pickling.Reducer(codec, parent=True)
         with default_modes():
-            try:
-                start, held = pickling.for_workers([service, init, check])
-            except pickle.PicklingError as error:
-                raise CodecError(f"can't start the workers: {error}") from error
+            start, held = pickling.for_workers([service, init, check])
             body, parts = codec.encode(start)
             kept = [(p.tensor.cpu().numpy(), p.device is not None) for p in copy_parts(parts)]
             registrations = export_registrations(codec)
@@ -153,7 +149,7 @@ class _Worker:
         await server.aclose()
 
     async def _prepare(
-        self, spec: WorkerSpec, device: int | None, address: str
+        self, spec: WorkerSpec, device: int | None, address: str, workers: int
     ) -> tuple[Server, Hook]:
         """Run `init` in this task, so that handlers start from the state that it leaves."""
         if device:  # Device 0 is current already, and a worker that never uses it needs no context.
@@ -165,6 +161,10 @@ class _Worker:
             await result
         # A parent that is suspended has not died. If it does die, the guard ends this process.
         limits = replace(spec.config.limits, heartbeat_timeout=_NEVER)
+        if limits.max_buffered_bytes == Limits().max_buffered_bytes:
+            # The workers share a container: together they get twice one server's default.
+            share = 2 * limits.max_buffered_bytes // max(workers, 2)
+            limits = replace(limits, max_buffered_bytes=share)
         server = await serve(
             service, address, trusted=True, device="cpu" if device is None else None, limits=limits
         )

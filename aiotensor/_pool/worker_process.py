@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import anyio
@@ -35,6 +36,8 @@ _EXIT_GRACE = 2.0
 """Seconds for a worker that has lost its connection to run its exit handlers."""
 _POLL = 0.01
 """Seconds between looks at whether a retired worker's calls are over."""
+_NEWS = 1.0
+"""Seconds for which word of a held loop is believed: four of the worker's watchdog's looks."""
 
 _log = logging.getLogger("aiotensor")
 
@@ -74,7 +77,7 @@ class WorkerProcess:
     `exposed` means that users can get `worker` before it is admitted.
     """
 
-    def __init__(self, index: int, version: Version, shared: Shared, exposed: bool) -> None:
+    def __init__(self, index: int, version: Version, shared: Shared, exposed: bool = True) -> None:
         self._spec, self._shared = version.spec, shared
         self._limits = (config := version.spec.config).limits
         self.child = child = GuardedProcess(index, version.environment.for_one_of(shared.size))
@@ -99,7 +102,7 @@ class WorkerProcess:
         self.worker._on_loss = self._lose
         self.peers: list[DeferredPeer] = [*reversed(handles)]
         """The public handle, then the other connections that this process has to the worker."""
-        self.admitted = self.retired = False
+        self.initialised = self.admitted = self.retired = False
         self.lost = asyncio.Event()
         self._answer: asyncio.Future[bytes | PeerLost | None]
         self._answer = asyncio.get_running_loop().create_future()
@@ -108,8 +111,8 @@ class WorkerProcess:
         self._suspicions: list[Suspicion] = []
         self._stall: StallTimer | None = None
         self._answers = 0
-        self._holder: tuple[int, bool] | None = None
-        """The channel of the request that holds the worker's loop, and whether it has expired."""
+        self._holder = 0, False, -inf
+        """The channel of the request that holds its loop, whether it has expired, and when."""
         shared.processes[self] = None
 
     @property
@@ -123,10 +126,11 @@ class WorkerProcess:
             self._answer.set_result(args[0])
         elif kind == "idle":
             self._idle = True
-        elif kind in ("stuck", "held") and self._suspicions:
-            self._holder = args if kind == "held" else self._holder
-            if kind == "stuck" or args[1]:
-                self._suspicions[0].raise_doubt()
+        elif kind == "held":
+            self._holder = args[0], args[1], monotonic()
+        # The caller that has gone may have been another worker.
+        if (kind == "stuck" or (kind == "held" and args[1])) and self._suspicions:
+            self._suspicions[0].raise_doubt()
 
     def _hung_up(self) -> None:
         if not self._answer.done():
@@ -144,6 +148,7 @@ class WorkerProcess:
         try:
             async with asyncio.timeout(min(seconds, 1e9)) as limit:
                 await self._run_init(device)
+                self.initialised = True
                 if self._shared.on_start is not None:
                     await self._run_on_start(self._shared.on_start)
                 self.admitted = True
@@ -151,11 +156,14 @@ class WorkerProcess:
         except TimeoutError:
             if not limit.expired():
                 raise
-            step = "init" if self._answer.cancelled() else "on_start"
+            step = "on_start" if self.initialised else "init"
             self.child.kill()
             raise DeadlineExceeded(
                 f"{label} was not ready in {seconds:g} s (start_timeout): {step} had not returned"
             ) from None
+        finally:
+            if self.initialised and not self.admitted:
+                self.child.kill()  # It listens, and other workers' calls are about to stop waiting.
         self.channel.send("admitted")
 
     async def _run_init(self, device: int | None) -> None:
@@ -163,7 +171,7 @@ class WorkerProcess:
         with self.child.killed_if_stopped(self._limits.heartbeat_timeout):
             self._spec.inherited.count_start(self.worker.index)
             self.channel.send("levels", logs.LogSettings.now())
-            self.channel.send("start", self._spec, device, self.address)
+            self.channel.send("start", self._spec, device, self.address, self._shared.size)
             answer = await self._answer
         if isinstance(answer, PeerLost):
             await self.child.end(_EXIT_GRACE)
@@ -201,6 +209,13 @@ class WorkerProcess:
         peer._resolve(self.address)
         self._watch(peer)
 
+    def give_way_to(self, other: "WorkerProcess") -> None:
+        """If this one will never be admitted, the calls that wait for it go to `other`."""
+        if self.worker._address_or_error is None and self.worker.load and other.ready:
+            self.child.kill()
+            other.take_over(self.peers.pop(0))
+            self._shared.changed()
+
     # Stuck calls
 
     @property
@@ -223,11 +238,10 @@ class WorkerProcess:
         """Whether its loop has been silent since the last look, for no call that is wanted."""
         before, self._answers = self._answers, sum(each.answers for each in self._suspicions)
         if self._answers != before:
-            self._holder = None
             return False
-        if self._holder is None:  # No handler holds the loop, or one holds the GIL too.
+        channel, expired, when = self._holder
+        if monotonic() - when > _NEWS:  # No handler holds the loop, or one holds the GIL too.
             return not any(each.has_earlier_calls() for each in self._suspicions)
-        channel, expired = self._holder
         return expired or any(channel in each.given_up for each in self._suspicions)
 
     def _give_up(self) -> None:
@@ -276,7 +290,7 @@ class WorkerProcess:
         has_answered = self._answer.done() and not self._answer.cancelled()
         await self.stop(patience if planned else _EXIT_GRACE if has_answered else 0)
         if self.admitted and not planned:
-            cause = self.worker._gone and self.worker._gone.__cause__
+            cause = self.worker._gone and (self.worker._gone.__cause__ or self.worker._gone)
             outcome = "" if self.retired else ", and is being replaced"
             _log.warning("%s %s%s: %s", label, self.child.exit_reason, outcome, cause)
         self.abort(f"{label} {self.child.exit_reason}")

@@ -66,6 +66,31 @@ async def test_no_call_reaches_a_replacement_before_on_start_has_returned():
         assert await at.rpc_call(started[-1], "pid") == pool[0].pid
 
 
+@pytest.mark.parametrize("fails", [False, True])
+async def test_an_update_during_a_reload_reaches_the_worker_that_serves_afterwards(fails):
+    given, updated = asyncio.Event(), asyncio.Event()
+
+    async def on_start(worker):
+        await at.rpc_call(worker, "put", "weights", 1)
+        given.set()
+        await updated.wait()
+        if reloading and fails:
+            raise OSError("the trainer is away")
+
+    reloading = None
+    updated.set()
+    async with at.spawn(1, served.service, on_start=on_start) as pool:
+        given.clear(), updated.clear()
+        reloading = asyncio.gather(pool.reload(), return_exceptions=True)
+        await given.wait()
+        update = at.rpc_all(pool, "put", "weights", 2)
+        assert await at.rpc_call(pool, "get", "weights") == 1
+        updated.set()
+        await update
+        assert await at.rpc_call(pool, "get", "weights") == 2
+        assert isinstance((await reloading)[0], OSError) == fails
+
+
 async def cancelled_wait(worker):
     (future := asyncio.Future()).cancel()
     await future
@@ -146,7 +171,7 @@ async def test_reloading_loses_no_call_and_a_failure_keeps_the_old_version(caplo
 
             first = pool[0]
             reloading = asyncio.create_task(pool.reload(partial(served.load_version, 4)))
-            await until(lambda: pool[0] is not first)
+            await until(lambda: pool[0] is not first and pool[0].connected)
             reloading.cancel()
             await pool.resize(2)  # It waits its turn.
             assert await versions(pool) == [3, 3]
