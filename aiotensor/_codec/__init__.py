@@ -7,7 +7,6 @@ registers with `core` how one kind of value is packed into a node, and built fro
 
 from aiotensor._codec.adapted import adopt_registrations, export_registrations
 from aiotensor._codec.codec import Codec
-from aiotensor._codec.core import register
 from aiotensor._codec.errors import format_error
 from aiotensor._codec.wire import MAX_BODY, Part
 
@@ -18,5 +17,4 @@ __all__ = [
     "adopt_registrations",
     "export_registrations",
     "format_error",
-    "register",
 ]

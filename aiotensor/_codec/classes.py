@@ -15,6 +15,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from datetime import tzinfo
 from types import SimpleNamespace
 from typing import Any
 
@@ -98,9 +99,12 @@ def find_class(reader: Reader, name: str) -> type | None:
 
 
 def _is_harmless(cls: type, package: str) -> bool:
-    """Whether every receiver knows a loaded class: a dtype's scalars, or a standard exception."""
+    """Whether a loaded class needs no allowing: a standard exception, or part of a value that
+    always travels, as a dtype's scalar type is, and the zone that pydantic gives a `datetime`.
+    """
     standard = package in ("builtins", "torch") and issubclass(cls, BaseException)
-    return standard or issubclass(cls, np.generic)
+    zone = issubclass(cls, tzinfo) and adapter_of(cls) is not None
+    return standard or zone or issubclass(cls, np.generic)
 
 
 def how_to_allow(name: str) -> str:

@@ -94,6 +94,9 @@ def build_attributes(reader: Reader, node: Node, depth: int) -> dict[str, Any]:
 
 
 def _pack_keys(writer: Writer, keys: Any, depth: int) -> list[Node]:
+    if writer.scalars.issuperset(map(type, keys)):
+        writer.cells += len(keys)
+        return list(keys)
     outer, writer.in_key = writer.in_key, True
     nodes = pack_items(writer, keys, depth)
     writer.in_key = outer
@@ -102,11 +105,13 @@ def _pack_keys(writer: Writer, keys: Any, depth: int) -> list[Node]:
 
 def _build_keys(reader: Reader, keys: Node, depth: int) -> None:
     """`build_items`, for values that are about to be hashed."""
+    if type(keys) is list and _STR.issuperset(map(type, keys)):
+        return
     outer, reader.in_key = reader.in_key, True
     build_items(reader, keys, depth)
     reader.in_key = outer
     # Many keys of one hash would take quadratic time to insert. Allow 256 probes a key, on average.
-    if len(keys) > 256 and not reader.codec.trusted and not _STR.issuperset(map(type, keys)):
+    if len(keys) > 256 and not reader.codec.trusted:
         hashes = list(map(hash, keys))
         if len(set(hashes)) < len(keys) - 256:
             steps = sum(n * n for n in Counter(hashes).values())

@@ -7,7 +7,7 @@ and is never a reference inside a key: hashing nested references would take expo
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
@@ -78,9 +78,15 @@ def packs(*types: type, subclasses: bool = False) -> Callable[[P], P]:
         PACKERS.update(dict.fromkeys(types, packer))
         if subclasses:
             BASE_PACKERS.update(dict.fromkeys(types, packer))
+            _packer_of_base.cache_clear()
         return packer
 
     return add
+
+
+@lru_cache(maxsize=1024)
+def _packer_of_base(cls: Any) -> Packer:
+    return next(BASE_PACKERS[base] for base in cls.__mro__ if base in BASE_PACKERS)
 
 
 def builds(tag: int | None) -> Callable[[B], B]:
@@ -199,10 +205,7 @@ class Writer:
             raise TooDeep
         packer = PACKERS.get(kind)
         if packer is None:
-            for base in kind.__mro__:
-                if base in BASE_PACKERS:
-                    break
-            packer = BASE_PACKERS[base]
+            packer = _packer_of_base(kind)
         return packer(self, value, depth - 1)
 
     def shared(self, value: object, packer: Packer, depth: int, key: object = None) -> Node:
@@ -295,7 +298,7 @@ class Reader:
     height = 0
     """The longest chain of numbered immutable values inside the one that is being built."""
     spent = 0
-    """Bytes that adapters have allocated."""
+    """Bytes that adapters and `__setstate__` are reckoned to have allocated."""
 
     def __init__(self, codec: CodecLike, buffers: Buffers, origin: str, size: int) -> None:
         self.size = size
@@ -393,28 +396,10 @@ def _build_numbered(reader: Reader, node: Node, depth: int) -> Any:
 
 # Types that travel as the plain data which describes them, and that every receiver builds
 
-T = TypeVar("T")
-
-_FROM_PLAIN: dict[str, tuple[Callable[[Any], Any], type | None]] = {}
+_FROM_PLAIN: dict[str, tuple[Callable[[Any], Any], type]] = {}
 
 HANDLES: set[type] = set()
-"""The registered types that keep their registered form inside a pickle too."""
-
-
-def register(
-    cls: type[T],
-    to_plain: Callable[[T], Any],
-    from_plain: Callable[[Any], T],
-    *,
-    name: str | None = None,
-) -> None:
-    """Carry instances of exactly `cls` as `to_plain(instance)`, in every codec of this process.
-
-    `from_plain` gets whatever an authenticated peer sent, so it must check it. Either may raise
-    `CodecError` to refuse. Classes registered under one `name` share the last `from_plain`.
-    """
-    describe(cls, to_plain, from_plain, name or name_of(cls))
-    HANDLES.add(cls)
+"""The types that keep their own packer inside a pickle too."""
 
 
 def describe(
@@ -422,9 +407,9 @@ def describe(
     to_plain: Callable[[Any], Any],
     from_plain: Callable[[Any], Any],
     name: str,
-    form: type | None = None,
+    form: type,
 ) -> None:
-    """`register`, for a type that pickle can carry. `to_plain` makes a new `form`, if given."""
+    """Carry instances of exactly `cls` as `to_plain(instance)`, which is a new `form`."""
     _FROM_PLAIN[name] = from_plain, form
 
     def new(writer: Writer, value: Any, depth: int) -> Node:
@@ -441,4 +426,4 @@ def _build_registered(reader: Reader, node: Node, depth: int) -> Any:
     if name not in _FROM_PLAIN:
         raise Refusal(f"a {name!r:.200}", "the receiver does not know that type")
     make, form = _FROM_PLAIN[name]
-    return make(reader.build(plain, depth) if form is None else reader.fresh(plain, depth, form))
+    return make(reader.fresh(plain, depth, form))

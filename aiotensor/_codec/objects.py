@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from aiotensor._codec.adapted import pack_adapted
-from aiotensor._codec.adapters.table import adapter_of
+from aiotensor._codec.adapters.table import POINTER, adapter_of
 from aiotensor._codec.arrays import is_cupy_array, pack_cupy
 from aiotensor._codec.classes import build_class, pack_class
 from aiotensor._codec.containers import build_attributes, pack_attributes
@@ -126,7 +126,11 @@ def build_state(reader: Reader, value: Any, plan: ClassPlan, node: Node, depth: 
     elif plan.setstate is None:
         raise differs(type(value), "it has a __setstate__")
     else:
-        plan.setstate(value, reader.build(node[0], depth))
+        state = reader.build(node[0], depth)
+        # It is likely to be copied, though it may be a reference, or a range of any length.
+        if type(state) in (dict, list, tuple, range) and not reader.codec.trusted:
+            reader.spend(POINTER * len(state), type(value))
+        plan.setstate(value, state)
 
 
 def reduce_container(value: Any) -> Any:

@@ -16,9 +16,11 @@ import pydantic
 import pytest
 import torch
 from pydantic_core import PydanticCustomError
-from tensordict import TensorDict, TensorDictBase, lazy_stack, tensorclass
 
 from .support import picture
+
+tensordict = pytest.importorskip("tensordict")
+TensorDict, lazy_stack = tensordict.TensorDict, tensordict.lazy_stack
 
 T = TypeVar("T")
 
@@ -77,6 +79,7 @@ def pydantics():
     urls = {"url": "http://a.example/b?c", "database": "postgres://u@a,b/c"}
     settings = Settings(**urls, key="k", host="::1", pattern="(?i)a+")
     yield Settings, settings, pydantic.BaseModel.model_dump
+    yield int, message.sent, repr
     yield Event, Event("2020-01-01T00:00:00Z"), repr
     yield Message, invalid(role="nobody", sent="1999-01-01"), lambda e: (str(e), e.errors())
 
@@ -150,7 +153,7 @@ def hugging_face():
     yield ModelOutput, CausalLMOutputWithPast(logits=torch.ones(2), past_key_values=cached), show
 
 
-@tensorclass
+@tensordict.tensorclass
 class Step:
     reward: torch.Tensor
     note: str
@@ -168,7 +171,7 @@ def tensordicts():
     noted = make().set("note", "text")
     stacks = lazy_stack([make(), make()], 1), lazy_stack([noted, noted]).lock_()
     for td in make(device="cpu", names=["t"]), TensorDict({}, [3]), make().lock_(), noted, *stacks:
-        yield TensorDictBase, td, show
+        yield tensordict.TensorDictBase, td, show
     yield Step, Step(torch.ones(3), "text", batch_size=[3]), show
     yield TensorDict, noted.consolidate(), lambda td: (show(td.copy()), td.is_consolidated())
     yield TensorDict, make().lock_().consolidate(), show
@@ -211,6 +214,7 @@ def pandas():
     others = frame.set_index(days), frame.set_index(["n", "category"]), frame[:0], frame[[]]
     for each in frame, numbers, *others, frame[["x", "x"]][::2], frame["zoned"], frame.dtypes:
         yield pd.DataFrame, each, show
+    yield pd.Series, pd.Series(["a", None] * 600)[1:], show
     for name in "x", "text", "objects", "bins", "month", "span":
         yield pd.Index, pd.Index(frame[name]), show_index
     scalars = [days[1], days[1] - days[0], pd.Period("2020-01"), pd.Interval(1, 2)]

@@ -183,6 +183,17 @@ def test_what_is_left_out_is_named():
     assert arrived.code == 7 and "could not travel: lock, path" in shown(arrived)
 
 
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_large_exception_loses_only_what_cannot_travel(trusted):
+    error = Rejected(7, reason="x" * 10**5)
+    error.lock, error.rows = threading.Lock(), torch.ones(10**5)
+    codec = Codec([Rejected], trusted)
+    body, parts = codec.encode_raised(error)
+    arrived = codec.decode_error(body, land(parts))
+    assert arrived.args == error.args and torch.equal(arrived.rows, error.rows)
+    assert shown(arrived).count("could not travel: lock\n") == 1
+
+
 def test_an_untrusted_caller_reads_a_trusted_servers_exception():
     error = ValueError("bad")
     error.function = len

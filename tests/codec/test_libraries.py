@@ -10,20 +10,20 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 import pydantic
 import pytest
 import torch
-from PIL import Image
-from tensordict import TensorDict
 
 from aiotensor import CodecError, RemoteError
 from aiotensor._codec import Codec, wire
 from aiotensor._codec.core import name_of
 
-from .libraries import LIBRARIES, Message, Role, invalid
+from .libraries import LIBRARIES, Message, Role, Tag, TensorDict, invalid
 from .support import carry, land
 from .test_properties import mutate
+
+pd = pytest.importorskip("pandas")
+Image = pytest.importorskip("PIL.Image")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 each_library = pytest.mark.parametrize("library", LIBRARIES)
@@ -152,6 +152,10 @@ CLAIMS = {
         adapted(pd.Series, HUGE[1], node(np.ones(1)), None, {}, True),
         "Length mismatch",
     ),
+    "a range as a state": (
+        [name_of(Tag), False, None, None, [HUGE_RANGE], wire.OBJECT],
+        "the limit",
+    ),
     "huge categories": (
         adapted(pd.Categorical, node(np.ones(1, "i1")), HUGE[1], False),
         "would pass the limit",
@@ -171,7 +175,7 @@ CLAIMS = {
 
 @pytest.mark.parametrize(("tree", "why"), CLAIMS.values(), ids=CLAIMS)
 def test_a_false_claim_is_refused_before_anything_large_is_allocated(tree, why):
-    codec = Codec([Image.Image, pd.DataFrame, TensorDict])
+    codec = Codec([Image.Image, pd.DataFrame, TensorDict, Tag])
     body = wire.dump(tree)
     tracemalloc.start()
     try:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from aiotensor import CodecError
-from aiotensor._codec import Codec, bulk, register
+from aiotensor._codec import Codec, bulk
 
 from .support import carry, check, size_of
 
@@ -176,18 +176,3 @@ def test_size_is_bounded_when_receiving():
 
 def test_a_long_tree_travels_as_a_part():
     check({"floats": [n / 3 for n in range(20_000)], "tensor": torch.arange(10_000)})
-
-
-class Handle:
-    def __init__(self, address):
-        self.address = address
-        self.lock = threading.Lock()
-
-
-register(Handle, lambda handle: handle.address, Handle)
-
-
-def test_a_registered_type_needs_no_allowing_even_inside_a_pickle():
-    assert carry([Handle("here")])[0].address == "here"
-    handle = Handle("there")
-    assert carry(lambda: handle, trusted=True)().address == "there"

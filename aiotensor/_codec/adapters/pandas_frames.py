@@ -23,12 +23,16 @@ from aiotensor._codec.adapters.table import (
     one_copy,
     refuse,
 )
+from aiotensor._codec.core import name_of
 
 pd: Any = sys.modules["pandas"]
 Extension: Any = pd.api.extensions.ExtensionArray
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Zone: TypeAlias = dt.timezone | ZoneInfo | str | None
+
+_MANY_STRINGS = 1000
+"""From here up, strings stay in Arrow's buffers. A choice: describing those has a fixed cost."""
 
 
 def _cost(*fields: Any) -> Iterator[int]:
@@ -64,7 +68,8 @@ def _columns(frame: Any) -> tuple[Any, ...]:
     ):
         stop = start + len(list(run))
         if type(dtype) is str:
-            runs.append(frame.iloc[:, start:stop].to_numpy().view())
+            whole = stop - start == frame.shape[1]
+            runs.append((frame if whole else frame.iloc[:, start:stop]).to_numpy().view())
         else:
             runs.append(_values(frame.iloc[:, start]))
         start = stop
@@ -186,15 +191,24 @@ def _masked(cls: Any, values: Array, mask: Array) -> Any:
 
 def _texts(array: Any) -> tuple[Any, ...]:
     dtype = array.dtype
-    return array.to_numpy(object, na_value=None).tolist(), dtype.storage, dtype.na_value is pd.NA
+    if dtype.storage == "pyarrow" and len(array) >= _MANY_STRINGS:
+        texts = array.__arrow_array__()
+    else:
+        texts = array.to_numpy(object, na_value=None).tolist()
+    return texts, dtype.storage, dtype.na_value is pd.NA
 
 
 @adapts(pd.arrays.StringArray, pd.arrays.ArrowStringArray, to_data=_texts)
-def _strings(cls: Any, texts: list[str | None], storage: str, missing_is_na: bool) -> Any:
-    if not all(issubclass(kind, str | None) for kind in set(map(type, texts))):
+def _strings(cls: Any, texts: Any, storage: str, missing_is_na: bool) -> Any:
+    if type(texts) is list:
+        valid = all(issubclass(kind, str | None) for kind in set(map(type, texts)))
+    else:
+        chunks = storage == "pyarrow" and name_of(type(texts)) == "pyarrow.lib.ChunkedArray"
+        valid = chunks and texts.type == "large_string"
+    if not valid:
         raise ValueError("an item is no string")
     options = {} if missing_is_na else {"na_value": np.nan}
-    return pd.array(texts, pd.StringDtype(storage, **options))
+    return pd.array(texts, pd.StringDtype(storage, **options), copy=False)
 
 
 def _zone(value: Any) -> Any:
