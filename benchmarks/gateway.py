@@ -1,18 +1,21 @@
 """The embeddings gateway beside LitServe, on the CPU. Run: python -m benchmarks.gateway
 
-Both serve all-MiniLM-L6-v2 with the same model code, batch limit and HTTP stack. Each client sends
-one sentence, checks the reply against a direct call, and sends the next. LitServe runs in several
-tunings. The ratios compare the gateway's defaults with LitServe's best in each measure.
+Both serve all-MiniLM-L6-v2 with the same model code and HTTP stack. Each client sends one sentence
+of 4 to 128 tokens, checks the reply against a direct call, and sends the next. The ratios compare
+the gateway's defaults with LitServe's best in each measure. `--sweep` tries more of its tunings.
 """
 
 import argparse
 import asyncio
 import base64
+import itertools
 import json
+import math
 import os
 import random
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,16 +29,15 @@ import litserve
 import numpy
 import torch
 import uvloop
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks.tables import header, row
 from examples.minilm import NAME, Encoder
 
 ROOT = Path(__file__).parents[1]
 HOST = "127.0.0.1"
-MAX_BATCH = 32
-CLIENTS = 1, 16, 128
-WARM_UP = 1.0
+CLIENTS = 16, 128
+WARM_UP = 2.5
+WINDOWS = 3
 START_SECONDS = 300
 WORDS = (
     "the night train waits for a small town by the sea while my tired neighbour dreams about "
@@ -44,18 +46,26 @@ WORDS = (
 
 
 class Tuning(NamedTuple):
+    """Each has LitServe's ZeroMQ queue. With no wait, it would poll it without pause."""
+
     workers: int
-    batch_timeout: float
-    spare_cores: int
-    """Kept from the model's threads, for the HTTP server and the queues."""
+    batch: int
+    batch_timeout: float = 0.002
+    part: int = 0
+    """Its `predict` sorts a batch by length and runs this many at a time, which saves padding."""
 
     def __str__(self) -> str:
-        wait = f"wait {self.batch_timeout * 1e3:g} ms"
-        return f"LitServe: workers {self.workers}, {wait}, spare cores {self.spare_cores}"
+        wait = f", wait {self.batch_timeout * 1e3:g} ms" * (self.batch > 1)
+        parts = f", sorted into {self.part}s" * bool(self.part)
+        return f"LitServe: workers {self.workers}, batch {self.batch}{wait}{parts}"
 
 
-TUNINGS = Tuning(1, 0.002, 0), Tuning(1, 0.02, 0), Tuning(1, 0.002, 1), Tuning(2, 0.005, 0)
-"""All with its ZeroMQ queue. With no wait, it would poll for requests without pause."""
+BEST = Tuning(2, 1), Tuning(2, 32, 0.01, part=4)
+TUNINGS = (
+    *BEST,
+    *(Tuning(1, 1), Tuning(1, 4), Tuning(1, 32), Tuning(2, 2), Tuning(2, 8)),
+    *(Tuning(1, 32, 0.01, part=4), Tuning(2, 32, 0.01, part=2), Tuning(1, 64, 0.02, part=8)),
+)
 
 
 class Figures(NamedTuple):
@@ -65,16 +75,28 @@ class Figures(NamedTuple):
 
 
 class Embedder(litserve.LitAPI):
+    part: int
+
     def setup(self, device: str) -> None:
         self.encoder = Encoder()
 
-    def predict(self, texts: list[str]) -> list[numpy.ndarray]:
-        return list(self.encoder(texts).numpy())
+    def predict(self, texts: str | list[str]) -> numpy.ndarray | list[numpy.ndarray]:
+        if isinstance(texts, str):
+            return self.encoder([texts]).numpy()
+        return list(in_parts(self.encoder, texts, self.part or len(texts)))
+
+
+def in_parts(encoder: Encoder, texts: list[str], size: int) -> numpy.ndarray:
+    rows = encoder.tokenize(texts)
+    order = numpy.argsort(list(map(len, rows)))
+    parts = ([rows[n] for n in order[at : at + size]] for at in range(0, len(rows), size))
+    return torch.cat(list(map(encoder.embed_tokens, parts))).numpy()[order.argsort()]
 
 
 def serve_litserve(tuning: Tuning, port: int) -> None:
     spec = litserve.OpenAIEmbeddingSpec()
-    api = Embedder(max_batch_size=MAX_BATCH, batch_timeout=tuning.batch_timeout, spec=spec)
+    api = Embedder(max_batch_size=tuning.batch, batch_timeout=tuning.batch_timeout, spec=spec)
+    api.part = tuning.part
     server = litserve.LitServer(
         api, accelerator="cpu", workers_per_device=tuning.workers, fast_queue=True
     )
@@ -120,9 +142,12 @@ def healthy(port: int) -> bool:
 
 
 def workload() -> list[tuple[bytes, numpy.ndarray]]:
-    """Requests, and the vector that each must get."""
-    chance = random.Random(0)
-    texts = [" ".join(chance.choices(WORDS.split(), k=chance.randint(4, 16))) for _ in range(256)]
+    """Requests, and the vector that each must get. Lengths are log-normal, with a median of 27."""
+    chance, count = random.Random(0), 128
+    spread = statistics.NormalDist(math.log(27), 0.7)
+    lengths = (round(math.exp(spread.inv_cdf((n + 0.5) / count))) for n in range(count))
+    texts = [" ".join(chance.choices(WORDS.split(), k=min(max(n, 4), 128) - 2)) for n in lengths]
+    chance.shuffle(texts)
     head = (
         b"POST /v1/embeddings HTTP/1.1\r\nhost: bench\r\n"
         b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
@@ -130,36 +155,35 @@ def workload() -> list[tuple[bytes, numpy.ndarray]]:
     questions = ({"model": NAME, "input": text, "encoding_format": "base64"} for text in texts)
     bodies = (json.dumps(question).encode() for question in questions)
     requests = [head % len(body) + body for body in bodies]
-    return list(zip(requests, Encoder()(texts).numpy(), strict=True))
+    return list(zip(requests, in_parts(Encoder(), texts, 8), strict=True))
 
 
 async def load(
     port: int, work: list[tuple[bytes, numpy.ndarray]], clients: int, seconds: float
-) -> Figures:
+) -> list[Figures]:
     """Bare sockets: the clients share the server's cores, and an HTTP library would take one."""
-    start = time.perf_counter() + WARM_UP
-    latencies: list[float] = []
+    start, turns = time.perf_counter() + WARM_UP, itertools.cycle(work)
+    windows: list[list[float]] = [[] for _ in range(WINDOWS)]
 
-    async def client(chance: random.Random) -> float:
-        """Its requests per second, over whole requests: a window would cut through batches."""
+    async def client() -> None:
         reader, writer = await asyncio.open_connection(HOST, port)
-        mine: list[float] = []
         with closing(writer):
-            while (sent := time.perf_counter()) < start + seconds or not mine:
-                request, expected = chance.choice(work)
+            while (sent := time.perf_counter()) < start + WINDOWS * seconds:
+                request, expected = next(turns)
                 writer.write(request)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
                 length = int(head.partition(b"content-length:")[2].split()[0])
                 body = await reader.readexactly(length)
-                if sent >= start:
-                    mine.append(time.perf_counter() - sent)
+                now = time.perf_counter()
+                if 0 <= (window := int((now - start) // seconds)) < WINDOWS:
+                    windows[window].append(now - sent)
                 check(json.loads(body), expected)
-        latencies.extend(mine)
-        return len(mine) / sum(mine)
 
-    async with asyncio.timeout(seconds + 60):
-        rates = await asyncio.gather(*(client(random.Random(n)) for n in range(clients)))
-    return Figures(sum(rates), *numpy.percentile(latencies, [50, 99]))
+    async with asyncio.timeout(WINDOWS * seconds + 60):
+        await asyncio.gather(*(client() for _ in range(clients)))
+    if not all(windows):
+        raise SystemExit("a window had no reply: use a quiet machine, or more --seconds")
+    return [Figures(len(w) / seconds, *numpy.percentile(w, [50, 99]) * 1e3) for w in windows]
 
 
 def check(reply: dict[str, Any], expected: numpy.ndarray) -> None:
@@ -170,26 +194,29 @@ def check(reply: dict[str, Any], expected: numpy.ndarray) -> None:
         raise RuntimeError("a reply differs from a direct call")
 
 
-def report(results: dict[str, dict[int, Figures]]) -> None:
-    table = Table("Clients", "Server", "Requests/s", "Median ms", "p99 ms")
+def report(results: dict[str, dict[int, list[Figures]]]) -> None:
+    print(f"Median (worst) of {WINDOWS} windows")
+    header("Clients", "Server", "Requests/s", "Median ms", "p99 ms")
     for clients in CLIENTS:
-        rows = {name: figures[clients] for name, figures in results.items()}
-        for name, row in rows.items():
-            times = f"{row.median * 1e3:.1f}", f"{row.p99 * 1e3:.1f}"
-            table.add_row(str(clients), name, f"{row.rate:.0f}", *times)
-        ours = rows["aiotensor"]
-        rates, medians, tails = zip(*(rows[str(tuning)] for tuning in TUNINGS), strict=True)
-        gains = ours.rate / max(rates), min(medians) / ours.median, min(tails) / ours.p99
-        cells = (f"{gain:.2f}x" for gain in gains)
-        table.add_row(
-            str(clients), "the default's gain over LitServe's best", *cells, end_section=True
-        )
-    Console(width=110).print(table)
+        medians = {}
+        for name, figures in results.items():
+            rates, *times = numpy.transpose(figures[clients])
+            medians[name] = Figures(*numpy.median(figures[clients], axis=0))
+            worst = min(rates), *map(max, times)
+            cells = (f"{a:.0f} ({b:.0f})" for a, b in zip(medians[name], worst, strict=True))
+            row(clients, name, *cells)
+        ours = medians.pop("aiotensor")
+        plain = {name: each for name, each in medians.items() if "sorted" not in name}
+        for label, peers in ("settings", plain), ("settings and sorting", medians):
+            rates, middles, tails = zip(*peers.values(), strict=True)
+            gains = ours.rate / max(rates), min(middles) / ours.median, min(tails) / ours.p99
+            row(clients, f"Gain over LitServe's best {label}", *(f"{x:.2f}x" for x in gains))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=4, help="for each server and load")
+    parser.add_argument("--seconds", type=float, default=2, help="of a window")
+    parser.add_argument("--sweep", action="store_true", help="takes about five minutes")
     parser.add_argument("--tuning", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -199,13 +226,10 @@ def main() -> None:
         return
 
     work, cores = workload(), torch.get_num_threads()
-    servers = {
-        "aiotensor": running(["examples/gateway.py"], cores),
-        "aiotensor: spare cores 1": running(["examples/gateway.py"], max(1, cores - 1)),
-    }
-    for index, tuning in enumerate(TUNINGS):
+    servers = {"aiotensor": running(["examples/gateway.py"], cores)}
+    for index, tuning in enumerate(TUNINGS if options.sweep else BEST):
         arguments = ["-m", "benchmarks.gateway", "--tuning", str(index)]
-        threads = max(1, (cores - tuning.spare_cores) // tuning.workers)
+        threads = max(1, cores // tuning.workers)
         servers[str(tuning)] = running(arguments, threads)
     results = {}
     for name, server in servers.items():

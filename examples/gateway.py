@@ -8,7 +8,8 @@ import msgspec
 import torch
 import web
 from fastapi import FastAPI, Request, Response
-from minilm import MAX_TOKENS, NAME, Encoder
+from minilm import MAX_TOKENS, NAME, PAD, Encoder
+from tokenizers import Tokenizer
 
 import aiotensor as at
 
@@ -25,13 +26,11 @@ def load() -> None:
 
 
 @service.expose
-@at.batched(max_size=32, max_queue=4096)
+@at.batched(max_size=32, max_queue=4096, pad=PAD, graphs=True)
 @at.offload
-def embed(texts: list[str]) -> tuple[torch.Tensor, list[int]]:
-    """Each caller sends one text. It gets a vector, and the count of tokens before any cut."""
-    rows = encoder.tokenizer(texts, verbose=False)["input_ids"]
-    vectors = encoder.embed_tokens([row[:-1][: MAX_TOKENS - 1] + row[-1:] for row in rows])
-    return vectors.to("cpu", non_blocking=True), [len(row) for row in rows]
+def embed(tokens: torch.Tensor) -> torch.Tensor:
+    """Each caller sends one text's tokens, however many, and gets a vector."""
+    return encoder.embed_padded(tokens).to("cpu", non_blocking=True)
 
 
 # In the gateway
@@ -49,38 +48,43 @@ class Question(msgspec.Struct, forbid_unknown_fields=True):
     truncate: bool = False
 
 
+def tokenize(question: Question) -> list[torch.Tensor]:
+    rows = []
+    for text in [question.input] if isinstance(question.input, str) else question.input:
+        ids = tokenizer.encode(text).ids
+        if len(ids) > MAX_TOKENS and not question.truncate:
+            raise web.Refused(
+                f"input {len(rows)} has {len(ids)} tokens, but the model reads {MAX_TOKENS}: "
+                'split it, or send "truncate": true'
+            )
+        rows.append(torch.tensor(ids[:-1][: MAX_TOKENS - 1] + ids[-1:]))
+    return rows
+
+
 @app.post("/v1/embeddings")
 async def embeddings(request: Request) -> Response:
     question = await web.read_json(request, Question, MAX_BODY)
     web.check_model(question.model, NAME)
-    texts = [question.input] if isinstance(question.input, str) else question.input
+    rows, pool = await at.to_thread(tokenize, question), web.workers(request)
 
     # A call for each text: a long list spreads over the pool, and short ones share batches.
-    pool = web.workers(request)
-    calls = [at.rpc_call(pool, embed, text) for text in texts]
+    calls = [at.rpc_call(pool, embed, tokens) for tokens in rows]
     try:
-        rows = await asyncio.gather(*calls)
+        vectors = [vector.numpy() for vector in await asyncio.gather(*calls)]
     finally:
         for call in calls:  # When one fails, `gather` leaves the others running.
             call.cancel()
 
-    data, used = [], 0
-    for index, (vector, tokens) in enumerate(rows):
-        if tokens > MAX_TOKENS and not question.truncate:
-            raise web.Refused(
-                f"input {index} has {tokens} tokens, but the model reads {MAX_TOKENS}: "
-                'split it, or send "truncate": true'
-            )
-        used += min(tokens, MAX_TOKENS)
-        if question.encoding_format == "base64":
-            embedding = base64.b64encode(vector.numpy().astype("<f4")).decode()
-        else:
-            embedding = vector.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": embedding})
-    usage = {"prompt_tokens": used, "total_tokens": used}
+    packed = question.encoding_format == "base64"
+    values = (base64.b64encode(v.astype("<f4")).decode() if packed else v.tolist() for v in vectors)
+    data = [{"object": "embedding", "index": n, "embedding": v} for n, v in enumerate(values)]
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, rows)))
     return web.json_response({"object": "list", "data": data, "model": NAME, "usage": usage})
 
 
 if __name__ == "__main__":
     options = web.arguments(__doc__).parse_args()
+    tokenizer = Tokenizer.from_pretrained(NAME)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
     web.run(app, options, lambda: [at.spawn(options.workers, service, init=load)])

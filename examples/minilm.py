@@ -6,6 +6,8 @@ import torch
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
+PAD = -1
+"""Not the model's own [PAD], which a text may spell out."""
 
 
 class Encoder:
@@ -37,11 +39,16 @@ class Encoder:
         """One unit vector for each sentence, on the model's device."""
         return self.embed_tokens(self.tokenize(sentences))
 
-    @torch.inference_mode()
     def embed_tokens(self, rows: list[list[int]]) -> torch.Tensor:
         width = max(map(len, rows))
-        ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
-        mask = torch.arange(width) < torch.tensor([[len(row)] for row in rows])
-        ids, mask = (each.to(self.device, non_blocking=True) for each in (ids, mask))
-        states = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+        return self.embed_padded(torch.tensor([row + [PAD] * (width - len(row)) for row in rows]))
+
+    @torch.inference_mode()
+    def embed_padded(self, ids: torch.Tensor) -> torch.Tensor:
+        ids = ids.to(self.device, non_blocking=True)
+        if ids.is_cpu:  # There, a position that is padding in every row costs as much as any.
+            ids = ids[:, (ids != PAD).any(0)]
+        mask = ids != PAD
+        # transformers would read a mask of two dimensions on the host, which no graph can hold.
+        states = self.model(input_ids=ids * mask, attention_mask=mask[:, None, None])[0]
         return torch.nn.functional.normalize((states * mask.unsqueeze(-1)).sum(1), dim=-1)

@@ -18,6 +18,8 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PAGE = 128
 """Tokens in a page of the cache. A step holds up every reply, so it reads one page of a prompt."""
+STEP_TOKENS = (32 if DEVICE == "cuda" else 2) * PAGE
+"""Tokens in a step. On a CPU each of them takes time, and a larger step gains little."""
 USUAL_REPLY = 1024
 """Tokens set aside for a reply with no limit. Past them it takes pages while any are free."""
 DRAWS = 1 << 22
@@ -75,7 +77,7 @@ class Step(NamedTuple):
     draw: int
 
 
-@at.batched(max_size=256)
+@at.batched(max_size=256, cost=lambda step: len(step.tokens), max_cost=STEP_TOKENS)
 @at.offload
 @torch.inference_mode()
 def step(steps: list[Step], reading: bool) -> list[int]:

@@ -108,7 +108,7 @@ def test_replies_that_join_and_leave_share_steps_and_get_what_they_get_alone(ser
         until(lambda: usage(server)["steps"] > before + 1)
         before = usage(server)["steps"]
         assert list(threads.map(sample, ways)) == alone
-        assert usage(server)["steps"] - before < 2 * (6 + 12 + 9)
+        assert usage(server)["steps"] - before < 6 + 12 + 9
     until(lambda: usage(server)["replies"] == 0)
 
 

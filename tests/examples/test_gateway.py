@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.hub, pytest.mark.timeout(PATIENCE)]
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 PATH = "/v1/embeddings"
-TEXTS = ["A cat sleeps.", "Où est la gare ? 🚉", "東京", "line\r\nbreak\0", "word " * 254, " "]
+TEXTS = ["A cat.", "Où est-il ? 🚉", "東京", "a [PAD] b", "line\r\nbreak\0", "word " * 254, " "]
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,10 @@ def test_a_client_that_hangs_up_cancels_its_calls(server):
     with server.paused():
         with sent(server, b'{"input": ["a", "b"]}'):
             until(lambda: server.pool()["workers_busy"])
-        until(lambda: not server.pool()["workers_busy"], seconds=3)  # Sooner than the deadline.
+            assert not server.pool()["workers_stuck"]
+        # A silent worker counts as stuck once a call is given up. This is before the deadline.
+        until(lambda: server.pool()["workers_stuck"], seconds=3)
+    until(lambda: not server.pool()["workers_busy"])
     assert "Traceback" not in server.log
 
 
