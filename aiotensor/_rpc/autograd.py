@@ -11,6 +11,7 @@ depth has threads of its own, and a pass gives up its service's turn while it wa
 
 import asyncio
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -22,6 +23,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from aiotensor import _device
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.device_value import DeviceValue, finished_value, record_value
 from aiotensor._futures.entry import on_loop, running_loop
@@ -33,7 +35,8 @@ from aiotensor._rpc.caller import Call, Caller
 from aiotensor._rpc.client import Target, request
 from aiotensor._rpc.crossing import End, RemoteGraph, running
 from aiotensor._rpc.messages import BACKWARD, CALL
-from aiotensor._state import capture, isolate
+from aiotensor._state import State, capture, isolate
+from aiotensor._tree import is_dense
 
 T = TypeVar("T")
 Gradients: TypeAlias = dict[int, Tensor]
@@ -79,10 +82,15 @@ class Pass:
         # The loop's
         self._pending: list[asyncio.Future[Any]] = []
         self._over = False
+        self._supervised = False
+        """`run` waits for its calls. A pass that is only started is not expected to make any."""
         # The thread's
         self._collected: dict[End, list[tuple[int, DeviceValue]]] = {}
         self._answers: dict[End | None, Gradients | None] = {}
         """None until it has come."""
+        self._repeated: set[int] = set()
+        """Addresses of gradients that came as one, as those of `a + b` do. Without a copy, torch
+        would make that memory the `.grad` of both."""
         self._executor: SerialExecutor | None = None
         self._turn_over = threading.Event()
 
@@ -98,7 +106,7 @@ class Pass:
 
     async def run(self, work: Callable[[], T], executor: SerialExecutor | None = None) -> T:
         """Run `work`, which may reach other processes, in turn with the jobs of `executor`."""
-        self._executor = executor
+        self._executor, self._supervised = executor, True
         try:
             result: T = await self.start(_threads_at(self._depth), partial(self._in_turn, work))
             # A call whose arguments need no gradient was not waited for by the engine.
@@ -117,7 +125,7 @@ class Pass:
         """Start what the thread has asked for, and tell it the outcome."""
         if not self._over:
             try:
-                self._pending.append(future := self._state.call(begin))
+                self._pending.append(future := begin())
                 asyncio.Future.add_done_callback(future, partial(self._tell, end))
             except Exception as error:
                 self._inbox.put(error)
@@ -130,7 +138,7 @@ class Pass:
         elif end is not None:
             self._inbox.put((end, asyncio.Future.result(future)))
 
-    def _send(self, home: _Home, gradients: Gradients) -> "asyncio.Future[Any]":
+    def _send(self, home: _Home, gradients: Gradients, state: State) -> "asyncio.Future[Any]":
         graph = home.graph
 
         def send() -> Call:
@@ -149,10 +157,10 @@ class Pass:
             return await send()
 
         if graph.caller.loop is self._loop:
-            return send()
+            return state.call(send)
         if not graph.caller.loop.is_running():  # It is that of a `connect_sync`, or is over.
             raise AiotensorError(f"the event loop on which {graph.name!r} was called has stopped")
-        sending = isolate(send_and_wait(), self._state)
+        sending = isolate(send_and_wait(), state)
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(sending, graph.caller.loop))
 
     # On the thread
@@ -165,6 +173,9 @@ class Pass:
                 torch.autograd.backward(roots, gradients, retain_graph=self._retain)
         finally:
             running.current = None
+        if not self._supervised:  # A reentrant checkpoint may have hidden a call in the graph.
+            for end in [*self._answers]:
+                self._wait_for(end)
 
     def collect(self, end: End, number: int, gradient: Tensor) -> None:
         # torch runs each node on the stream of its forward, so the gradient goes with an event.
@@ -195,21 +206,29 @@ class Pass:
         if not self._retain:
             graph.target = None
         self._answers[graph] = None
-        on_loop(self._loop, self._follow, graph, partial(self._send, home, gradients))
+        state = self._state.placed(_device.backend.placement())  # Where `gradients` are ready.
+        on_loop(self._loop, self._follow, graph, partial(self._send, home, gradients, state))
 
     def give(self, end: End, gradients: Gradients) -> None:
-        """Take the other side's gradients, whose copies have finished, for the current streams."""
-        finished_value(gradients).hand_over(wait=False)
+        """Take the other side's gradients, whose copies have finished."""
         self._answers[end] = gradients
+        if len(gradients) > 1:
+            counts = Counter(each.data_ptr() for each in gradients.values() if is_dense(each))
+            self._repeated.update(address for address, count in counts.items() if count > 1)
 
     def gradient(self, end: End, number: int) -> Tensor | None:
         if self._answers.get(end, ()) is None:
             self._turn_over.set()
             self._wait_for(end)
             self._take_turn()
-        gradient = (self._answers.get(end) or {}).pop(number, None)
+        if (gradient := (self._answers.get(end) or {}).pop(number, None)) is None:
+            return None
+        if not gradient.is_cpu:
+            finished_value(gradient).hand_over(wait=False)
+        if not is_dense(gradient) or gradient.data_ptr() in self._repeated:
+            gradient = gradient.clone()
         # It landed on the connection's device, which need not be that of its tensor.
-        return None if gradient is None else gradient.detach().to(end.departed[number].device)
+        return gradient.detach().to(end.departed[number].device)
 
     def _wait_for(self, end: End | None) -> None:
         """The first error of any call ends the wait."""
