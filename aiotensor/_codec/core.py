@@ -198,7 +198,7 @@ class Writer:
         return self
 
     def pack(self, value: Any, depth: int) -> Node:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in self.scalars:
             return value
         if depth < 0:

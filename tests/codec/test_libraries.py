@@ -195,6 +195,14 @@ def test_sparse_indices_are_checked():
             carry(matrix, allow=[sparse.csr_array])
 
 
+def test_null_rows_are_charged_for_their_width():
+    pl = pytest.importorskip("polars")
+    tree = node(pl.Series([None] * 100, dtype=pl.Array(pl.Int64, 2)))
+    tree[3][2] = [1 << 20, wire.LIST]
+    with pytest.raises(CodecError, match="times the bytes"):
+        Codec([pl.Series]).decode(wire.dump(tree), [])
+
+
 def test_what_holds_code_or_a_file_needs_trust(tmp_path):
     mapped = TensorDict({"a": torch.ones(1)}).memmap(tmp_path)
     with pytest.raises(CodecError, match="stands for a file"):

@@ -45,6 +45,23 @@ def _cost(*fields: Any) -> Iterator[int]:
             yield from (each.estimated_size() for each in field if isinstance(each, pl.Series))
 
 
+def _series_cost(name: str, kind: str, arguments: Any, valid: Any, values: Any) -> Iterator[int]:
+    yield from _cost(name, arguments, valid, values)
+    if valid is not None:  # A null takes the room of a whole row, though no values came for it.
+        inner = [each.dtype for each in values if isinstance(each, pl.Series)]
+        width = arguments[0] if kind == "Array" else 1
+        yield valid.size * int(width) * max(sum(map(_least_room, inner)), 1)
+
+
+def _least_room(dtype: Any) -> int:
+    """Bytes for one row. They are within a factor of 16, that of the widest scalar."""
+    if isinstance(dtype, pl.Array):
+        return int(dtype.size) * _least_room(dtype.inner)
+    if isinstance(dtype, pl.Struct):
+        return sum(_least_room(field.dtype) for field in dtype.fields)
+    return 1
+
+
 def _pieces(series: Any) -> tuple[Any, ...]:
     """Its name, its dtype's name and arguments, which rows are not null, and their values."""
     dtype = series.dtype
@@ -94,7 +111,7 @@ def _rows(kind: str, arguments: list[Any], values: list[Any]) -> Any:
 def _flat(array: Any, *, kinds: str) -> Any:
     if type(array) is not np.ndarray or array.ndim != 1 or array.dtype.kind not in kinds:
         raise ValueError("its values are missing")
-    return array
+    return array.view(np.uint8) != 0 if array.dtype == bool else array  # Rust takes only 0 and 1.
 
 
 def _lists(lengths: Any, items: Any, width: int | None = None) -> Any:
@@ -113,7 +130,7 @@ def _lists(lengths: Any, items: Any, width: int | None = None) -> Any:
     return lists if width is None else lists.list.to_array(width)
 
 
-@adapts(pl.Series, to_data=_pieces, cost=_cost)
+@adapts(pl.Series, to_data=_pieces, cost=_series_cost)
 def _series(
     cls: Any,
     name: str,
@@ -124,6 +141,8 @@ def _series(
 ) -> Any:
     if not {str, int, type(None)}.issuperset(map(type, arguments)):
         raise ValueError("an argument of its dtype is no scalar")
+    if kind != "Enum" and len(arguments) != len(_ARGUMENTS.get(kind, ())):
+        raise ValueError("its dtype has other arguments")
     rows = _rows(kind, arguments, values)
     if valid is not None:
         if _flat(valid, kinds="b").sum() != len(rows):
