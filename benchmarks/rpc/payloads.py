@@ -38,6 +38,14 @@ def make(payload: Payload, seed: int) -> Any:
             torch.manual_seed(seed)
             layer = torch.nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True)
             return torch.nn.TransformerEncoder(layer, size).state_dict()
+        case "resnet50" | "minilm":
+            import transformers as hf
+
+            torch.manual_seed(seed)
+            if kind == "resnet50":
+                return hf.ResNetModel(hf.ResNetConfig()).state_dict()
+            sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+            return hf.BertModel(hf.BertConfig(**sizes)).state_dict()
         case "floats":
             return random.random(size).tolist()
         case "records":

@@ -110,6 +110,8 @@ SWEEP = [
     Row("stepped", "1 MiB, `x[::2]`", _echo(MiB, "stepped")),
     Row("transposed", "16 MiB, `x.T`", _echo(16 * MiB, "transposed")),
     Row("state-dict", "`state_dict` of a 6-layer encoder", _echo(6, "state_dict")),
+    Row("resnet50", "`state_dict` of ResNet-50", _echo(0, "resnet50")),
+    Row("minilm", "`state_dict` of MiniLM-L6", _echo(0, "minilm")),
     Row("floats", "A list of a million floats", _echo(10**6, "floats")),
     Row("record", "Ten small dicts", _echo(10, "records")),
     Row("records", "100,000 small dicts", _echo(10**5, "records")),
