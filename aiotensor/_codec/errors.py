@@ -9,6 +9,7 @@ that one which is refused takes nothing else with it. The remote traceback says 
 
 import copyreg
 import traceback
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -260,7 +261,8 @@ def _remote_error(name: str, message: str) -> RemoteError:
 def _stand_in(reader: Reader, name: str, message: str) -> RemoteError:
     """For an exception that could not be rebuilt. It says so if allowing its class would help."""
     error = _remote_error(name, message)
-    if not reader.codec.trusted and find_class(reader, name) is None:
+    unknown = not reader.codec.trusted and find_class(reader, name) is None
+    if unknown and name != name_of(CancelledError):  # That one never crosses.
         remedy = how_to_allow(error.type_name[:200])
         error.add_note(f"The receiver does not allow that type. To catch it as itself, {remedy}.")
     return error

@@ -85,6 +85,7 @@ def test_any_other_exception_is_a_remote_error():
 def test_control_flow_does_not_cross(cls, trusted):
     arrived = relay(cls(), trusted=trusted)
     assert type(arrived) is RemoteError and cls.__name__ in arrived.type_name
+    assert "allow=" not in shown(arrived)
 
 
 def test_a_handlers_lost_peer_does_not_make_a_retry_look_safe():
