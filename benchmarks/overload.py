@@ -67,7 +67,7 @@ async def server(**options: Any) -> AsyncIterator[tuple[psutil.Process, at.Peer,
 class Probes:
     """Pings and describes a peer 20 times a second, for as long as it is entered."""
 
-    def __init__(self, peer: at.Peer | None) -> None:
+    def __init__(self, peer: at.Target | None) -> None:
         self._peer = peer and peer.with_options(timeout=10)
         self.missed, self.worst = 0, 0.0
 
@@ -104,14 +104,20 @@ async def timed(call: Call, number: int = 0) -> float:
 
 
 @asynccontextmanager
-async def ours(name: str, pool: bool = False) -> AsyncIterator[tuple[Call, at.Peer | None]]:
-    async with server(pool=pool) as (_, peer, _):
+async def ours(name: str, relayed: bool = False) -> AsyncIterator[tuple[Call, at.Target | None]]:
+    async with server(pool=relayed) as (_, peer, _):
         hurried = peer.with_options(timeout=DEADLINE)
         yield (lambda number: at.rpc_call(hurried, name, number)), peer
 
 
 @asynccontextmanager
-async def grpc_aio(tuned: bool) -> AsyncIterator[tuple[Call, at.Peer | None]]:
+async def pool(name: str) -> AsyncIterator[tuple[Call, at.Target | None]]:
+    async with at.spawn(served.WORKERS, served.service, timeout=DEADLINE) as workers:
+        yield (lambda number: at.rpc_call(workers, name, number)), workers
+
+
+@asynccontextmanager
+async def grpc_aio(tuned: bool) -> AsyncIterator[tuple[Call, at.Target | None]]:
     import grpc
 
     async def call(number: int) -> int:
@@ -131,8 +137,9 @@ async def grpc_aio(tuned: bool) -> AsyncIterator[tuple[Call, at.Peer | None]]:
 CONTENDERS: dict[str, Callable[[], Any]] = {
     "offload": lambda: ours("offloaded"),
     "batched": lambda: ours("batched"),
-    "pool, offload": lambda: ours("offloaded", pool=True),
-    "pool, plain def": lambda: ours("plain", pool=True),
+    "pool, offload": lambda: pool("offloaded"),
+    "pool, plain def": lambda: pool("plain"),
+    "served pool": lambda: ours("offloaded", relayed=True),
     "grpc.aio": lambda: grpc_aio(tuned=False),
     "grpc.aio, limit tuned to the work": lambda: grpc_aio(tuned=True),
 }

@@ -23,6 +23,11 @@ from aiotensor._errors import Overloaded
 
 _MARGIN = 0.1
 """The share of a call's timeout that is kept for its reply's way back, and for a low estimate."""
+_WIDE_MARGIN = 0.4
+"""The same for calls that come while others are being refused. There is then work enough, so a
+shorter queue loses nothing, and it leaves time for a busy loop, a relay or a second queue."""
+_SHORTEST_QUEUE = 5
+"""In runs. The wide margin doesn't cut a queue below this, lest it run dry or batch too little."""
 _PERIOD = _MARGIN / 2
 """The share of a timeout between reviews, so that no call gets through its margin unseen."""
 _PATIENCE = 0.5
@@ -107,6 +112,9 @@ class Triage:
         self._rested = 0.0
         self._since = inf
         """When the present backlog began."""
+        self._refusing = inf, 0.0
+        """From when until when calls get the wide margin: to one timeout after the last call that
+        missed the narrow one. So a load that only the wide one refuses is soon served again."""
         self._now = 0.0
         self._shortest = inf
         """The least timeout that this review has seen."""
@@ -147,11 +155,17 @@ class Triage:
         self._rested += _REST
         if timeout < self._shortest and left < inf:
             self._shortest = timeout
-        if not ends_in or ends_in <= left - _MARGIN * timeout:
+        if not ends_in or ends_in <= left - _WIDE_MARGIN * timeout:
+            return None
+        hopeless, (first, last) = ends_in > left - _MARGIN * timeout, self._refusing
+        crowded = first < request.deadline - timeout and self._now < last
+        if not (hopeless or (crowded and ends_in > _SHORTEST_QUEUE * self.expected(cost))):
             return None
         patience = timeout * (_PERIOD if self._sure else _PATIENCE)
         if self._now - self._since < patience or not request.alone_waits_for(future):
             return None
+        if hopeless:
+            self._refusing = first if self._now < last else self._now, self._now + timeout
         self._rested -= _REST
         return Overloaded(
             f"{cost.name} has more calls than it can do in time: this one would end in about "
