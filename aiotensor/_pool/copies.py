@@ -29,6 +29,7 @@ from aiotensor._pool.originals import (
     original_by_key,
     walking,
 )
+from aiotensor._pool.packs import builtin_members
 from aiotensor._pool.shallow import Shallow
 
 _ABSENT: Any = object()
@@ -73,10 +74,16 @@ class Copy:
                 return None
             return met.setdefault(id(other), (key, other))[0]
 
-        return self._take_apart(refer)
+        return self._take_apart(refer, _copies_by_id.data)
 
-    def _take_apart(self, refer: shallow.Refer) -> Shallow | None:
+    def _take_apart(self, refer: shallow.Refer, known: dict[int, Any]) -> Shallow | None:
+        """`known` has the id of each object for which `refer` may have a number."""
         with suppress(Exception):  # The worker may have put anything in it.
+            inside = builtin_members(self.obj) if self.record.packed else None
+            if inside is not None and all(
+                refer(inside[i]) is None for i in inside.keys() & known.keys()
+            ):
+                return shallow.take_apart(self.obj, None)
             return shallow.take_apart(self.obj, refer)
         return None
 
@@ -110,7 +117,7 @@ class Copy:
     def has_changed(self) -> bool:
         if self.digest is None:
             return False
-        parts = self._take_apart(lambda other: self.met.get(id(other), (None,))[0])
+        parts = self._take_apart(lambda other: self.met.get(id(other), (None,))[0], self.met)
         return parts is None or parts.digest != self.digest
 
 

@@ -14,6 +14,7 @@ A record for each row of a data set would cost twenty times its pickle. So a lon
 data is *packed* in one record, and a row that something else holds is sent as its place in there.
 """
 
+import functools
 import gc
 import secrets
 import sys
@@ -42,6 +43,7 @@ from aiotensor._codec.namespace import (
 from aiotensor._errors import CodecError
 from aiotensor._pool import shallow, views
 from aiotensor._pool.operators import operators_used
+from aiotensor._pool.packs import Pack, builtin_members, claims
 from aiotensor._pool.shallow import Shallow
 
 Key: TypeAlias = int | tuple[int | None, str]
@@ -52,8 +54,8 @@ COUNTER_BITS = 48
 PROCESS_ID = secrets.randbits(62) + 1
 _numbers = count(PROCESS_ID << COUNTER_BITS)
 _lock = threading.RLock()
-_LONG = 1000
-"""Items from which a container is packed. As many records take about 10 ms."""
+_LONG = 100
+"""Items from which a container is packed. As many records take about 1 ms."""
 _FRAMES = 4000
 """Enough for a chain of 400 instances, at ten frames each; pickle itself manages about 330."""
 
@@ -112,14 +114,15 @@ class Route(NamedTuple):
 class Original:
     """An object or a variable that has been sent. It is remembered while something holds this."""
 
-    __slots__ = ("__weakref__", "digest", "get", "holds", "key", "members", "pack", "time")
+    __slots__ = ("__weakref__", "digest", "get", "holds", "key", "pack", "packed", "time")
 
     def __init__(self, key: Key, obj: object = None) -> None:
         self.key, self.time, self.digest = key, 0, b""
         self.holds: list[Original] = []
-        self.members: dict[int, tuple[int, Any]] | None = None
-        """If it is packed, the objects inside and their places, by id."""
+        self.packed: Pack | None = None
+        """If it is packed, how it was."""
         self.pack = _pack_of(obj)
+        """The packed container of which it is a member."""
         self.get: Callable[[], Any]
         try:
             self.get = weakref.ref(obj, lambda _, holds=self.holds: holds.clear())  # type: ignore[misc]
@@ -129,7 +132,6 @@ class Original:
 
 _originals: WeakValueDictionary[Key, Original] = WeakValueDictionary()
 _originals_by_id: WeakValueDictionary[int, Original] = WeakValueDictionary()
-_packs: WeakSet[Original] = WeakSet()
 _memories: dict[type, WeakSet[Original]] = {}
 """The arrays, and the storages, that the other kind may turn out to be a view of."""
 _globals: dict[int, tuple[dict[str, Any], list[Original]]] = {}
@@ -142,7 +144,8 @@ def _original_of(obj: object) -> Original | None:
 
 
 def _pack_of(obj: object) -> Original | None:
-    return next((pack for pack in _packs if id(obj) in (pack.members or ())), None)
+    claim = claims.get(id(obj))
+    return None if claim is None else _originals.get(claim[0])
 
 
 def _forget_unbound() -> None:
@@ -265,39 +268,31 @@ class Sender:
         return record
 
     def _pack(self, original: Original, container: Any, refer: shallow.Refer) -> Shallow | None:
-        if not original.members and len(container) < _LONG:
+        last = original.packed
+        before = last.members if last else {}
+        if not before and len(container) < _LONG:
+            original.packed = None
             return None
-        members: list[Any] = []
-        places: dict[int, tuple[int, Any]] = {}
-        others = [(pack, pack.members) for pack in _packs if pack.members and pack is not original]
+        if last and last.is_current():
+            for obj in last.held:
+                refer(obj)
+            return last.parts
+        held: list[Any] = []
 
-        def refer_or_keep(obj: object) -> int | None:
-            if type(obj) not in shallow.CONTAINERS and not shallow.is_plain(type(obj)):
-                if isinstance(obj, type | Tensor | ndarray):
-                    return refer(obj)
-                raise _NotPlain
-            if id(obj) not in places:
-                sent = _original_of(obj)
-                pack = sent.pack if sent else None
-                for other, ids in () if sent else others:
-                    pack = other if id(obj) in ids else pack
-                if pack is not None and pack.key > original.key:  # type: ignore[operator]
-                    raise _NotPlain  # Two that hold each other's members could not be loaded.
-                if pack is not original and (sent or pack):
-                    return refer(obj)
-                places[id(obj)] = len(members), obj
-                members.append(obj)
-            return None
+        def hold(obj: object) -> int | None:
+            held.append(obj)
+            return refer(obj)
 
         try:
-            parts = shallow.pack(container, refer_or_keep, members)
+            members, parts = _pack_anew(original, container, before, hold)
         except _NotPlain:
-            original.members = None
+            original.packed = None
             return None
-        if list(places) != list(original.members or ()):  # An equal row may have replaced one.
+        if list(members) != list(before):  # An equal row may have replaced one.
             original.digest = b""
-        original.members = places
-        _packs.add(original)
+        original.packed = Pack(original.key, container, members, parts, held)
+        if parts.leaves or any(isinstance(obj, Tensor | ndarray) for obj in held):
+            original.packed.forget_contents()
         return parts
 
     def _attributes(self, original: Original, cls: type) -> list[Key]:
@@ -310,8 +305,8 @@ class Sender:
         """How to make `obj`, if it is a part of something else that has been sent."""
         if (pack := original.pack) is not None:
             self._record(self.key_of(pack.get()))
-            if pack.members and id(obj) in pack.members:
-                return Member, (pack.get(), pack.time, pack.members[id(obj)][0])
+            if pack.packed and (place := pack.packed.place_of(obj)) is not None:
+                return Member, (pack.get(), pack.time, place)
             original.pack = None
         # Nothing leads from `torch.from_numpy(array)` to the array but its address.
         if not (own := views.span(obj)):
@@ -331,6 +326,37 @@ class Sender:
                 return views.reduce_alias(obj, memory, own.start - theirs.start)
         owners.add(original)
         return None
+
+
+def _pack_anew(
+    original: Original, container: Any, before: dict[int, Any], refer: shallow.Refer
+) -> tuple[dict[int, Any], Shallow]:
+    """Its members, by id, and its parts. It only refers to what is sent apart from it."""
+    if (inside := builtin_members(container)) is not None:
+        new = inside.keys() - before.keys()
+        if not (new & _originals_by_id.data.keys() or new & claims.keys()):
+            return inside, shallow.pack(container, None, list(inside.values()))
+    members: dict[int, Any] = {}
+    listed: list[Any] = []
+    is_plain = functools.cache(shallow.is_plain)
+
+    def refer_or_keep(obj: object) -> int | None:
+        if type(obj) not in shallow.CONTAINERS and not is_plain(type(obj)):
+            if isinstance(obj, type | Tensor | ndarray):
+                return refer(obj)
+            raise _NotPlain
+        if id(obj) not in members:
+            sent = _original_of(obj)
+            pack = sent.pack if sent else _pack_of(obj)
+            if pack is not None and pack.key > original.key:  # type: ignore[operator]
+                raise _NotPlain  # Two that hold each other's members could not be loaded.
+            if pack is not original and (sent or pack):
+                return refer(obj)
+            members[id(obj)] = obj
+            listed.append(obj)
+        return None
+
+    return members, shallow.pack(container, refer_or_keep, listed)
 
 
 def was_sent(obj: object) -> bool:

@@ -38,7 +38,7 @@ from aiotensor._codec.adapters.table import REGISTERED
 from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._codec.class_copies import take_class_apart
 from aiotensor._codec.core import HANDLES
-from aiotensor._codec.namespace import globals_of, home_of
+from aiotensor._codec.namespace import MAIN, globals_of, home_of
 from aiotensor._codec.reducers import reduce_special
 from aiotensor._internals.compiled import CACHE_ATTRIBUTE
 from aiotensor._internals.serialization import view_base
@@ -94,6 +94,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, protocol=5)
         self._refer = refer
         self._inline: set[int] = set()
+        self._plain: set[type] = set()
+        """Classes that have turned out to be."""
         self._leaves: list[Any] = []
         self._hash = hashlib.sha256()
 
@@ -141,11 +143,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is BuiltinFunctionType and isinstance(obj.__self__, ModuleType | type | None):
             return None
         if (cls is FunctionType or issubclass(cls, type)) and _is_importable(obj):
+            self._inline.add(id(obj))  # Each row of a data set mentions the same ones.
             return None
         return self._refer(obj)
 
     def reducer_override(self, obj: Any) -> Any:
-        cls = type(obj)
+        if (cls := type(obj)) in self._plain:
+            return _reduce_plain(obj)
         if cls is FunctionType or issubclass(cls, type):
             if _is_importable(obj):
                 return super().reducer_override(obj)
@@ -160,11 +164,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is ReferenceType:  # One that is dead is made from a set that nothing else holds.
             return cls, (set() if (referent := obj()) is None else referent,)
         if is_plain(cls):
-            make, args, state = obj.__reduce_ex__(5)[:3]
-            slots = tuple(state[1].items()) if type(state) is tuple else ()
-            # The dict itself, since something else may hold `vars(obj)`.
-            attributes = vars(obj) if cls.__dictoffset__ else None
-            return make, args, (attributes, slots), None, None, _fill_plain
+            if cls.__module__ in MAIN:  # Any other may have instances that are special.
+                self._plain.add(cls)
+            return _reduce_plain(obj)
         if cls is CellType:
             with suppress(ValueError):
                 return _cell, (), (obj.cell_contents,), None, None, _fill_cell
@@ -198,25 +200,40 @@ def is_plain(cls: Any) -> bool:
     return stock and cls.__module__ != "builtins" and cls not in Pickler.dispatch_table
 
 
+def _reduce_plain(obj: Any) -> tuple[Any, ...]:
+    make, args, state = obj.__reduce_ex__(5)[:3]
+    slots = tuple(state[1].items()) if type(state) is tuple else ()
+    # The dict itself, since something else may hold `vars(obj)`.
+    attributes = vars(obj) if type(obj).__dictoffset__ else None
+    return make, args, (attributes, slots), None, None, _fill_plain
+
+
 def _has_no_reduce(cls: Any) -> bool:
     return cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
 
 
-def take_apart(obj: Any, refer: Refer) -> Shallow:
+def take_apart(obj: Any, refer: Refer | None) -> Shallow:
+    """`refer` is None for a container of built-in values that has nothing to refer to."""
     if (cls := type(obj)) in CONTAINERS:
         items = _items(obj)
-        if SCALARS.issuperset(map(type, items)):  # Most data is, and this is many times as fast.
-            data = pickle.dumps(items, 5)
-            return Shallow(_SHELLS[cls], data, [], b"", hashlib.sha256(data).digest())
-        return Pickler(refer).value(items)._replace(shell=_SHELLS[cls])
+        flat = refer is None or SCALARS.issuperset(map(type, items))
+        return _container(cls, items, None if flat else refer)
+    assert refer is not None
     pickler = Pickler(refer)
     return pickler.parts(pickler.reduce(obj))
 
 
-def pack(container: Any, refer: Refer, members: list[Any]) -> Shallow:
+def pack(container: Any, refer: Refer | None, members: list[Any]) -> Shallow:
     """`take_apart`, but with `members` in the contents: what `refer` has left in them."""
-    pickler = Pickler(lambda obj: None if obj is members else refer(obj))
-    return pickler.value((_items(container), members))._replace(shell=_SHELLS[type(container)])
+    others = refer and (lambda obj: None if obj is members else refer(obj))
+    return _container(type(container), (_items(container), members), others)
+
+
+def _container(cls: type, contents: object, refer: Refer | None) -> Shallow:
+    if refer is not None:
+        return Pickler(refer).value(contents)._replace(shell=_SHELLS[cls])
+    data = pickle.dumps(contents, 5)  # The same bytes, many times as fast.
+    return Shallow(_SHELLS[cls], data, [], b"", hashlib.sha256(data).digest())
 
 
 def _items(container: Any) -> tuple[Any, ...]:
