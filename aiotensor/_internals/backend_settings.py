@@ -118,7 +118,9 @@ def read_settings() -> dict[str, Any]:
 
 
 def write_settings(values: dict[str, Any]) -> None:
-    """Set those that differ: some setters import much, or warn."""
+    """Set those that differ: some setters import much, or warn. The others stay as they are."""
+    overlapping = {k: v for k, v in read_settings().items() if "precision" in k or "tf32" in k}
+    values = overlapping | values
     for name, getter, setter in _settings():
         if name not in values:
             continue

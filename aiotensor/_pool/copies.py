@@ -6,7 +6,7 @@ changes from the parent's, so a newer record is written over no change of the wo
 """
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
@@ -29,7 +29,7 @@ from aiotensor._pool.originals import (
     original_by_key,
     walking,
 )
-from aiotensor._pool.packs import builtin_members
+from aiotensor._pool.packs import builtin_members, ids_in
 from aiotensor._pool.shallow import Shallow
 
 _ABSENT: Any = object()
@@ -74,15 +74,13 @@ class Copy:
                 return None
             return met.setdefault(id(other), (key, other))[0]
 
-        return self._take_apart(refer, _copies_by_id.data)
+        return self._take_apart(refer, ids_in(_copies_by_id))
 
-    def _take_apart(self, refer: shallow.Refer, known: dict[int, Any]) -> Shallow | None:
+    def _take_apart(self, refer: shallow.Refer, known: KeysView[int]) -> Shallow | None:
         """`known` has the id of each object for which `refer` may have a number."""
         with suppress(Exception):  # The worker may have put anything in it.
             inside = builtin_members(self.obj) if self.record.packed else None
-            if inside is not None and all(
-                refer(inside[i]) is None for i in inside.keys() & known.keys()
-            ):
+            if inside is not None and all(refer(inside[i]) is None for i in inside.keys() & known):
                 return shallow.take_apart(self.obj, None)
             return shallow.take_apart(self.obj, refer)
         return None
@@ -117,7 +115,7 @@ class Copy:
     def has_changed(self) -> bool:
         if self.digest is None:
             return False
-        parts = self._take_apart(lambda other: self.met.get(id(other), (None,))[0], self.met)
+        parts = self._take_apart(lambda other: self.met.get(id(other), (None,))[0], self.met.keys())
         return parts is None or parts.digest != self.digest
 
 

@@ -176,11 +176,11 @@ class _Follower:
     def follow(self, state: _State) -> None:
         if state.origin != self._start.origin or state.time <= self._last.time:
             return
-        now, start = read_settings(), self._start.settings
+        start = self._start.settings
         changed = {k: v for k, v in state.settings.items() if v != start.get(k)}
         # A change that the parent takes back, as at the end of a `with`, leaves no trace.
-        own = now | self._own
-        write_settings(own | changed)
+        own = read_settings() | self._own
+        write_settings(self._own | changed)
         self._own = {name: own[name] for name in changed if name in own}
         self._extend_path(state.path)
         self._last, self.preamble = state, pickle.dumps(_Changes(state))

@@ -52,7 +52,7 @@ _received: dict[str, Operators] = {}
 
 def operators_in(name: str) -> Operators | None:
     """None if the namespace is empty, or every process has it."""
-    if name in _received:
+    if name in _received and name not in _own:  # A worker may send back what it was sent.
         return _received[name]
     if name in _EVERYWHERE or name not in _defined():
         return None

@@ -43,7 +43,7 @@ from aiotensor._codec.namespace import (
 from aiotensor._errors import CodecError
 from aiotensor._pool import shallow, views
 from aiotensor._pool.operators import operators_used
-from aiotensor._pool.packs import Pack, builtin_members, claims
+from aiotensor._pool.packs import Pack, builtin_members, claims, ids_in
 from aiotensor._pool.shallow import Shallow
 
 Key: TypeAlias = int | tuple[int | None, str]
@@ -334,11 +334,11 @@ def _pack_anew(
     """Its members, by id, and its parts. It only refers to what is sent apart from it."""
     if (inside := builtin_members(container)) is not None:
         new = inside.keys() - before.keys()
-        if not (new & _originals_by_id.data.keys() or new & claims.keys()):
+        if not (new & ids_in(_originals_by_id) or new & claims.keys()):
             return inside, shallow.pack(container, None, list(inside.values()))
     members: dict[int, Any] = {}
     listed: list[Any] = []
-    is_plain = functools.cache(shallow.is_plain)
+    is_plain: Callable[[type], bool] = functools.cache(shallow.is_plain)
 
     def refer_or_keep(obj: object) -> int | None:
         if type(obj) not in shallow.CONTAINERS and not is_plain(type(obj)):

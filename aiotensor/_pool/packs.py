@@ -5,10 +5,11 @@ a data set takes several times as long as plain pickle. These passes run in C fo
 """
 
 import gc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, KeysView
 from itertools import chain
 from operator import is_
 from typing import Any
+from weakref import WeakValueDictionary
 
 from aiotensor._pool.shallow import CONTAINERS, SCALARS, Shallow
 
@@ -30,6 +31,11 @@ def builtin_members(container: Any) -> dict[int, Any] | None:
         level = [each for key, each in found.items() if key not in seen]
         seen |= found
     return {key: each for key, each in seen.items() if type(each) in CONTAINERS}
+
+
+def ids_in(table: WeakValueDictionary[int, Any]) -> KeysView[int]:
+    """Its keys, with some that have just gone, as a view that set operations read in C."""
+    return table.data.keys()  # type: ignore[attr-defined,no-any-return]
 
 
 def _contents(containers: Iterable[Any], dicts: Iterable[dict[Any, Any]]) -> Iterator[Any]:

@@ -65,7 +65,7 @@ class Reducer:
             if reduced is NotImplemented:
                 return reduced
         elif not _is_code(value):
-            return (self._parent and reduce_operator(value)) or reduce_code(value, reduced)
+            return reduce_operator(value) or reduce_code(value, reduced)
         # cloudpickle's stand-in for a function's globals, unused here, lasts as long as the pickle.
         per_pickle = reduced[1][1] if is_scripts(value) else {}
         sender = (

@@ -152,7 +152,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_plain(obj)
         if cls is FunctionType or issubclass(cls, type):
             if _is_importable(obj):
-                return super().reducer_override(obj)
+                unnamed = obj.__module__ == "builtins"
+                return super().reducer_override(obj) if unnamed else NotImplemented
             if cls is not FunctionType:
                 return take_class_apart(obj)[0]
         if cls in REGISTERED:

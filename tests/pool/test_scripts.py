@@ -58,11 +58,12 @@ def test_a_script_with_no_guard_and_a_notebooks_redefinitions(start):
     assert program.returncode == 0
 
 
-def test_globals_keep_their_owners_and_what_they_share(start):
-    program = start("sharing.py")
+@pytest.mark.parametrize("name", ["sharing.py", "ordinary.py"])
+def test_each_case_of_a_script_holds_in_a_worker(start, name):
+    program = start(name)
     out, errors = program.communicate()
     assert (program.returncode, errors) == (0, "")
-    assert len(out.split()) == (SCRIPTS / "sharing.py").read_text().count("\n@case\n")
+    assert len(out.split()) == (SCRIPTS / name).read_text().count("\n@case\n")
 
 
 def test_a_system_with_no_memfd_timerfd_or_abstract_sockets(start):
@@ -103,4 +104,4 @@ def test_pools_that_are_never_closed_end_quietly(start):
 
 def test_a_scripts_code_runs_in_a_workers_children(start):
     out, errors = start("children.py").communicate(timeout=110)
-    assert out == "True [[0, 3, 6, 9]]\n" * 2, errors
+    assert out == "True [[0.0, 5.0, 10.0, 15.0]] torch.float64\n" * 2, errors

@@ -3,11 +3,13 @@
 import dataclasses
 import multiprocessing
 
+import torch
 from torch.utils.data import DataLoader
 
 import aiotensor as at
 
-FACTOR = 3
+torch.set_default_dtype(torch.float64)
+options = {"factor": 3}
 
 
 @dataclasses.dataclass
@@ -21,19 +23,32 @@ class Multiples:
 
     def __getitem__(self, index):
         self.last = index
-        return scale(index).value
+        return scale(index).value * torch.ones(())
 
 
 def scale(number):
-    return Scaled(FACTOR * number)
+    return Scaled(options["factor"] * number)
+
+
+def configure(worker):
+    options["factor"] = 5
 
 
 @at.offload
 def in_children(method):
+    assert __file__  # The worker knows it, and yet a child must not run it.
     with multiprocessing.get_context(method).Pool(1) as pool:
         mapped = pool.map_async(scale, [1, 2]).get(60)
-    loader = DataLoader(Multiples(), 4, num_workers=1, multiprocessing_context=method, timeout=60)
-    return mapped == [Scaled(3), Scaled(6)], [batch.tolist() for batch in loader]
+    loader = DataLoader(
+        Multiples(),
+        4,
+        num_workers=1,
+        worker_init_fn=configure,
+        multiprocessing_context=method,
+        timeout=60,
+    )
+    [batch] = loader
+    return mapped == [Scaled(3), Scaled(6)], [batch.tolist()], batch.dtype
 
 
 async def main():

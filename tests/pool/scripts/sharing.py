@@ -343,6 +343,25 @@ async def shared_with_many_instances(first, second, pool):
     await refused(second(lambda: samples[5].tags), "'samples'", "both")
 
 
+records = [{"a": [n], "b": []} for n in range(200)]
+
+
+@case
+async def every_change_of_a_data_set_arrives(first, second, pool):
+    row = records[5]
+    for change in (
+        lambda: None,
+        lambda: row["a"].__setitem__(0, 5.0),
+        lambda: row["b"].append(row["a"].pop()),
+        lambda: row.update(c=row.pop("b")),
+        lambda: records.append(Holder()),
+        lambda: setattr(records[-1], "items", (1, [])),
+        lambda: records[-1].items[1].append(2),
+    ):
+        change()
+        assert await first(lambda: repr(records)) == repr(records)
+
+
 class Box:
     pass
 

@@ -1,0 +1,253 @@
+"""What scripts are made of. Each case must give in a worker what it gives here."""
+
+import contextvars
+import dataclasses
+import enum
+import functools
+import inspect
+import random
+import sys
+import tempfile
+import threading
+import traceback
+import typing
+import warnings
+from dataclasses import MISSING
+from os import environ
+from pathlib import Path
+from random import random as uniform
+
+import pydantic
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import aiotensor as at
+
+warnings.simplefilter("ignore")
+torch._dynamo.config.capture_scalar_outputs = True
+cases = []
+case = cases.append
+ONE, FACTOR = torch.ones(1), 2
+
+# torch.compile
+
+
+def mark():
+    return 100 if torch.compiler.is_compiling() else 0
+
+
+@torch.no_grad()
+@torch.compile(backend="eager", fullgraph=True)
+def scaled(x):
+    return x * FACTOR + mark()
+
+
+@torch.compiler.disable
+def skipped(x):
+    return x + mark()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(1, 1)
+
+    def forward(self, x):
+        return self.linear(x) + mark()
+
+
+net, in_place = Net(), Net()
+whole = torch.compile(net, backend="eager")
+in_place.compile(backend="eager")
+unbroken = torch.compile(lambda x: skipped(x) + 1, backend="eager", fullgraph=True)
+
+
+@case
+def compiled():
+    try:
+        refusal = unbroken(ONE)
+    except Exception as error:
+        refusal = type(error)
+    shared = whole.linear.weight is net.linear.weight
+    results = [f(ONE).item() for f in (scaled, skipped, whole, in_place)]
+    return results, refusal, shared, torch._dynamo.config.capture_scalar_outputs
+
+
+# Operators
+
+aten, negate = torch.ops.aten, torch.ops.aten.neg.default
+
+
+@torch.library.custom_op("script::times", mutates_args=())
+def times(x: torch.Tensor) -> torch.Tensor:
+    return x * FACTOR
+
+
+times.register_fake(torch.empty_like)
+times.register_autograd(lambda _, gradient: torch.ops.script.times(gradient) + 1)
+
+MODULE = """
+import torch
+library = torch.library.Library("imported", "DEF")
+library.define("half(Tensor x) -> Tensor")
+library.impl("half", lambda x: x / 2, "CPU")
+"""
+
+
+@case
+def operators_by_name():
+    x = ONE.clone().requires_grad_()
+    torch.ops.script.times(x).backward()
+    return x.grad, torch.ops.imported.half(ONE)
+
+
+@case
+def operators_as_globals():
+    return times(ONE), times(ONE.to("meta")), aten.add(ONE, 1), negate(ONE)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * x
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return 3 * gradient
+
+
+# Hooks, and what a checkpoint leaves out
+
+
+class Counting(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        self.steps = []
+        self.register_step_post_hook(lambda optimizer, *_: optimizer.steps.append(1))
+
+
+weight = torch.ones(1, requires_grad=True)
+weight.register_hook(lambda gradient: gradient * 10)
+optimizer = Counting([weight])
+normed = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))
+identity = nn.Identity()
+handles = [identity.register_forward_hook(lambda _, __, y: y + 1) for _ in range(30)]
+
+
+@case
+def gradients():
+    Square.apply(weight).backward()
+    optimizer.step()
+    return weight.grad, optimizer.steps, normed(ONE).item()
+
+
+@case
+def hooks():
+    handles[0].remove()
+    identity.register_forward_hook(lambda _, __, y: y * 2)
+    return identity(ONE)
+
+
+# Classes
+
+
+class Planet(enum.Enum):
+    MARS = RED = (6, 3)
+
+    def __init__(self, mass, radius):
+        self.density = mass / radius
+
+
+class Registered:
+    kinds: typing.ClassVar = {}
+
+    def __init_subclass__(cls, key):
+        Registered.kinds[key] = cls.size
+
+
+class Small(Registered, key="small"):
+    __slots__ = ("x",)
+    size = 1
+
+
+@dataclasses.dataclass
+class Batch:
+    x: int
+    options: "Options | None" = None
+
+
+@dataclasses.dataclass
+class Options:
+    rate: float = 0.1
+
+
+pytree.register_pytree_node(Batch, lambda batch: ([batch.x], None), lambda xs, _: Batch(*xs))
+Token = typing.NewType("Token", int)
+
+
+class Request(pydantic.BaseModel):
+    part: "Part"
+
+
+class Part(pydantic.BaseModel):
+    size: int = pydantic.Field(gt=0)
+
+
+@case
+def classes():
+    return (
+        (Planet.RED.density, Planet((6, 3)), list(Planet)),
+        (Registered.kinds, type(Small.x).__name__),
+        (pytree.tree_leaves(Batch(1)), typing.get_type_hints(Batch), Token),
+        [field.default is MISSING is dataclasses.MISSING for field in dataclasses.fields(Batch)],
+        Request(part={"size": "2"}).model_dump(),
+    )
+
+
+# The standard library
+
+variable, local = contextvars.ContextVar("variable", default=2), threading.local()
+
+
+@functools.singledispatch
+def kind(value):
+    return "any"
+
+
+kind.register(int, lambda value: "int")
+
+
+@case
+def standard_library():
+    random.seed(1)
+    local.number = uniform()
+    return local.number, variable.get(), kind(1), kind(""), environ is __import__("os").environ
+
+
+@case
+def source():
+    return inspect.getsource(mark), inspect.getsourcefile(Net), traceback.extract_stack()[-1]
+
+
+async def main(directory):
+    global imported
+    async with at.spawn(1, devices="cpu") as pool:
+        Path(directory, "imported.py").write_text(MODULE)
+        sys.path.append(directory)
+        import imported
+
+        for each in cases:
+            try:
+                got, expected = await at.rpc_call(pool, each), each()
+                assert repr(got) == repr(expected), (got, expected)
+                print(each.__name__)
+            except Exception:
+                traceback.print_exc()
+        for fn in scaled, times, torch.ops.script.times, negate:
+            assert await at.rpc_call(pool, fn, ONE) == fn(ONE)
+
+
+with tempfile.TemporaryDirectory() as directory:
+    at.run(main(directory))
