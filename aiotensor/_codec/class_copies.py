@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from aiotensor._codec.namespace import MAIN
+from aiotensor._codec.namespace import MAIN, annotations_of
 from aiotensor._codec.struct_classes import struct_maker
 from aiotensor._internals.attachments import pytree_functions, register_pytree
 
@@ -25,6 +25,7 @@ def take_class_apart(cls: type) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
     The entries that are not the class's own attributes are tuples, and so the same at each call.
     """
+    annotations_of(cls)  # From Python 3.14 they are among its attributes only once asked for.
     make, args, (attributes, _), *_ = cloudpickle.Pickler(io.BytesIO()).reducer_override(cls)
     for base in cls.__bases__:  # cloudpickle leaves out what a base has too.
         for name in vars(cls).keys() & vars(base).keys() - attributes.keys():

@@ -8,6 +8,7 @@ import builtins
 import dis
 import functools
 import importlib
+import inspect
 import re
 import sys
 import typing
@@ -87,10 +88,22 @@ def submodules_used(function: FunctionType) -> list[str]:
     return found[packages:]
 
 
+def annotations_of(owner: FunctionType | type) -> dict[str, Any]:
+    """From Python 3.14 they are evaluated now. If one names something undefined, all are text."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        try:
+            return inspect.get_annotations(owner)
+        except Exception:
+            return inspect.get_annotations(owner, format=Format.STRING)
+    hints = vars(owner).get("__annotations__") if isinstance(owner, type) else owner.__annotations__
+    return hints if type(hints) is dict else {}
+
+
 def names_in_annotations(owner: FunctionType | type) -> list[str]:
     """The script's types and modules that quoted annotations name, for `get_type_hints` to find."""
-    hints = vars(owner).get("__annotations__") if isinstance(owner, type) else owner.__annotations__
-    pending, words = list(hints.values()) if type(hints) is dict else [], []
+    pending, words = list(annotations_of(owner).values()), []
     for hint in pending:
         if isinstance(text := getattr(hint, "__forward_arg__", hint), str):
             words += re.findall(r"(?<![.\w])\w+", text)

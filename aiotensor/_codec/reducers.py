@@ -66,7 +66,10 @@ def reduce_special(obj: Any) -> Reduced | None:
         return operators.find, (path,)
     if issubclass(cls, ModuleType) and cls is not ModuleType:  # Such as `torch.backends.cudnn`.
         return (importlib.import_module, (obj.__name__,)) if obj.__name__ in sys.modules else None
-    return reduce_compiled(obj) or _reduce_singleton(obj)
+    own = reduce_own(obj)
+    if own and _is_runtime(own[1][0]) and _is_sentinel(obj):  # An argument keeps its state.
+        return own
+    return reduce_compiled(obj)
 
 
 def _dispatch(function: Any, registry: Any) -> None:
@@ -77,14 +80,19 @@ def _dispatch(function: Any, registry: Any) -> None:
 # A library's own objects
 
 
-def _reduce_singleton(obj: object) -> Reduced | None:
+def reduce_own(obj: object) -> Reduced | None:
+    """For an object of a module that a script only gives a name, so the receiver uses its own."""
     cls: Any = type(obj)
+    if cls.__module__ in MAIN:
+        return None
     place = _instances(cls, len(sys.modules) if cls is object else 0).get(id(obj))
-    if place is None or vars(sys.modules[place[0]]).get(place[1]) is not obj:
+    if place is None or getattr(sys.modules.get(place[0]), place[1], None) is not obj:
         return None
-    if place[0].partition(".")[0] not in _RUNTIME and not _is_sentinel(obj):
-        return None
-    return _global, place
+    return (_global, place) if _is_runtime(place[0]) or _is_sentinel(obj) else None
+
+
+def _is_runtime(module: str) -> bool:
+    return module.partition(".")[0] in _RUNTIME
 
 
 def _is_sentinel(obj: object) -> bool:
@@ -126,7 +134,10 @@ def _reduce_custom_op(op: Any) -> Reduced:
 
 def _reduce_cached(function: Any) -> Reduced | None:
     """`functools.cache` pickles only by name."""
-    if function.__module__ not in MAIN and "<" not in function.__qualname__:
+    found = None if function.__module__ in MAIN else sys.modules.get(function.__module__)
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    if found is function:
         return None
     return _cache, (function.__wrapped__, *function.cache_parameters().values())
 
@@ -163,7 +174,7 @@ def _script_function(saved: bytes) -> Any:
 
 def _reduce_hint(obj: Any) -> Reduced | None:
     """For the objects of `typing` that pickle only by name."""
-    if obj.__module__ not in MAIN:
+    if _name_in(obj.__module__, obj):
         return None
     values = [getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)]
     return _hint, (type(obj), (obj.__name__, *values), getattr(obj, "__type_params__", ()))
@@ -178,13 +189,15 @@ def _hint(cls: type, args: tuple[Any, ...], parameters: tuple[Any, ...]) -> Any:
 
 _BY_TYPE: dict[type, Callable[[Any], Reduced | None]] = {
     CustomOpDef: _reduce_custom_op,
-    torch.jit.ScriptFunction: lambda function: (_script_function, (function.save_to_buffer(),)),
     CACHED: _reduce_cached,
     functools.cached_property: lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
+    functools.partialmethod: lambda it: (type(it), (it.func,), vars(it)),
     CodeType: _reduce_code,
     contextvars.ContextVar: _reduce_variable,
     threading.local: lambda _: (threading.local, ()),  # The sender's threads are not there.
     **dict.fromkeys((typing.NewType, typing.ParamSpec, typing.TypeVarTuple), _reduce_hint),
 }
+if hasattr(torch.jit, "ScriptFunction"):  # TorchScript is on its way out.
+    _BY_TYPE[torch.jit.ScriptFunction] = lambda it: (_script_function, (it.save_to_buffer(),))
 if sys.version_info >= (3, 12):
     _BY_TYPE[typing.TypeAliasType] = _reduce_hint

@@ -16,6 +16,7 @@ data is *packed* in one record, and a row that something else holds is sent as i
 
 import functools
 import gc
+import os
 import secrets
 import sys
 import threading
@@ -36,6 +37,7 @@ from aiotensor._codec.namespace import (
     MAIN,
     globals_used,
     is_scripts,
+    look_up,
     names_in_annotations,
     namespace,
     submodules_used,
@@ -70,6 +72,15 @@ def walking() -> Iterator[None]:
             yield
         finally:
             sys.setrecursionlimit(depth)
+
+
+def _after_fork() -> None:
+    """The thread that held the lock is not in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Record(NamedTuple):
@@ -256,6 +267,8 @@ class Sender:
                 name, variables = obj.__qualname__, self._attributes(original, obj)
                 if obj.__module__ in MAIN:
                     variables += self.globals(names_in_annotations(obj), namespace())
+            if name and look_up(name) is obj:  # The worker's own pickling looks for it there.
+                variables += self.globals([name.partition(".")[0]], namespace())
         holds.update(dict.fromkeys(variables))
         if parts.digest != original.digest:
             original.time, original.digest = monotonic_ns(), parts.digest

@@ -43,6 +43,8 @@ _complete: WeakSet[type] = WeakSet()
 """The script's local classes that this process has defined or filled."""
 _pools: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 """What each open pool's workers start with, so that it keeps its numbers."""
+_has_settings = False
+"""Whether this process has been given torch's settings, as a worker or as a worker's child."""
 
 
 class Reducer:
@@ -182,6 +184,8 @@ class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def send_to_children_by_value() -> None:
     """In a worker: a child that `multiprocessing` spawns has no script to import either."""
 
+    global _has_settings
+    _has_settings = True
     has_spawned = False  # Until then all its children are forked, and need only names.
 
     def reduce(_: object, value: Any) -> Any:
@@ -199,7 +203,10 @@ def send_to_children_by_value() -> None:
 
 def _define(name: str, pickled: bytes, settings: dict[str, Any]) -> Any:
     """A forked child has the script's code already. A spawned one keeps it, as an import would."""
+    global _has_settings
+    if not _has_settings:
+        write_settings(settings)  # As running the script again would have.
+        _has_settings = True
     if name and (own := look_up(name)) is not None:
         return own
-    write_settings(settings)  # As running the script again would have.
     return pickle.loads(pickled)

@@ -38,8 +38,8 @@ from aiotensor._codec.adapters.table import REGISTERED
 from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._codec.class_copies import take_class_apart
 from aiotensor._codec.core import HANDLES
-from aiotensor._codec.namespace import MAIN, globals_of, home_of
-from aiotensor._codec.reducers import reduce_special
+from aiotensor._codec.namespace import MAIN, annotations_of, globals_of, home_of
+from aiotensor._codec.reducers import reduce_own, reduce_special
 from aiotensor._internals.compiled import CACHE_ATTRIBUTE
 from aiotensor._internals.serialization import view_base
 from aiotensor._pool.operators import Operators, reduce_operator
@@ -158,7 +158,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return take_class_apart(obj)[0]
         if cls in REGISTERED:
             return reduce_adapted(obj)
-        if special := reduce_operator(obj) or reduce_special(obj):
+        if special := reduce_operator(obj) or reduce_special(obj) or reduce_own(obj):
             return special
         if cls in (WeakKeyDictionary, WeakValueDictionary):
             return cls, (), None, None, iter(obj.items())
@@ -175,7 +175,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is FunctionType and (home := home_of(obj)):
             slots = tuple((name, getattr(obj, name)) for name in _FUNCTION_SLOTS)
             attributes = tuple(each for each in vars(obj).items() if each[0] != CACHE_ATTRIBUTE)
-            state = slots, tuple(obj.__annotations__.items()), attributes
+            state = slots, tuple(annotations_of(obj).items()), attributes
             shell = _function, (obj.__code__, home, obj.__closure__)
             return *shell, state, None, None, _fill_function
         getstate = getattr(cls.__getstate__, "__module__", None)

@@ -5,6 +5,9 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
+import os
+import pickle
 import random
 import sys
 import tempfile
@@ -223,7 +226,19 @@ kind.register(int, lambda value: "int")
 def standard_library():
     random.seed(1)
     local.number = uniform()
-    return local.number, variable.get(), kind(1), kind(""), environ is __import__("os").environ
+    return local.number, variable.get(), kind(1), kind(""), environ is os.environ
+
+
+class Unmentioned:
+    pass
+
+
+instance, root = Unmentioned(), functools.cache(math.sqrt)
+
+
+@case
+def pickled_by_name():
+    return type(pickle.loads(pickle.dumps(instance))), root(4)
 
 
 @case
@@ -247,6 +262,8 @@ async def main(directory):
                 traceback.print_exc()
         for fn in scaled, times, torch.ops.script.times, negate:
             assert await at.rpc_call(pool, fn, ONE) == fn(ONE)
+        seed = await at.rpc_call(pool, lambda it: it.initial_seed(), torch.default_generator)
+        assert seed == torch.initial_seed()  # An argument is a copy.
 
 
 with tempfile.TemporaryDirectory() as directory:
