@@ -296,6 +296,7 @@ class Batch:
             rows.copy_pinned()
         links = downstream(calls)[1] + 1 if rows.shares_objects else 0
         on_device = bool(result.devices)
+        self._options.rows_on_host = not on_device
         for call, row in zip(calls, rows.finish(), strict=False):  # Filler rows are left over.
             if isinstance(row, Exception):
                 call._fail(row)

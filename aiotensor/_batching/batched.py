@@ -19,7 +19,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overloa
 import torch
 from torch import Tensor
 
-from aiotensor._batching.calls import BatchedCall, Options
+from aiotensor._batching.calls import BatchedCall, HostCall, Options
 from aiotensor._batching.generators import RowStream
 from aiotensor._batching.queue import Batcher
 from aiotensor._batching.warming import warm_up
@@ -27,7 +27,7 @@ from aiotensor._futures.future import Future
 from aiotensor._futures.threads import is_offloaded, offload, queued_work
 from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._futures.wrapper import Finish, Wrapper
-from aiotensor._state import refuse_mode_decorated_async
+from aiotensor._state import hooked_loops, refuse_mode_decorated_async
 from aiotensor._telemetry.otel import API, modules, recorder
 
 P = ParamSpec("P")
@@ -79,12 +79,14 @@ class Batched(Wrapper):
         batcher = self._busy.get((loop, id(args[0]) if skipped else 0))
         if batcher is None:
             batcher = self._wake(loop, args[:skipped])
-        call = BatchedCall(loop=loop)
+        adopt = None if finish else queued_work.get()
+        plain = self._options.rows_on_host and adopt is None and loop in hooked_loops
+        call = HostCall(loop=loop) if plain else BatchedCall(loop=loop)
         if API in modules and (recording := recorder()):
             call._span = recording.current()
         if finish is not None:
             call._private = True
-        elif adopt := queued_work.get():
+        elif adopt:
             adopt(call)
         try:
             batcher.add(call, args[skipped], args[skipped + 1 :], kwargs)

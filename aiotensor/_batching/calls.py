@@ -14,18 +14,22 @@ from typing import Any, Protocol
 from aiotensor._batching.collate import Form, Layout, round_up
 from aiotensor._batching.graphs import Graphs
 from aiotensor._errors import AiotensorError
-from aiotensor._futures.device_value import DeviceValue
+from aiotensor._futures.device_value import NOTHING, DeviceValue
 from aiotensor._futures.executors import SerialExecutor
 from aiotensor._futures.future import Future
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
 from aiotensor._futures.spin import Backoff
 from aiotensor._futures.triage import Requester
-from aiotensor._state import State
+from aiotensor._futures.waiters import downstream
+from aiotensor._internals.asyncio_objects import failed
+from aiotensor._state import State, hooked_loops
 
 _LOWERED_FOR = 10.0
 """Seconds. Long beside a batch, so that trying the full size again costs next to nothing."""
 _MOST_WARNINGS = 32
 """For one function. A cause may quote an error, and callers may provoke any number of those."""
+
+_Base: Any = asyncio.Future
 
 batch_sizes: Counter[int] = Counter()
 """How many batches of each size this process has run."""
@@ -47,6 +51,8 @@ class Options:
     max_cost: float | None
     graphs: bool
     isolate: bool
+    rows_on_host: bool = False
+    """Of the last batch."""
     warned: set[str] = field(default_factory=set)
     _lowered: tuple[int, float] = (0, 0.0)
 
@@ -110,11 +116,51 @@ class BatchedCall(Future[Any]):
     _span: Any = None
     """The caller's, if it is traced."""
 
+    __init__ = _Base.__init__  # It is always made on its running loop.
+
     def cancel(self, msg: Any | None = None) -> bool:
         cancelled = super().cancel(msg)
         if cancelled and self._place is not None:
             self._place.withdraw(self)
         return cancelled
+
+
+class HostCall(BatchedCall):
+    """A call, in a runtime, of a function whose last rows were on the host.
+
+    Its awaiter's streams need no restoring, and its row no handing over. So asyncio's C code does
+    the awaiting, which is a tenth of what a call costs.
+    """
+
+    __await__ = __iter__ = _Base.__await__
+    result, add_done_callback = _Base.result, _Base.add_done_callback
+
+    @property
+    def _device_value(self) -> DeviceValue | None:  # type: ignore[override]
+        answered = self.done() and not self.cancelled() and not failed(self)
+        return DeviceValue(self.result(), None, NOTHING, NOTHING) if answered else None
+
+    def _set_host_result(self, result: Any) -> None:
+        if not self.done():
+            _Base.set_result(self, result)
+            if self._listeners:
+                self._tell_listeners()
+
+    def _set_finished_result(self, result: Any) -> None:
+        """The row is on a device after all. Nothing has noted the streams of those who wait."""
+        if hooks := hooked_loops.get(self.get_loop()):
+            waiters = [each for each in downstream([self])[0] if isinstance(each, asyncio.Task)]
+            placements = [hooks.switcher.state_of(task).placement for task in waiters]
+            self._consumers = {stream for each in placements if each for stream in each[1]}
+        self.__class__ = BatchedCall
+        self._set_finished_result(result)
+
+
+def release(call: BatchedCall) -> None:
+    """Let go of all that a call needed before it ran: its caller may keep it for long."""
+    del call._item, call._group
+    call._place = call._request = call._borrowed = call._work = call._before_start = None
+    call._shared = ()
 
 
 def still_wanted(calls: Sequence[BatchedCall]) -> list[BatchedCall]:

@@ -11,6 +11,7 @@ afresh, into memory of that batch's own.
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ _ROUNDINGS, _LEAST_TOLERANCE = 8, 1e-3
 norm, by this many roundings of the coarsest dtype on their way, and always by one of TF32's."""
 
 
+_ALIGNMENT = 512
+"""Bytes, as torch's allocator aligns its blocks."""
+
+
 class Uncapturable(Exception):
     """Says what a function does that a graph can't."""
 
@@ -39,6 +44,8 @@ class Graph:
 
     launch: Launch
     pool: GraphPool
+    memory: Tensor
+    """The bytes of all the inputs, so that one copy fills them."""
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     on_host: Sequence[bool]
@@ -91,28 +98,35 @@ def capture(
     on_host: list[bool] = []
     builds: list[Build] = []
 
+    starts = [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in like)]
+
+    def inputs_in(memory: Tensor) -> list[Tensor]:
+        with default_modes():
+            return [
+                memory[start : start + each.nbytes].view(each.dtype).view(each.shape)
+                for start, each in zip(starts, like, strict=False)
+            ]
+
     def record() -> list[Tensor]:
         with default_modes():
-            inputs = [
-                backend.empty(each.nbytes, pool.device).view(each.dtype).view(each.shape)
-                for each in like
-            ]
-        trace.made.update(each.untyped_storage() for each in inputs)
+            memory = backend.empty(starts[-1], pool.device)
+        trace.made.add(memory.untyped_storage())
+        inputs = inputs_in(memory)
         with observing(trace.see):
             columns, build = columns_of(fn(inputs), rows, "it")
             outputs = [trace.output(column) for column in columns]
         on_host.extend(map(trace.is_on_host, columns))
         builds.append(build)
         trace.downloads.clear()
-        return [*inputs, *outputs]
+        return [memory, *outputs]
 
-    launch, tensors = pool.capture(record)
+    launch, (memory, *outputs) = pool.capture(record)
     # What a compiled function allocates is not seen to be made, but it has been freed by now.
     if trace.written:
         raise Uncapturable("it writes to a tensor that it keeps")
-    inputs, outputs = tensors[: len(like)], tensors[len(like) :]
     tolerance = max(_ROUNDINGS * trace.coarsest, _LEAST_TOLERANCE)
-    return Graph(launch, pool, inputs, outputs, on_host, builds[0], tolerance), [*trace.read]
+    graph = Graph(launch, pool, memory, inputs_in(memory), outputs, on_host, builds[0], tolerance)
+    return graph, [*trace.read]
 
 
 class _Trace:

@@ -12,6 +12,7 @@ a CUDA graph of its own.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy
@@ -20,8 +21,9 @@ from torch import Tensor
 
 from aiotensor import _device
 from aiotensor._futures.snapshots import capture_safe, copy_array
-from aiotensor._internals.address_space import ADDRESS_SPACE, PLAIN, bytes_of, keys_of, memmove
+from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of, memmove
 from aiotensor._state import default_modes
+from aiotensor._tree import is_dense
 
 Entry: TypeAlias = bytes | Tensor
 """A copy of one of an item's tensors."""
@@ -180,6 +182,8 @@ class Form:
     """The longest of those, rounded up."""
     small: bool
     """Every entry is `bytes`."""
+    as_they_lie: bool
+    """Those are a contiguous tensor's own bytes, with no more to be asked of it."""
 
 
 class Collator:
@@ -194,39 +198,39 @@ class Collator:
 
     def capture(self, item: Any, private: bool) -> tuple[Form, list[Entry]]:
         """An item's form, and its tensors as they are now. Nobody else holds a `private` item."""
-        if type(item) is Tensor:
-            leaves: Any = (item,)
-            signature: list[Any] = [None]
-        elif type(item) is dict and _TENSOR.issuperset(map(type, leaves := item.values())):
-            signature = [tuple(item)]
-        else:
-            structure = flatten(item, leaves := [])
-            signature = [(structure, ...)]
-            with default_modes():
-                leaves = [*map(_as_tensor, leaves, _paths(structure))]
-        entries: list[Entry] = []
-        for tensor in leaves:
-            plain = type(tensor) is Tensor and keys_of(tensor).raw_repr() in PLAIN
-            if plain and (nbytes := tensor.nbytes) < _SMALL and not tensor.requires_grad:
-                if not tensor.is_contiguous():
-                    with default_modes():
-                        tensor = tensor.contiguous()
-                start = tensor.data_ptr() - 1
-                entries.append(ADDRESS_SPACE[start : start + nbytes].tobytes())
-                signature += tensor.dtype, tensor.shape
+        try:
+            if type(item) is dict:
+                tensors: Any = item.values()
+                form = self._forms[(*item, *map(_traits, tensors))]
             else:
-                with default_modes():
-                    entries.append(tensor if private else self._copy(tensor, plain))
-                signature += _column(tensor, None), plain
-        form = self._forms.get(key := tuple(signature))
-        if form is None:
+                form, tensors = self._forms[_traits(item)], (item,)
+        except (KeyError, AttributeError):
+            with default_modes():
+                form, tensors = self._find_form(item)
+        if form.as_they_lie and all(map(Tensor.is_contiguous, tensors)):
+            entries: list[Entry] = []
+            for tensor in tensors:  # This is `bytes_of`, in line.
+                start = tensor.data_ptr() - 1
+                entries.append(ADDRESS_SPACE[start : start + tensor.nbytes].tobytes())
+            return form, entries
+        with default_modes():
+            return form, [self._copy(tensor, private) for tensor in tensors]
+
+    def _find_form(self, item: Any) -> tuple[Form, list[Tensor]]:
+        structure = flatten(item, leaves := list[Any]())
+        tensors = [*map(_as_tensor, leaves, _paths(structure))]
+        key: Hashable = ..., structure, *map(_traits, tensors)
+        if isinstance(item, Tensor):
+            key = _traits(item)
+        elif type(item) is dict and all(isinstance(each, Tensor) for each in item.values()):
+            key = *item, *map(_traits, tensors)
+        if (form := self._forms.get(key)) is None:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
-            with default_modes():
-                form = self._forms[key] = self._form(flatten(item, []), [*leaves], entries)
-        return form, entries
+            form = self._forms[key] = self._form(structure, tensors)
+        return form, tensors
 
-    def _form(self, structure: Hashable, tensors: list[Tensor], entries: list[Entry]) -> Form:
+    def _form(self, structure: Hashable, tensors: list[Tensor]) -> Form:
         paths = [*_paths(structure)]
         pads = [self._pad_at(path) for path in paths]
         if not paths or (isinstance(self._pad, Mapping) and all(pad is None for pad in pads)):
@@ -241,7 +245,8 @@ class Collator:
             layout,
             tuple(lengths),
             round_up(max(lengths)) if layout.padded else 0,
-            all(type(entry) is bytes for entry in entries),
+            small := all(map(_is_small, tensors)),
+            small and not any(map(_may_be_lazy, tensors)),
         )
 
     def _pad_at(self, path: tuple[Any, ...]) -> Any:
@@ -251,8 +256,13 @@ class Collator:
                 pad = pad.get(key)
         return None if isinstance(pad, Mapping) else pad
 
-    def _copy(self, tensor: Tensor, plain: bool) -> Tensor:
-        if not (plain and tensor.is_contiguous()) or tensor.requires_grad:
+    def _copy(self, tensor: Tensor, private: bool) -> Entry:
+        if _is_small(tensor):
+            resolved = tensor.resolve_conj().resolve_neg().contiguous()
+            return bytes_of(resolved).tobytes()
+        if private:
+            return tensor
+        if not (_is_plain(tensor) and tensor.is_contiguous()) or tensor.is_complex():
             copied: Tensor = copy_array(tensor)
             return copied
         if spare := self._spare.get((tensor.dtype, tensor.shape)):
@@ -276,13 +286,26 @@ class Collator:
         self._spare, self._spare_bytes = {}, 0
 
 
-_TENSOR = frozenset({Tensor})
+_traits = attrgetter("__class__", "device", "layout", "requires_grad", "dtype", "shape")
 
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is host memory with no history, which may be copied as bytes."""
-    plain = type(tensor) is Tensor and keys_of(tensor).raw_repr() in PLAIN
-    return plain and not tensor.requires_grad
+    on_host = type(tensor) is Tensor and tensor.is_cpu
+    return on_host and is_dense(tensor) and not tensor.requires_grad
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return _is_plain(tensor) and tensor.nbytes < _SMALL
+
+
+def _may_be_lazy(tensor: Tensor) -> bool:
+    """Whether a contiguous tensor like this may be conjugated or negated by a flag alone.
+
+    A negated one is the imaginary part of a conjugated one, so only one element is contiguous.
+    To ask each tensor would drop the GIL.
+    """
+    return tensor.is_complex() or (tensor.is_floating_point() and tensor.numel() == 1)
 
 
 def _as_tensor(leaf: Any, path: tuple[Any, ...]) -> Tensor:

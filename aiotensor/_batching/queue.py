@@ -33,6 +33,7 @@ from aiotensor._batching.calls import (
     Returns,
     batch_sizes,
     copy_others,
+    release,
     still_wanted,
 )
 from aiotensor._batching.collate import Collator, padded_cost
@@ -241,7 +242,7 @@ class Batcher:
         call._group.remove((call,))
         self._queued -= 1
         self._due[call._group] = None
-        _release(call)
+        release(call)
         self.dispatch_soon()
 
     def _review(self) -> None:
@@ -354,14 +355,18 @@ class Batcher:
             timings.waited("batch", options.name, [began - (c._since or began) for c in calls])
         group.running += 1
         self._in_flight.append(group.priority)
-        for call in calls:
-            call._place = None
-        ended = partial(self._ended, group, calls, None if warming else began)
         if group.graphs is not None and self._shared.is_in_order() and not calls[0]._span:
-            wanted, end = still_wanted(calls), partial(self._replayed, ended)
-            if wanted and replay.launch(wanted, group, options, self._staging, end, self._loop):
+            for call in calls:
+                call._place = None
+            wanted = still_wanted(calls)
+            if wanted and (launched := replay.launch(wanted, group, options, self._staging)):
                 self._replays += 1
+                launched.ended = partial(self._replayed, group, began, *self._let_go(calls))
                 return
+
+        def ended() -> None:
+            self._ended(group, None if warming else began, *self._let_go(calls))
+
         # A batch belongs to no one caller: it has neither their variables nor their deadlines.
         variables = contextvars.Context()
         variables.run(executor_owner.set, group.executor_owner)
@@ -369,23 +374,29 @@ class Batcher:
         variables.run(priority.set, group.priority)
         Batch(self._shared, self._fn, group, calls).start(variables, ended)
 
-    def _replayed(self, ended: Callable[[], None]) -> None:
-        self._replays -= 1
-        ended()
+    def _let_go(self, calls: list[BatchedCall]) -> tuple[int, int]:
+        """Their items are needed no more. Gives their number, and their padded width."""
+        width = 0
+        for call in calls:
+            if (form := call._form) is not None:
+                width = form.width if form.width > width else width
+                if not (form.small or call._private):
+                    self._collator.give_back(call._item)
+            release(call)
+        return len(calls), width
 
-    def _ended(self, group: Group, calls: list[BatchedCall], began: float | None) -> None:
+    def _replayed(self, group: Group, began: float, count: int, width: int) -> None:
+        self._replays -= 1
+        self._ended(group, began, count, width)
+
+    def _ended(self, group: Group, began: float | None, count: int, width: int) -> None:
         if began is not None:
             began, self._last_end = max(began, self._last_end), monotonic()
             seconds = self._last_end - began
             self._cost.add(began)
-            group.returns.expect(len(calls), seconds)
-            captured = group.graphs is not None and group.graphs.captured_at >= began
-            if group.layout is not None and group.layout.padded and not captured:
-                self._padding.observe(len(calls) * max(map(_width, calls)), seconds)
-        for call in calls:
-            if call._form is not None and not (call._form.small or call._private):
-                self._collator.give_back(call._item)
-            _release(call)
+            group.returns.expect(count, seconds)
+            if width and not (group.graphs is not None and group.graphs.captured_at >= began):
+                self._padding.observe(count * width, seconds)
         self._in_flight.remove(group.priority)
         group.running -= 1
         self._due[group] = None
@@ -397,7 +408,7 @@ class Batcher:
         self.dispatch_soon()
 
 
-_priority, _width = attrgetter("priority"), attrgetter("_form.width")
+_priority = attrgetter("priority")
 
 
 def _capture_listed(call: BatchedCall, item: Any) -> Any:
@@ -410,10 +421,3 @@ def _capture_listed(call: BatchedCall, item: Any) -> Any:
             if shared := call._item.shared:
                 call._shared, call._borrowed = shared, Borrowed(shared)
     return None if type(item) in ATOMS else call._item.value
-
-
-def _release(call: BatchedCall) -> None:
-    """A caller may keep its future for long."""
-    del call._item, call._group
-    call._place = call._request = call._borrowed = call._work = call._before_start = None
-    call._shared = ()

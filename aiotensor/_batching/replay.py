@@ -1,14 +1,14 @@
 """A batch of small host items whose size has a graph: the shortest way, all on the loop.
 
-It has no task and no thread. Its bytes go into pinned memory, three kinds of work are enqueued (the
-copies in, the graph, the copies out), and the poller calls back when the rows can be cut. Whatever
-is unusual about a batch sends it the general way, through `Batch`.
+It has no task and no thread. Its bytes go into pinned memory, and a copy in, the graph and the
+copies out are enqueued. All that can wait is then done while the device works: the graph's weights
+are checked, and the rows are made, empty. When the poller calls back, only their bytes are left to
+fill in. Whatever is unusual about a batch sends it the general way, through `Batch`.
 """
 
-import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -36,114 +36,134 @@ class Staging:
         self.view = bytes_of(self.memory)
 
 
+class _Plan(NamedTuple):
+    """What every replay of one graph needs, without asking torch."""
+
+    starts: list[int]
+    """Of each input, in the graph's memory."""
+    nbytes: int
+    row_bytes: list[int]
+    """For each output that goes to the host; 0 for the others."""
+    fits: bool
+
+
+_plans: WeakKeyDictionary[Graph, _Plan] = WeakKeyDictionary()
+
+
+def _plan_of(graph: Graph) -> _Plan:
+    starts = [int(each.storage_offset()) * each.itemsize for each in graph.inputs]
+    downloads = [
+        each.nbytes * down for each, down in zip(graph.outputs, graph.on_host, strict=True)
+    ]
+    row_bytes = [size // len(graph.inputs[0]) for size in downloads]
+    fits = max(graph.memory.nbytes, sum(downloads)) <= MOST_BYTES
+    return _plans.setdefault(
+        graph, _Plan(starts, starts[-1] + graph.inputs[-1].nbytes, row_bytes, fits)
+    )
+
+
 class Replay:
     """Made by `launch`. The poller keeps it, and so its graph and its staging, until it ends."""
 
-    def __init__(
-        self, calls: list[BatchedCall], graph: Graph, staging: Staging, ended: Callable[[], None]
-    ) -> None:
-        self._calls, self._graph, self._staging, self._ended = calls, graph, staging, ended
-        self._columns: list[Any] = []
-        """For each output: its rows, or how to cut them from the staging."""
+    ended: Callable[[], None] | None = None
+    """Called at a later turn of the loop, once its calls are done."""
 
-    def _enqueue(self, group: Group, packed: list[bytes], stream: Stream) -> None:
-        graph, staging, count = self._graph, self._staging, len(self._calls)
-        copy_bytes, at = _device.backend.copy_bytes, 0
-        for static, data in zip(graph.inputs, packed, strict=True):
-            staging.view[at : (end := at + len(data))] = data
-            copy_bytes(static, 0, staging.memory, at, end, stream)
-            at = end
+    def __init__(self, graph: Graph, plan: _Plan, spare: list[Staging]) -> None:
+        self._graph, self._plan, self._spare = graph, plan, spare
+        self._staging = spare.pop() if spare else Staging()
+        self._calls: Sequence[BatchedCall] = ()
+        self._columns: list[Sequence[Tensor]] = []
+        self._buffers: list[bytearray] = []
+        """The memory of the rows on the host, in the order in which their bytes arrive."""
+
+    def enqueue(self, group: Group, packed: list[bytes], count: int, stream: Stream) -> None:
+        graph, plan, staging = self._graph, self._plan, self._staging
+        for start, data in zip(plan.starts, packed, strict=True):
+            staging.view[start : start + len(data)] = data
+        copy_bytes, at = _device.backend.copy_bytes, MOST_BYTES
+        copy_bytes(graph.memory, 0, staging.memory, 0, plan.nbytes, stream)
         graph.launch(stream)
-        at = MOST_BYTES
-        for output, on_host in zip(graph.outputs, graph.on_host, strict=True):
-            if on_host:
-                size = output.nbytes // len(output)
+        for output, size in zip(graph.outputs, plan.row_bytes, strict=True):
+            if size:
                 copy_bytes(staging.memory, at, output, 0, count * size, stream)
-                self._columns.append(partial(_cut, staging.view, at, count, size, output))
+                self._columns.append(())
                 at += count * size
             else:
                 with group.state.entered(), default_modes():
                     self._columns.append(unbind(output[:count]))
 
+    def prepare_rows(self, calls: Sequence[BatchedCall]) -> None:
+        with default_modes():
+            for index, size in enumerate(self._plan.row_bytes):
+                if size:
+                    output = self._graph.outputs[index]
+                    dtype, shape = output.dtype, output.shape[1:]
+                    self._buffers += (buffers := [bytearray(size) for _ in calls])
+                    rows = [torch.frombuffer(buffer, dtype=dtype) for buffer in buffers]
+                    self._columns[index] = (
+                        rows if len(shape) == 1 else [r.view(shape) for r in rows]
+                    )
+        self._calls = calls
+
     def _event_fired(self, fault: DeviceError | None) -> None:
+        view, at = self._staging.view, MOST_BYTES
+        for buffer in self._buffers:
+            start, at = at, at + len(buffer)
+            buffer[:] = view[start:at]
+        self._spare.append(self._staging)
         try:
             if fault is not None:
                 raise fault
             with default_modes():
-                rows = self._graph.build([c() if callable(c) else c for c in self._columns])
+                rows = self._graph.build(self._columns) if self._calls else ()
         except Exception as error:
             for call in self._calls:
                 call._fail(error)
         else:
-            on_host = all(self._graph.on_host)
-            settle = BatchedCall._set_host_result if on_host else BatchedCall._set_finished_result
+            on_host = all(self._plan.row_bytes)
             for call, row in zip(self._calls, rows, strict=True):
-                settle(call, row)
-        finally:
-            self._ended()
-
-
-def _cut(view: memoryview, at: int, count: int, size: int, like: Tensor) -> Sequence[Tensor]:
-    column = torch.frombuffer(view[at : at + count * size], dtype=like.dtype)
-    return unbind(column.view(count, *like.shape[1:]))
+                if on_host:
+                    call._set_host_result(row)
+                else:
+                    call._set_finished_result(row)
+        if self.ended is not None:
+            self.ended()
 
 
 def launch(
-    calls: list[BatchedCall],
-    group: Group,
-    options: Options,
-    spare: list[Staging],
-    ended: Callable[[], None],
-    loop: asyncio.AbstractEventLoop,
-) -> bool:
-    """Start a batch this way, if it can be. `ended` is then called, at a later turn of the loop."""
+    calls: list[BatchedCall], group: Group, options: Options, spare: list[Staging]
+) -> Replay | None:
+    """Start a batch this way, if it can be."""
     graphs, layout, executor, device = group.graphs, group.layout, group.executor, group.device
     placement = group.state.placement
     if graphs is None or layout is None or executor is None or device is None or not placement:
-        return False
+        return None
     forms: set[Any] = {call._form for call in calls}
-    if group.others.shared or not all(form.small for form in forms):
-        return False
+    if group.others.shared or not all([form.small for form in forms]):  # noqa: C419
+        return None
     rows, widths, stream = options.filled(len(calls)), layout.widths(forms), placement[1][device]
     if not graphs.lock.acquire(blocking=False):
-        return False
+        return None
     try:
-        found = graphs.find((group.key[1:], rows, widths))
-        if found is None or not _fits(found[0]) or not executor.lend_turn(stream):
-            return False
+        if (found := graphs.find((group.key[1:], rows, widths))) is None:
+            return None
+        plan = _plans.get(found[0]) or _plan_of(found[0])
+        if not (plan.fits and executor.lend_turn(stream)):
+            return None
         items = [call._item for call in calls]
         packed = layout.pack(items + items[:1] * (rows - len(items)), widths)
-        staging = spare.pop() if spare else Staging()
-
-        def end() -> None:
-            spare.append(staging)
-            ended()
-
-        replay = Replay(calls, found[0], staging, end)
+        replay = Replay(found[0], plan, spare)
         graphs.order(stream)
-        replay._enqueue(group, packed, stream)
-        event = _device.backend.record(stream)
-    except (
-        RuntimeError,
-        MemoryError,
-        DeviceError,
-    ):  # The general way meets it again, and says why.
-        return False
+        replay.enqueue(group, packed, len(calls), stream)
+        poller_of(calls[0].get_loop()).watch(stream, _device.backend.record(stream), replay)
+        # A graph writes only to its pool, so a stale one has done no harm.
+        if not graphs.weights.are_reached_by(group.blocking):
+            graphs.drop()
+            return None
+        replay.prepare_rows(calls)
+    except Exception:  # The general way meets it again, and says why.
+        return None
     finally:
         graphs.lock.release()
-    # Asked while the device works. A graph writes only to its pool, so a stale one did no harm.
-    if current := graphs.weights.are_reached_by(group.blocking):
-        batch_sizes[len(calls)] += 1
-    else:
-        graphs.drop()
-        replay._calls, replay._ended = [], lambda: None
-        replay._columns = [()] * len(replay._columns)
-    poller_of(loop).watch(stream, event, replay)
-    return current
-
-
-def _fits(graph: Graph) -> bool:
-    downloads = [each for each, down in zip(graph.outputs, graph.on_host, strict=True) if down]
-    return (
-        max(sum(each.nbytes for each in side) for side in (graph.inputs, downloads)) <= MOST_BYTES
-    )
+    batch_sizes[len(calls)] += 1
+    return replay

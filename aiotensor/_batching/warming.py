@@ -21,7 +21,8 @@ async def warm_up(
 
     def prepared(item: Any) -> BatchedCall:
         (batcher := batcher_now()).dispatch_soon()
-        batcher.prepare(call := BatchedCall(), item, (), kwargs)
+        call: BatchedCall = BatchedCall()
+        batcher.prepare(call, item, (), kwargs)
         return call
 
     options, batches = batcher_now().options, []

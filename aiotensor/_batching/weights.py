@@ -139,7 +139,9 @@ class _Walk:
             in_module = parent in self.of_modules or _is_module(self._objects[parent])
             for name, step, child in self._children(self._objects[parent]):
                 if type(child) in ATOMS or (type(child) in (dict, list) and not child):
-                    if name in names and type(child) in _SETTINGS and child == child:
+                    # `train` and `eval` reach a module's children, so the outermost tells of all.
+                    inner = name == "training" and parent in self.of_modules
+                    if name in names and type(child) in _SETTINGS and child == child and not inner:
                         settings.append((name, self.add(parent, step, child), child))
                     continue
                 is_tensor = issubclass(type(child), Tensor)
@@ -152,7 +154,7 @@ class _Walk:
                     pending.append(index)
                 elif _device.backend.device_of(child) is not None:
                     self.tensors[index] = child
-                if in_module and (is_tensor or type(child) is dict):
+                if in_module and (is_tensor or type(child) is dict or _is_module(child)):
                     self.of_modules.add(index)
         self.settings = {at: value for name, at, value in settings if name not in self._written}
 

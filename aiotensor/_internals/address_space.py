@@ -23,21 +23,6 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """By item size. A copy as integers keeps every bit, and exists for every dtype."""
 
 
-with startup_check("a tensor's dispatch keys"):
-    keys_of = torch._C._dispatch_keys
-    """`keys_of(tensor).raw_repr() in PLAIN` if its memory is its elements, and is on the host.
-
-    That tests its device, its layout, and its nested, quantized, conjugate and negative bits.
-    """
-
-    def _plain_keys(inference: bool) -> int:
-        no_modes = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
-        with torch.inference_mode(inference), no_modes[0](), no_modes[1]():
-            return int(keys_of(torch.empty(0, device="cpu")).raw_repr())
-
-    PLAIN = frozenset(map(_plain_keys, (False, True)))
-
-
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A contiguous host tensor's memory. The caller keeps the tensor alive.
 

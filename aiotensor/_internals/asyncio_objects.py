@@ -30,6 +30,11 @@ def callbacks_of(future: AnyFuture) -> list[Any]:
     return [callback for callback, _ in future._callbacks or ()]
 
 
+def failed(future: AnyFuture) -> bool:
+    """Unlike `exception()`, this does not count the error as seen."""
+    return future._exception is not None
+
+
 def move_wakeup(task: AnyFuture, source: AnyFuture, target: AnyFuture) -> None:
     """Have a task that is suspended at `source` woken by `target` instead."""
     for callback, context in [*source._callbacks]:

@@ -1,8 +1,12 @@
 """Clients that each keep one request in flight, and the check of what they get."""
 
 import asyncio
+import functools
 import itertools
+import socket
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -34,8 +38,42 @@ async def p99_of(ping: Callable[[], Awaitable[Any]], seconds: float) -> float:
     return float(numpy.percentile(times, 99)) * 1e3
 
 
-async def drive(call: Call, items: list[Any], clients: int, seconds: float, warm: float) -> Run:
-    """The ping here is a turn of the loop."""
+_PINGER = """
+import os, sys, time
+for line in sys.stdin:
+    times, end = [], time.perf_counter() + float(line)
+    while (sent := time.perf_counter()) < end:
+        os.write(int(sys.argv[1]), b"?"), os.read(int(sys.argv[1]), 1)
+        times.append(time.perf_counter() - sent)
+        time.sleep(0.002)
+    print(sorted(times)[len(times) * 99 // 100] * 1e3, flush=True)
+"""
+
+
+@functools.cache
+def _pinger() -> tuple[socket.socket, subprocess.Popen[str]]:
+    mine, theirs = socket.socketpair()
+    command, pipe = [sys.executable, "-c", _PINGER, str(theirs.fileno())], subprocess.PIPE
+    return mine, subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, text=True, bufsize=1, pass_fds=[theirs.fileno()]
+    )
+
+
+async def pinged(seconds: float) -> float:
+    """The 99th percentile, in ms, of pings that another process sends to this loop."""
+    (sock, process), loop, ended = _pinger(), asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), lambda: sock.send(sock.recv(1)))
+    loop.add_reader(process.stdout.fileno(), ended.set)
+    print(seconds, file=process.stdin)
+    await ended.wait()
+    loop.remove_reader(sock.fileno())
+    loop.remove_reader(process.stdout.fileno())
+    return float(process.stdout.readline())
+
+
+async def drive(
+    call: Call, items: list[Any], clients: int, seconds: float, warm: float, ping: bool = True
+) -> Run:
     served, running, results, times = 0, True, {}, []
     turns = itertools.cycle(enumerate(items))
 
@@ -53,10 +91,10 @@ async def drive(call: Call, items: list[Any], clients: int, seconds: float, warm
     await asyncio.sleep(warm)
     start, before = time.perf_counter(), served
     times.clear()
-    ping = await p99_of(lambda: asyncio.sleep(0), seconds)
+    p99 = await (pinged(seconds) if ping and clients > 1 else asyncio.sleep(seconds, 0.0))
     rate, running = (served - before) / (time.perf_counter() - start), False
     await everyone
-    return Run(rate, statistics.median(times or [0]) * 1e3, ping, results)
+    return Run(rate, statistics.median(times or [0]) * 1e3, p99, results)
 
 
 def check(results: dict[int, Any], expected: torch.Tensor) -> None:

@@ -127,7 +127,7 @@ def _client(name: str, pipe: Connection) -> None:
             address, clients, seconds, warm = pipe.recv()
             async with connected(address) as (call, ping):
                 if clients:
-                    result = await drive(call, items, clients, seconds, warm)
+                    result = await drive(call, items, clients, seconds, warm, ping=False)
                     result.results = {
                         n: numpy.array(row.tolist()) for n, row in [*result.results.items()][::8]
                     }

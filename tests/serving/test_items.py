@@ -445,3 +445,24 @@ def test_mistakes():
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             at.batched(2, **options)
+
+
+async def test_a_lazily_negated_item_is_copied_by_its_value():
+    identity, _ = recording()
+    for item in torch.tensor([2.0]), torch.tensor([1 + 2j]).conj().imag:
+        assert await identity(item) == item
+
+
+async def test_a_function_whose_rows_move_to_a_device(sim_devices, at_runtime):
+    sim_devices.auto = True
+    either = at.batched(4)(lambda xs: xs if xs[0] < 0 else sim_devices.tensor(xs))
+    for _ in range(2):
+        call = either(-1)
+        assert (await call.then(abs), await call.ordered(), call.devices) == (1, -1, ())
+    with sim_devices.use(sim_devices.stream()):
+        [row] = await asyncio.gather(either(2))
+        sim_devices.auto = False
+        doubled = row * 2
+        del row  # Freed while this stream still reads it, which the simulation would report.
+        await asyncio.sleep(0.01)
+        assert doubled.item() == 4
