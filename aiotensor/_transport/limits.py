@@ -29,7 +29,7 @@ class Limits:
     """Open streams on one connection. Past it: `Overloaded`."""
 
     max_objects: int = 250_000
-    """Remote objects of one connection, and handles that it has been sent. Past it: `Overloaded`."""
+    """Remote objects of one connection, and handles sent to it. Past it: `Overloaded`."""
 
     max_queued_bytes: int = field(default_factory=lambda: min(32 * GiB, container_memory() // 2))
     """Bytes waiting to be sent, or half received, on one connection. Past it: `Overloaded`."""
