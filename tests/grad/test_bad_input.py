@@ -94,15 +94,17 @@ async def test_graphs_count_against_their_own_connections_limits(training, limit
         """It saves the weight, which is there anyway, and 1 MiB more."""
         return (x.sum() * weight)[: 1 << 17].tanh().sum()
 
+    # An older torch doesn't show what is saved, and there the arguments' bytes count.
+    x = sample() if torch.__version__ >= "2.11" else torch.ones(1 << 18, requires_grad=True)
     peer = await training(grow, limits=at.Limits(**{limit: value}))
-    replies = [await at.rpc_call(peer, grow, sample()) for _ in range(most)]
+    replies = [await at.rpc_call(peer, grow, x) for _ in range(most)]
     with pytest.raises(at.AiotensorError, match=f"graphs \\({limit}\\) for one connection"):
-        await at.rpc_call(peer, grow, sample())
+        await at.rpc_call(peer, grow, x)
     assert at.stats()["kept_graphs"] == most
     async with at.connect(peer.server.address) as other:
-        assert (await at.rpc_call(other.with_options(grad=True), grow, sample())).requires_grad
+        assert (await at.rpc_call(other.with_options(grad=True), grow, x)).requires_grad
     await at.backward(replies.pop())
-    assert (await at.rpc_call(peer, grow, sample())).requires_grad
+    assert (await at.rpc_call(peer, grow, x)).requires_grad
 
 
 def ones(shape, dtype, sparse, grad):
