@@ -13,7 +13,6 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import cache, partial
@@ -233,18 +232,19 @@ class Pass:
     def _wait_for(self, end: End | None) -> None:
         """The first error of any call ends the wait."""
         while self._answers[end] is None:
-            with suppress(Empty):
+            try:
                 message = self._inbox.get(timeout=_LOOK)
-                if isinstance(message, BaseException):
-                    raise message
-                source, gradients = message
-                if source is None:
-                    self._answers[None] = gradients
-                else:
-                    self.give(source, source.check(gradients))
-                continue
-            if not self._loop.is_running():
-                raise AiotensorError("the event loop stopped during a backward pass")
+            except Empty:
+                if self._loop.is_running():
+                    continue
+                raise AiotensorError("the event loop stopped during a backward pass") from None
+            if isinstance(message, BaseException):
+                raise message
+            source, gradients = message
+            if source is None:
+                self._answers[None] = gradients
+            else:
+                self.give(source, source.check(gradients))
 
     def _in_turn(self, work: Callable[[], T]) -> T:
         try:

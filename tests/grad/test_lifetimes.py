@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import queue
 import signal
 import sys
 import threading
@@ -144,14 +145,14 @@ async def test_a_pass_that_ends_early_leaves_no_thread_waiting(training, how):
     def pause(gradient):
         inside.set()
         if how == "error":
-            raise ZeroDivisionError("in a hook")
+            raise queue.Empty("not that of the pass's own queue")
         may_leave.wait(20)
 
     def paused(x):
         (y := x * 2).register_hook(pause)
         return y
 
-    peer, x = await training(paused), sample()
+    peer, x = await training(paused, trusted=True), sample()
     peer = peer.with_options(timeout=1 if how == "timeout" else None)
     reply = await at.rpc_call(peer, paused, x)
     backward = asyncio.create_task(at.backward(reply.sum()))
@@ -159,7 +160,7 @@ async def test_a_pass_that_ends_early_leaves_no_thread_waiting(training, how):
     if how == "cancelled":
         backward.cancel()
     errors = {"cancelled": asyncio.CancelledError, "timeout": at.DeadlineExceeded}
-    with pytest.raises(errors.get(how, ZeroDivisionError)):
+    with pytest.raises(errors.get(how, queue.Empty)):
         await backward
     async with asyncio.timeout(10):
         while any(waits_for_gradients(frame) for frame in sys._current_frames().values()):
