@@ -10,13 +10,12 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
-
-import anyio
 
 from aiotensor._codec import Codec
 from aiotensor._errors import DeadlineExceeded, PeerLost
@@ -274,8 +273,7 @@ class WorkerProcess:
     async def _end(self, earlier_calls: Callable[[], bool]) -> None:
         label, patience = self.worker._label, self._limits.close_timeout
         if self.admitted and self.retired:
-            with anyio.move_on_after(patience):
-                await self._while(earlier_calls)
+            await _at_most(patience, self._while(earlier_calls))
             await self._while(self._has_calls)
             self.channel.send("retire")
             await self._while(lambda: not self._idle or self._has_calls())
@@ -284,9 +282,7 @@ class WorkerProcess:
             await self.drain(patience)
         elif self.admitted:
             # One that was told to stop, or has faulted, still answers the calls that it runs.
-            with anyio.move_on_after(patience):
-                for peer in self.peers:
-                    await peer.wait_lost()
+            await _at_most(patience, self._until_disconnected())
         has_answered = self._answer.done() and not self._answer.cancelled()
         await self.stop(patience if planned else _EXIT_GRACE if has_answered else 0)
         if self.admitted and not planned:
@@ -295,6 +291,10 @@ class WorkerProcess:
             _log.warning("%s %s%s: %s", label, self.child.exit_reason, outcome, cause)
         self.abort(f"{label} {self.child.exit_reason}")
         del self._shared.processes[self]
+
+    async def _until_disconnected(self) -> None:
+        for peer in self.peers:
+            await peer.wait_lost()
 
     def _has_calls(self) -> bool:
         return any(peer.load for peer in self.peers)
@@ -315,3 +315,9 @@ class WorkerProcess:
         for peer in self.peers:
             peer._abort(reason)
         self.child.kill()
+
+
+async def _at_most(seconds: float, wait: Coroutine[Any, Any, None]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(seconds, 1e9)):
+            await wait
