@@ -136,7 +136,7 @@ weight.register_hook(lambda gradient: gradient * 10)
 optimizer = Counting([weight])
 normed = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))
 identity = nn.Identity()
-handles = [identity.register_forward_hook(lambda _, __, y: y + 1) for _ in range(30)]
+handle = [identity.register_forward_hook(lambda _, __, y: y + 1) for _ in range(30)][0]
 
 
 @case
@@ -148,7 +148,7 @@ def gradients():
 
 @case
 def hooks():
-    handles[0].remove()
+    handle.remove()
     identity.register_forward_hook(lambda _, __, y: y * 2)
     return identity(ONE)
 
