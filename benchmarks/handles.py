@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -216,6 +217,8 @@ def through_an_rref(server: Any) -> Times:
 
 
 def torch_rank(rank: int, size: int, folder: str) -> None:
+    # It ends with its input, and so with the benchmark, however that ends.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     # By default the store listens on every interface, and the rest on the host name's.
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     options = rpc.TensorPipeRpcBackendOptions(
@@ -233,7 +236,7 @@ def torch_rank(rank: int, size: int, folder: str) -> None:
         if size > WORKERS:
             times |= asyncio.run(rounds({"all": fan_out(to_all)}))
         print(json.dumps(times), flush=True)
-    rpc.shutdown()
+    threading.Event().wait()
 
 
 def theirs(size: int) -> Times:
@@ -244,13 +247,19 @@ def theirs(size: int) -> Times:
         ranks = [
             subprocess.Popen(
                 [sys.executable, "-W", "ignore", "-c", code, str(rank), str(size), folder],
-                env={**os.environ, **_WARM_HEAP, "OMP_NUM_THREADS": "1"},
+                env={
+                    **os.environ,
+                    **_WARM_HEAP,
+                    "OMP_NUM_THREADS": "1",
+                    "TORCH_CPP_LOG_LEVEL": "ERROR",
+                },
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
             for rank in range(size)
         ]
         try:
-            return json.loads(ranks[0].communicate(timeout=300)[0])
+            return json.loads(ranks[0].stdout.readline())
         finally:
             for rank in ranks:
                 rank.kill()
