@@ -1,8 +1,9 @@
 """`Codec`: the limits, the allowed classes, and the outermost step of each direction.
 
-Encoding tries up to three ways, the fastest first: with shortcuts, without them, and between
-trusted peers by pickle. Whatever goes wrong comes out as an error that says whose fault it is:
-the value's, the machine's, a user's function's, or, only if none of those, a damaged message's.
+Encoding tries up to four ways, the fastest first: as a small value, with shortcuts for long
+containers, without any, and between trusted peers by pickle. Whatever goes wrong comes out as an
+error that says whose fault it is: the value's, the machine's, a user's function's, or, only if none
+of those, a damaged message's.
 """
 
 import copy
@@ -11,6 +12,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
+
+from msgspec import Raw
 
 from aiotensor._codec import (
     objects,  # noqa: F401  (it fills the dispatch tables)
@@ -30,6 +33,7 @@ from aiotensor._codec.core import (
 )
 from aiotensor._codec.errors import pack_raised, raisable, summarize
 from aiotensor._codec.pickled import pack_pickled
+from aiotensor._codec.small import LEAST_DEPTH, dump_small
 from aiotensor._codec.wire import (
     CALL,
     MAX_BODY,
@@ -130,6 +134,11 @@ class Codec:
                 packer = pack_call
         if depth is None:
             depth = self.max_depth
+        if depth >= LEAST_DEPTH and (body := dump_small(value, packer is pack_call)):
+            if self.preamble is not None and (preamble := self.preamble()):
+                body = dump([preamble, Raw(body), PREAMBLE])
+            if len(body) <= MAX_BODY and len(body) <= self.max_bytes:
+                return body, []
         try:
             return self._write(Writer(self), packer, value, depth)
         except Exception as error:
