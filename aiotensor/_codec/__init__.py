@@ -8,13 +8,18 @@ registers with `core` how one kind of value is packed into a node, and built fro
 from aiotensor._codec.adapted import adopt_registrations, export_registrations
 from aiotensor._codec.codec import Codec
 from aiotensor._codec.errors import format_error
+from aiotensor._codec.small import EncodedItem, dump_rows, elements_of_rows, has_small_rows
 from aiotensor._codec.wire import MAX_BODY, Part
 
 __all__ = [
     "MAX_BODY",
     "Codec",
+    "EncodedItem",
     "Part",
     "adopt_registrations",
+    "dump_rows",
+    "elements_of_rows",
     "export_registrations",
     "format_error",
+    "has_small_rows",
 ]

@@ -33,7 +33,7 @@ from aiotensor._codec.core import (
 )
 from aiotensor._codec.errors import pack_raised, raisable, summarize
 from aiotensor._codec.pickled import pack_pickled
-from aiotensor._codec.small import LEAST_DEPTH, dump_small
+from aiotensor._codec.small import LEAST_DEPTH, dump_small, peek_item
 from aiotensor._codec.wire import (
     CALL,
     MAX_BODY,
@@ -233,6 +233,13 @@ class Codec:
             raise failure from None if cause is None or has_controls(cause) else cause
         finally:
             del failure, cause  # The traceback holds this frame, and so would hold them.
+
+    def decode_item(self, body: bytes | memoryview, buffers: Buffers, origin: str) -> Any:
+        """`decode` for a call. Where it can, this leaves the one argument an `EncodedItem`."""
+        within = len(body) <= self.max_bytes and self.max_depth >= LEAST_DEPTH
+        if within and not buffers and (item := peek_item(bytes(body), self.decode, origin)):
+            return (item,), {}
+        return self.decode(body, buffers, origin)
 
     def _too_large(self, verb: str, size: int) -> CodecError:
         return CodecError(

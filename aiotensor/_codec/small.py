@@ -4,16 +4,22 @@ The general walk numbers each object in case it is mentioned again, and tracks i
 error's sake. For a small value that is most of the cost. This walk does neither: it declines at the
 first thing that is unusual or met twice, and leaves the value to the general one. What it writes is
 made of the same nodes, so a receiver can't tell the two apart.
+
+A batched function only copies its callers' tensors into a batch, and its rows into their replies.
+For it `peek_item` and `dump_rows` go between bodies and bytes, and make no tensor for a call.
 """
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+from typing import Any, Literal
 
+import msgspec
 from torch import Tensor
 
 from aiotensor._codec.bulk import BULK
 from aiotensor._codec.layouts import DENSE_NAMES
-from aiotensor._codec.wire import CALL, INLINE_BUDGET, LIST, TENSOR, TUPLE, Node, dump
-from aiotensor._internals.address_space import ADDRESS_SPACE
+from aiotensor._codec.wire import CALL, INLINE_BUDGET, LIST, TENSOR, TUPLE, Node, dump, skim
+from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of
 from aiotensor._internals.dispatch_keys import ORDINARY, keys_of
 
 _LEVELS = 3
@@ -47,22 +53,44 @@ def dump_small(value: Any, is_call: bool) -> bytes | None:
         return None
 
 
+def has_small_rows(batch: Tensor) -> bool:
+    """Whether each of a dense tensor's rows has elements, and would go into a body."""
+    return 0 < batch.nbytes <= len(batch) * INLINE_BUDGET
+
+
+def elements_of_rows(batch: Any) -> memoryview | None:
+    """The memory of a host tensor that `has_small_rows`, and is nothing but that memory."""
+    plain = type(batch) is Tensor and _address_of(batch) and has_small_rows(batch)
+    return bytes_of(batch) if plain else None
+
+
+def dump_rows(like: Tensor, elements: memoryview) -> list[bytes]:
+    """A body for each row in `elements`. They are like the rows of `like`, which are small."""
+    name, shape = DENSE_NAMES[like.dtype], like.shape[1:]
+    starts = range(0, len(elements), step := shape.numel() * like.itemsize)
+    return [dump((name, shape, elements[at : at + step], None, TENSOR)) for at in starts]
+
+
+def _address_of(tensor: Tensor) -> int:
+    """Where a tensor's elements lie in row-major order, if it is nothing but those. Otherwise 0."""
+    if keys_of(tensor).raw_repr() not in ORDINARY or tensor.requires_grad or tensor.__dict__:
+        return 0
+    address = tensor.data_ptr()
+    # A storage that has been freed starts at address 0.
+    placed = address > tensor.storage_offset() * tensor.itemsize
+    return address if placed and tensor.is_contiguous() else 0
+
+
 def _node(value: Any, sizes: dict[int, int], levels: int) -> Node:
     """`sizes` notes each tensor's bytes by its address, and 0 by each container's id."""
     kind = type(value)
     if kind is Tensor:
-        if keys_of(value).raw_repr() not in ORDINARY or value.requires_grad or value.__dict__:
-            return _DECLINED
-        nbytes = value.nbytes
-        if not 0 < nbytes <= INLINE_BUDGET or not value.is_contiguous():
-            return _DECLINED
-        address, dtype = value.data_ptr(), value.dtype
-        # A storage that has been freed starts at address 0.
-        if address in sizes or address <= value.storage_offset() * dtype.itemsize:
+        address = _address_of(value)
+        if not address or address in sizes or not 0 < (nbytes := value.nbytes) <= INLINE_BUDGET:
             return _DECLINED
         sizes[address] = nbytes
         data = ADDRESS_SPACE[address - 1 : address - 1 + nbytes]
-        return DENSE_NAMES[dtype], value.shape, data, None, TENSOR
+        return DENSE_NAMES[value.dtype], value.shape, data, None, TENSOR
     if kind is tuple or kind is dict or kind is list:
         if not levels or len(value) >= BULK or (identity := id(value)) in sizes:
             return _DECLINED
@@ -86,3 +114,48 @@ def _node(value: Any, sizes: dict[int, int], levels: int) -> Node:
     if kind in _NUMBERS or (kind is str and len(value) <= _LONGEST_TEXT):
         return value
     return _DECLINED
+
+
+class _Inline(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """The node of a tensor whose elements are in the body, in row-major order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+    order: None
+    tag: Literal[0]  # TENSOR
+
+
+_parse_item = msgspec.msgpack.Decoder(tuple[_Inline | dict[str, _Inline], None, Literal[8]]).decode
+"""A `CALL` with one argument, and no keyword arguments."""
+_data, _traits = attrgetter("data"), attrgetter("dtype", "shape")
+
+
+class EncodedItem:
+    """A call's only argument, a tensor or a dict of them, before it is checked or built.
+
+    Two with equal signatures differ only in their `elements`, which are each tensor's bytes. So
+    once one has been built, all that was learned from it holds for the other.
+    """
+
+    __slots__ = ("_body", "_decode", "_origin", "elements", "signature")
+
+    def __init__(self, item: Any, decode: Callable[..., Any], body: bytes, origin: str) -> None:
+        keys, nodes = (item, item.values()) if type(item) is dict else ((), (item,))
+        self.elements: list[Any] = [*map(_data, nodes)]
+        self.signature: Hashable = *keys, *map(_traits, nodes), *map(len, self.elements)
+        self._decode, self._body, self._origin = decode, body, origin
+
+    def build(self) -> Any:
+        """The argument itself. Raises `CodecError`."""
+        (item,), _ = self._decode(self._body, (), self._origin)
+        return item
+
+
+def peek_item(body: bytes, decode: Callable[..., Any], origin: str) -> EncodedItem | None:
+    """The argument in a call's body, if that has no other and needs no parts."""
+    try:
+        skim(body)
+        return EncodedItem(_parse_item(body)[0], decode, body, origin)
+    except (msgspec.DecodeError, ValueError, RecursionError):  # `decode` will say what is wrong.
+        return None

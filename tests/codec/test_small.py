@@ -1,6 +1,7 @@
 """The shortcut for small values gives what the general walk gives, or declines."""
 
 import pickle
+import random
 
 import pytest
 import torch
@@ -8,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiotensor import CodecError
-from aiotensor._codec import Codec, codec, wire
-from aiotensor._codec.small import LEAST_DEPTH, dump_small
+from aiotensor._codec import Codec, EncodedItem, codec, dump_rows, elements_of_rows, wire
+from aiotensor._codec.small import LEAST_DEPTH, dump_small, peek_item
 
-from .support import carry, check
-from .test_properties import quick, scalars, tensors
+from .support import bits, carry, check, picture
+from .test_properties import mutate, quick, scalars, tensors
 
 values = st.recursive(
     scalars | tensors(),
@@ -81,3 +82,57 @@ def test_a_preamble_goes_first():
     sender.preamble = lambda: pickle.dumps(None)
     assert wire.parse(sender.encode([1])[0])[-1] == wire.PREAMBLE
     assert carry([1], sender, Codec(trusted=True)) == [1]
+
+
+# Between bodies and a batch's bytes
+
+
+def item_of(*args, **kwargs):
+    return Codec().decode_item(Codec().encode((args, kwargs))[0], (), "f")[0][0]
+
+
+def test_an_item_is_left_encoded_only_if_it_is_all_of_the_call():
+    value = {"ids": torch.arange(3), "mask": torch.ones(2, 2)}
+    item = item_of(value)
+    assert item.elements == [each.numpy().tobytes() for each in value.values()]
+    assert picture(item.build()) == picture(value)
+    tied, turned = dict.fromkeys("ab", value["ids"]), torch.ones(2, 3).T
+    others = item_of(value, 1), item_of(value, k=1), item_of({"n": 1}), item_of([turned])
+    for other in (*others, item_of(tied), item_of(turned)):
+        assert type(other) is not EncodedItem
+
+
+def test_items_with_one_signature_are_built_alike():
+    """So a damaged item is never taken for a sound one."""
+    rng, built, refused = random.Random(0), {}, 0
+    for value in (
+        torch.ones(2, 2),
+        {"a": torch.ones(2, 2)},
+        {"a": torch.ones(4).int(), "b": torch.ones(1)},
+    ):
+        body = Codec().encode(((value,), {}))[0]
+        for _ in range(1000):
+            damaged = rng.choice([mutate(body, rng), wire.dump(mutate(wire.parse(body), rng))])
+            if type(damaged) is bytes and (item := peek_item(damaged, Codec().decode, "f")):
+                try:
+                    made = item.build()
+                except CodecError:
+                    form, refused = None, refused + 1
+                else:
+                    fields = made if type(made) is dict else {None: made}
+                    assert item.elements == [*map(bits, fields.values())]
+                    form = [(key, each.dtype, each.shape) for key, each in fields.items()]
+                assert built.setdefault(item.signature, form) == form
+    assert refused > 20 and len(built) > 20
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 5), (1, 2, 4)])
+def test_rows_are_encoded_as_each_would_be(shape):
+    batch = torch.rand(shape).bfloat16()
+    assert dump_rows(batch, elements_of_rows(batch)) == [Codec().encode(row)[0] for row in batch]
+
+
+def test_other_rows_are_left_to_be_cut():
+    large = torch.empty(2, wire.INLINE_BUDGET + 1, dtype=torch.uint8)
+    for batch in large, torch.ones(2, 3).T, torch.ones(2, 0), torch.ones(2).requires_grad_(), [1]:
+        assert elements_of_rows(batch) is None
