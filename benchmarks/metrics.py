@@ -1,30 +1,50 @@
 """What `serve --metrics` costs a call, and how it answers under load.
 
+Two servers differ by more than the cost, as the scheduler places them. So one server has its
+timings switched on and off in turn, by signals. Its port and its probe of loop lag run throughout.
+
 Run: python -m benchmarks.metrics
 """
 
 import asyncio
+import os
+import signal
 import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from urllib.request import ProxyHandler, build_opener
 
 import torch
 
 import aiotensor as at
+from aiotensor._telemetry import timings
 from benchmarks.tables import header, row
 
 ROW_SECONDS = 3
 CALLS = 32
-"""In one turn. Short turns, so that both servers meet the same noise."""
+"""In one turn. Short turns, so that both settings meet the same noise."""
 LOAD_SECONDS = 2
 
 service = at.Service()
 http = build_opener(ProxyHandler({}))
+
+
+def switch(number: int, _: object) -> None:
+    timings.on = number == signal.SIGUSR1
+
+
+if __name__ != "__main__":  # In the server, and in its worker.
+    signal.signal(signal.SIGUSR1, switch)
+    signal.signal(signal.SIGUSR2, switch)
+
+
+@service.expose
+def where() -> tuple[int, bool]:
+    return os.getpid(), timings.on
 
 
 @service.expose
@@ -44,15 +64,15 @@ def spin(seconds: float) -> None:
 
 
 @contextmanager
-def served(workers: int, metrics: bool) -> Iterator[tuple[str, str]]:
-    """The server's address, and its metrics port's URL."""
+def served(workers: int) -> Iterator[tuple[str, str, int]]:
+    """The server's address, its metrics port's URL, and its process."""
     command = [sys.executable, "-m", "aiotensor", "serve", "benchmarks.metrics"]
-    command += ["--workers", str(workers), *(["--metrics", "127.0.0.1:0"] if metrics else [])]
+    command += ["--workers", str(workers), "--metrics", "127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             address = process.stdout.readline().split()[-1]
-            url = process.stdout.readline().split()[-1] if metrics else ""
-            yield address, url.removesuffix("/metrics")
+            url = process.stdout.readline().split()[-1]
+            yield address, url.removesuffix("/metrics"), process.pid
         finally:
             process.terminate()
 
@@ -77,10 +97,17 @@ async def seconds_per_call(peer: at.Peer, name: str, value: object, in_flight: i
     return elapsed / (turns * in_flight)
 
 
-async def overhead(without: str, with_metrics: str, url: str) -> None:
-    """The two servers take turns. A scrape comes first, which starts the probe of loop lag."""
-    get(f"{url}/metrics")
-    async with at.connect(without) as off, at.connect(with_metrics) as on:
+async def overhead(address: str, url: str, pid: int) -> None:
+    async def turn(on: bool, case: list) -> float:
+        for each in pids:
+            os.kill(each, signal.SIGUSR1 if on else signal.SIGUSR2)
+        while (await at.rpc_call(peer, "where"))[1] != on:
+            pass
+        return await seconds_per_call(peer, *case)
+
+    get(f"{url}/metrics")  # It starts the probe.
+    async with at.connect(address) as peer:
+        pids = {pid, (await at.rpc_call(peer, "where"))[0]}
         for title, *case in [
             ("no-op", "echo", None, 1),
             ("1 KiB", "echo", torch.randn(256), 1),
@@ -89,13 +116,14 @@ async def overhead(without: str, with_metrics: str, url: str) -> None:
         ]:
             rounds, until = [], time.monotonic() + ROW_SECONDS
             while time.monotonic() < until or len(rounds) < 4:
-                order = (off, on) if len(rounds) % 2 else (on, off)
-                times = {peer: await seconds_per_call(peer, *case) for peer in order}
-                rounds.append((times[off], times[on] / times[off]))
+                order = (False, True) if len(rounds) % 2 else (True, False)
+                times = {on: await turn(on, case) for on in order}
+                rounds.append((times[False], times[True] / times[False]))
             base, ratios = zip(*rounds, strict=True)
             low, middle, high = statistics.quantiles(ratios, n=4)
             spread = f"{low:.2f}x to {high:.2f}x"
             row(title, f"{statistics.median(base) * 1e6:.1f}", f"{middle:.3f}x", spread, "1.05x")
+        await turn(True, case)
 
 
 async def answers(address: str, url: str) -> None:
@@ -131,11 +159,9 @@ async def answers(address: str, url: str) -> None:
 
 def main() -> None:
     for workers in 0, 1:
-        with ExitStack() as stack:
-            without, _ = stack.enter_context(served(workers, False))
-            address, url = stack.enter_context(served(workers, True))
-            header(f"--workers {workers}", "without, µs", "with --metrics", "quartiles", "target")
-            at.run(overhead(without, address, url))
+        with served(workers) as (address, url, pid):
+            header(f"--workers {workers}", "timings off, µs", "on", "quartiles", "target")
+            at.run(overhead(address, url, pid))
             header("Median / worst, ms", "/healthz", "/metrics")
             at.run(answers(address, url))
 
