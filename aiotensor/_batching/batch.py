@@ -333,6 +333,7 @@ class Batch:
         if self._error is None and options.isolate and (len(calls) > 1 or widths):
             self._note_inputs(calls)
         own = [each for call in calls for each in call._shared]
+        replies = all(call._private for call in calls)
 
         def check(_: object) -> None:
             """On the function's thread, just before it would start."""
@@ -350,7 +351,7 @@ class Batch:
 
         def cut(box: list[Any], fresh: bool) -> Rows:
             with default_modes():
-                return Rows(box.pop(), count, options.name, fresh, own)
+                return Rows(box.pop(), count, options.name, fresh, own, replies)
 
         def cut_in_turn(box: list[Any], fresh: bool) -> bool:
             box.append(rows := cut(box, fresh))

@@ -48,6 +48,8 @@ class Batched(Wrapper):
         inner = inspect.unwrap(fn)
         generates = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
         self._options = Options(self._name, generates, *settings)
+        self._takes_encoded = self._options.pad is not None and self._options.cost in (None, len)
+        """For a server: nothing but the collator looks at an item."""
         self._threaded = None
         """For graphs: the function, offloaded, since a capture must not hold the loop."""
         if self._options.graphs and not generates:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from aiotensor import _device
+from aiotensor._codec import EncodedItem
 from aiotensor._futures.snapshots import capture_safe, copy_array
 from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of, memmove
 from aiotensor._state import default_modes
@@ -198,6 +199,13 @@ class Collator:
 
     def capture(self, item: Any, private: bool) -> tuple[Form, list[Entry]]:
         """An item's form, and its tensors as they are now. Nobody else holds a `private` item."""
+        if type(item) is EncodedItem:
+            if (known := self._forms.get(item.signature)) is not None:
+                return known, item.elements
+            found = self.capture(item.build(), True)
+            if found[0].small:
+                self._remember(item.signature, found[0])
+            return found
         try:
             if type(item) is dict:
                 tensors: Any = item.values()
@@ -225,10 +233,13 @@ class Collator:
         elif type(item) is dict and all(isinstance(each, Tensor) for each in item.values()):
             key = *item, *map(_traits, tensors)
         if (form := self._forms.get(key)) is None:
-            if len(self._forms) >= _MOST_FORMS:
-                self._forms.clear()
-            form = self._forms[key] = self._form(structure, tensors)
+            self._remember(key, form := self._form(structure, tensors))
         return form, tensors
+
+    def _remember(self, key: Hashable, form: Form) -> None:
+        if len(self._forms) >= _MOST_FORMS:
+            self._forms.clear()
+        self._forms[key] = form
 
     def _form(self, structure: Hashable, tensors: list[Tensor]) -> Form:
         paths = [*_paths(structure)]

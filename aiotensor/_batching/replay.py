@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from aiotensor import _device
 from aiotensor._batching.calls import BatchedCall, Group, Options, batch_sizes
 from aiotensor._batching.capture import Graph
-from aiotensor._batching.rows import unbind
+from aiotensor._batching.rows import as_replies, is_one_column, unbind
+from aiotensor._codec import has_small_rows
 from aiotensor._device import Stream
 from aiotensor._errors import DeviceError
 from aiotensor._futures.poller import poller_of
@@ -45,6 +45,8 @@ class _Plan(NamedTuple):
     row_bytes: list[int]
     """For each output that goes to the host; 0 for the others."""
     fits: bool
+    encodes: bool
+    """The result is one tensor on the host, whose rows `as_replies` takes."""
 
 
 _plans: WeakKeyDictionary[Graph, _Plan] = WeakKeyDictionary()
@@ -57,8 +59,9 @@ def _plan_of(graph: Graph) -> _Plan:
     ]
     row_bytes = [size // len(graph.inputs[0]) for size in downloads]
     fits = max(graph.memory.nbytes, sum(downloads)) <= MOST_BYTES
+    encodes = is_one_column(graph.build) and graph.on_host[0] and has_small_rows(graph.outputs[0])
     return _plans.setdefault(
-        graph, _Plan(starts, starts[-1] + graph.inputs[-1].nbytes, row_bytes, fits)
+        graph, _Plan(starts, starts[-1] + graph.inputs[-1].nbytes, row_bytes, fits, encodes)
     )
 
 
@@ -67,12 +70,14 @@ class Replay:
 
     ended: Callable[[], None] | None = None
     """Called at a later turn of the loop, once its calls are done."""
+    _replies = False
+    """Its rows will only be sent to remote callers, so they are encoded and never made."""
 
     def __init__(self, graph: Graph, plan: _Plan, spare: list[Staging]) -> None:
         self._graph, self._plan, self._spare = graph, plan, spare
         self._staging = spare.pop() if spare else Staging()
         self._calls: Sequence[BatchedCall] = ()
-        self._columns: list[Sequence[Tensor]] = []
+        self._columns: list[Sequence[Any]] = []
         self._buffers: list[bytearray] = []
         """The memory of the rows on the host, in the order in which their bytes arrive."""
 
@@ -93,9 +98,10 @@ class Replay:
                     self._columns.append(unbind(output[:count]))
 
     def prepare_rows(self, calls: Sequence[BatchedCall]) -> None:
+        self._replies = self._plan.encodes and all(call._private for call in calls)
         with default_modes():
             for index, size in enumerate(self._plan.row_bytes):
-                if size:
+                if size and not self._replies:
                     output = self._graph.outputs[index]
                     dtype, shape = output.dtype, output.shape[1:]
                     self._buffers += (buffers := [bytearray(size) for _ in calls])
@@ -115,6 +121,9 @@ class Replay:
             if fault is not None:
                 raise fault
             with default_modes():
+                if self._replies:
+                    end = at + len(self._calls) * self._plan.row_bytes[0]
+                    self._columns[0] = as_replies(self._graph.outputs[0], view[at:end])
                 rows = self._graph.build(self._columns) if self._calls else ()
         except Exception as error:
             for call in self._calls:

@@ -16,9 +16,11 @@ import numpy
 import torch
 
 from aiotensor._batching.collate import mapping_like
+from aiotensor._codec import dump_rows, elements_of_rows
 from aiotensor._futures.snapshots import ARRAYS, capture_safe, copy_array, pinned_bytes, snapshot
 from aiotensor._internals.pytree import copy_each, registered_node
 from aiotensor._internals.storages import held_elsewhere
+from aiotensor._rpc.messages import Captured
 from aiotensor._state import default_modes
 from aiotensor._tree import ATOMS, Tree
 
@@ -39,6 +41,11 @@ def columns_of(result: object, count: int, name: str) -> Columns:
     """Take a result apart. Its `build` holds none of the columns."""
     values: list[Any] = []
     return Columns(values, _split(result, count, name, "its result", values))
+
+
+def is_one_column(build: Build) -> bool:
+    """Whether the result was a column itself, so that `build` gives its rows as they are."""
+    return type(build) is itemgetter
 
 
 def _split(value: Any, count: int, name: str, where: str, values: list[Any]) -> Build:
@@ -133,9 +140,18 @@ class Rows:
     """
 
     def __init__(
-        self, result: object, count: int, name: str, fresh: bool = False, own: Sequence[Any] = ()
+        self,
+        result: object,
+        count: int,
+        name: str,
+        fresh: bool = False,
+        own: Sequence[Any] = (),
+        replies: bool = False,
     ) -> None:
-        """`own` are the objects that the callers passed, and that may come back as they are."""
+        """`own` are the objects that the callers passed, and that may come back as they are.
+
+        With `replies`, each row will only be sent to a remote caller, so it may come encoded.
+        """
         self._count, self._fresh, self._own = count, fresh, own
         self.shares_objects = False
         """Whether some row holds an object that is no data, and that the function may have kept."""
@@ -145,6 +161,7 @@ class Rows:
         columns, self._build = (
             result if type(result) is Columns else columns_of(result, count, name)
         )
+        self._replies = replies and is_one_column(self._build)
         self._uncut: dict[int, Any] = {}
         self._cut: list[Sequence[Any]] = []
         for index, column in enumerate(columns):
@@ -178,6 +195,8 @@ class Rows:
             return self._build(self._cut)
 
     def _rows_of(self, column: Any) -> Sequence[Any]:
+        if self._replies and (elements := elements_of_rows(column)):
+            return as_replies(column, elements)
         if isinstance(column, torch.Tensor):
             return unbind(column)
         if _is_tensordict(column):
@@ -213,6 +232,11 @@ def unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         if tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1:
             return copy_each(tensor.unbind())
         return torch.unbind_copy(tensor)  # type: ignore[func-returns-value, return-value]
+
+
+def as_replies(like: torch.Tensor, elements: memoryview) -> list[Captured]:
+    """Small rows, encoded for remote callers. That costs less than making each a tensor."""
+    return [Captured(body, []) for body in dump_rows(like, elements)]
 
 
 def _caches(cache: Any, count: int) -> list[Any]:

@@ -89,6 +89,8 @@ class Handler:
         self.direct = is_wrapper(fn)
         """It is offloaded or batched, so `call_directly` can skip copying its arguments, and have
         its result encoded on the thread that makes it."""
+        self.takes_encoded: bool = self.direct and getattr(fn, "_takes_encoded", False)
+        """It is batched, and may be given an `EncodedItem` in its item's place."""
 
     @cached_property
     def methods(self) -> dict[str, Callable[..., Any]]:
