@@ -118,6 +118,7 @@ class Traffic:
         self.in_flight.discard(task)
         if not task.done():
             self.report.problems.append(f"a request hangs: {task!r} to {target!r}")
+            self.harmed = False  # No more faults: each could cost as long again.
             task.cancel()
         elif task.cancelled() and task.cancelling():
             self.report.outcomes["cancelled"] += 1
@@ -223,6 +224,8 @@ async def _harm(traffic: Traffic, pool: at.Pool, calls: int, faults: int) -> Non
                 await changing
             while traffic.started < index * calls // (faults + 1) or not traffic.ready_workers():
                 await asyncio.sleep(0.002)
+            if not traffic.harmed:
+                break
             starting = [worker for worker in pool if not worker.connected]
             victim = rng.choice((rng.random() < 0.1 and starting) or traffic.ready_workers())
             traffic.report.faults[kind] += 1

@@ -128,8 +128,10 @@ class WorkerProcess:
         elif kind == "held":
             self._holder = args[0], args[1], monotonic()
         # The caller that has gone may have been another worker.
-        if (kind == "stuck" or (kind == "held" and args[1])) and self._suspicions:
-            self._suspicions[0].raise_doubt()
+        if kind == "stuck" or (kind == "held" and args[1]):
+            for suspicion in self._suspicions:
+                if suspicion.caller is self.worker._only:
+                    suspicion.raise_doubt()
 
     def _hung_up(self) -> None:
         if not self._answer.done():

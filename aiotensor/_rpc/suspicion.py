@@ -76,9 +76,9 @@ class Suspicion(Target):
 
     def _answered(self, ping: Any) -> None:
         self._ping = None
-        self.answers += 1
         self.given_up.clear()
         failed = ping.cancelled() or ping.exception() is not None  # The connection is ending.
+        self.answers += not failed
         age = None if failed else ping.result()
         if type(age) is float and 0 <= age < inf:
             self._clear = 0

@@ -42,6 +42,19 @@ async def test_a_stuck_worker_gets_no_new_call_and_is_replaced(name, tmp_path, c
 
 
 @pytest.mark.usefixtures("forked_workers")
+async def test_a_held_loop_is_seen_though_the_connection_of_on_start_has_ended(tmp_path):
+    started, flag = [], tmp_path / "flag"
+    async with at.spawn(1, served.service, on_start=started.append, limits=LIMITS) as pool:
+        await pool.reload()
+        await started[-1].aclose()
+        stuck = pool[0]
+        with pytest.raises(at.DeadlineExceeded):
+            await at.rpc_call(stuck.with_options(timeout=0.3), "wedge_the_loop", str(flag))
+        await until(lambda: not (flag.exists() and running(stuck.pid)))
+        await pool.aclose(0)
+
+
+@pytest.mark.usefixtures("forked_workers")
 async def test_a_worker_that_is_only_slow_stays(tmp_path):
     flag = tmp_path / "flag"
     async with at.spawn(2, served.service, limits=LIMITS) as pool:
