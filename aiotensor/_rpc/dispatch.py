@@ -166,7 +166,8 @@ class Callee(Responder):
             elif handler is None:
                 handler, args, kwargs = self._admit(kind, header, table, body, buffers, self.codec)
             else:
-                args, kwargs = self.codec.decode(body, buffers, name)  # type: ignore[arg-type]
+                decode = self.codec.decode_item if handler.takes_encoded else self.codec.decode
+                args, kwargs = decode(body, buffers, name)  # type: ignore[arg-type]
             if buffers and self.state.placement != self.link.placement:
                 self.state.call(record_current_streams, buffers)
             if buffers and monotonic() >= deadline:
