@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
+from math import prod
 from operator import attrgetter
 from typing import Any
 
@@ -159,18 +160,21 @@ class Batch:
         """Of the last run."""
         self._digests: dict[object, int | None] = {}
         """Of the objects that the first run shared with each call, and with the whole group."""
+        self._too_large: list[tuple[int, float]] = []
+        """For each run that ran out of memory: its items, and the cost of the dearest."""
         self._uncounted = 0
         """The size of the present run, until it has really started."""
 
-    def start(self, variables: Context, ended: Callable[[], None]) -> None:
-        """Run in a task with these context variables, and then call `ended`."""
+    def start(self, variables: Context, ended: Callable[[bool], None]) -> None:
+        """Run in a task with these variables. `ended` is told if a stranger cancelled that."""
 
-        def end(_: object) -> None:
+        def end(task: asyncio.Task[None]) -> None:
+            interrupted = bool(self._wanted and task.cancelled() and task.cancelling())
             self._order.leave(self._number)
             for call in self._calls:
                 call._place = None
                 call.cancel()
-            ended()
+            ended(interrupted)
 
         for call in self._calls:
             call._place = self
@@ -186,14 +190,11 @@ class Batch:
 
     async def _run(self) -> None:
         if self._options.isolate:
-            isolation = Isolation(self._attempt, _fail, attrgetter("_client"))
-            await isolation.run(self._calls)
-            if isolation.ran_out_of_memory and isolation.largest_success:
-                self._options.lower_size(isolation.largest_success)
+            await Isolation(self._attempt, _fail, attrgetter("_client")).run(self._calls)
         elif (error := await self._attempt(self._calls)) is not None:
             _fail(self._calls, error)
-            if isinstance(error, OUT_OF_MEMORY) and len(self._calls) > 1:
-                self._options.lower_size(len(self._calls) // 2)
+        if self._too_large:
+            self._options.lower(*min(self._too_large, key=prod))
 
     async def _attempt(self, calls: Sequence[BatchedCall]) -> Exception | None:
         layout, rounded = self._group.layout, True
@@ -205,7 +206,7 @@ class Batch:
             except _Stale:
                 continue
             except Exception as error:
-                self._note(error)
+                self._note(error, calls)
                 if len(calls) == 1 and rounded and self._may_be_too_long(forms, widths):
                     rounded = False
                     continue
@@ -222,11 +223,13 @@ class Batch:
             break
         return None
 
-    def _note(self, error: Exception) -> None:
+    def _note(self, error: Exception, calls: Sequence[BatchedCall]) -> None:
         self._error = _true_cause(error)
         drop_frames(self._error)  # The next run may need their memory.
-        if isinstance(error, OUT_OF_MEMORY) and self._group.graphs is not None:
-            self._group.graphs.drop()  # And that of the graphs.
+        if isinstance(error, OUT_OF_MEMORY):
+            self._too_large.append((len(calls), max(call._cost for call in calls) or 1))
+            if self._group.graphs is not None:
+                self._group.graphs.drop()  # And that of the graphs.
 
     def _may_be_too_long(self, forms: set[Any], widths: tuple[int, ...]) -> bool:
         """Whether a lone item may have failed for its padding: a model may end at any length."""
@@ -417,7 +420,7 @@ class Batch:
                 return None
             flatten(batch, inputs := list[Any]())
             size = group.key[1:], count, widths
-            replayed = group.graphs.replay(group.blocking, size, inputs, count)
+            replayed = group.graphs.replay(group.blocking, size, inputs, count, group.others.shared)
         finally:
             group.graphs.lock.release()
         return replayed
@@ -439,7 +442,8 @@ class Batch:
                 batch = _moved(batch, device)
         if graphs is None:
             return fn(batch, *args, **kwargs)
-        return graphs.run(fn, self._group.key[1:], count, widths, batch, args, kwargs)
+        size, shared = (self._group.key[1:], count, widths), self._group.others.shared
+        return graphs.run(fn, lambda batch: fn(batch, *args, **kwargs), size, batch, shared)
 
     async def _generate(self, generator: Any, calls: Sequence[BatchedCall]) -> Rows:
         generation = Generation(generator, len(calls), self._options.name, self._guard)

@@ -13,6 +13,7 @@ import inspect
 import math
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from functools import partial
 from types import MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
@@ -30,6 +31,8 @@ from aiotensor._futures.wrapper import Finish, Wrapper
 from aiotensor._state import hooked_loops, refuse_mode_decorated_async
 from aiotensor._telemetry.otel import API, modules, recorder
 
+_running_loop = asyncio._get_running_loop
+
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,7 +43,8 @@ Result = TypeVar("Result", covariant=True)
 class Batched(Wrapper):
     """A function whose calls join a queue."""
 
-    _object: tuple[Any, ...] = ()
+    # `functools.wraps` copies a `__dict__`: it must get `warm_up` and `reset`, and no queue.
+    __slots__ = ("_busy", "_idle", "_of_object")
 
     def __init__(self, fn: Callable[..., Any], *settings: Any) -> None:
         super().__init__("batched", fn, *settings)
@@ -57,19 +61,44 @@ class Batched(Wrapper):
         self._busy: dict[tuple[Any, int], Batcher] = {}
         """By loop, and by the id of a method's object."""
         self._idle: dict[int, list[Batcher]] = {0: []}
-        """By that id, for as long as the object lives."""
+        self._of_object: dict[int, _OfObject] = {}
+        """Those two are by that id, for as long as the object lives."""
+        self.warm_up, self.reset = partial(self._warm_up, ()), partial(self._reset, ())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if (known := self._of_object.get(id(instance))) is not None:
+            return MethodType(known, instance)
         method = super().__get__(instance, owner)
-        return method if method is self else MethodType(_OfObject(self, instance), instance)
+        if method is self or not self._follow(instance):
+            return method
+        known = self._of_object.setdefault(id(instance), _OfObject(self, instance))
+        return MethodType(known, instance)
+
+    def _follow(self, instance: object) -> bool:
+        """Keep an object's queues until it is collected, if that can be known."""
+        if id(instance) not in self._idle:
+            try:
+                weakref.finalize(instance, self._forget, id(instance)).atexit = False
+            except TypeError:
+                return False
+            self._idle[id(instance)] = []
+        return True
+
+    def _forget(self, key: int) -> None:
+        self._idle.pop(key, None)
+        self._of_object.pop(key, None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and 0 < len(args) < 3:
+            batcher = self._busy.get((_running_loop(), id(args[0]) if len(args) == 2 else 0))
+            if batcher is not None and (call := batcher.repeat(args[-1])) is not None:
+                return call
         return self._call_directly(args, kwargs, None)
 
     def _call_directly(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish | None
     ) -> Any:
-        loop = asyncio._get_running_loop() or self._callers_loop()
+        loop = _running_loop() or self._callers_loop()
         skipped = self._is_method_call(args) if self._classes else False
         if len(args) <= skipped:  # The item is given by name.
             bound = inspect.signature(self._fn).bind(*args, **kwargs)
@@ -103,16 +132,14 @@ class Batched(Wrapper):
         if objects:
             fn, key = MethodType(fn, *objects), id(*objects)
             threaded = threaded and MethodType(threaded, *objects)
-        if key not in self._idle:
-            try:
-                weakref.finalize(objects[0], self._idle.pop, key, None).atexit = False
-                self._idle[key] = []
-            except TypeError:
-                if self._options.graphs:
-                    raise TypeError(
-                        f"{self._name} keeps graphs for as long as its object lives, so the "
-                        "object's __slots__ must include '__weakref__'"
-                    ) from None
+            if not self._follow(*objects) and self._options.graphs:
+                raise TypeError(
+                    f"{self._name} keeps graphs for as long as its object lives, so the object's "
+                    "__slots__ must include '__weakref__'"
+                )
+        if (oldest := next(iter(self._busy), None)) and oldest[0].is_closed():
+            for closed in [each for each in [*self._busy] if each[0].is_closed()]:
+                self._busy.pop(closed, None)
         idle = self._idle.get(key, [])
         try:
             batcher = idle.pop()
@@ -122,26 +149,23 @@ class Batched(Wrapper):
         batcher.wake(loop, fn, threaded, lambda: idle.append(self._busy.pop((loop, key))))
         return batcher
 
-    async def warm_up(self, /, *examples: Any, **kwargs: Any) -> None:
-        """Run every size of batch that these items can make, so that no caller is its first.
-
-        `kwargs` are the function's other arguments. Include the longest item that the model takes:
-        no shorter one is then padded past it.
-        """
-        objects = self._object or examples[: self._is_method_call(examples)]
-        items = examples if self._object else examples[len(objects) :]
-        if not items:
+    async def _warm_up(self, objects: tuple[Any, ...], /, *examples: Any, **kwargs: Any) -> None:
+        if not objects and self._is_method_call(examples):
+            objects, examples = examples[:1], examples[1:]
+        first = next(iter(inspect.signature(self._fn).parameters), None)
+        if not objects and self._classes and first in ("self", "cls"):
+            raise TypeError(f"this {self._name}.warm_up needs `{first}` before the items")
+        if not examples:
             raise TypeError(f"{self._name}.warm_up needs an item, such as a caller would send")
         loop = self._callers_loop()
         key = loop, id(*objects) if objects else 0
-        await warm_up(lambda: self._busy.get(key) or self._wake(loop, objects), items, kwargs)
+        await warm_up(lambda: self._busy.get(key) or self._wake(loop, objects), examples, kwargs)
 
-    def reset(self) -> None:
-        """Drop the function's CUDA graphs, or a method's for its object, to capture them anew."""
+    def _reset(self, objects: tuple[Any, ...]) -> None:
         batchers = [(key, each) for (_, key), each in [*self._busy.items()]]
         batchers += [(key, each) for key, idle in [*self._idle.items()] for each in idle]
         for key, batcher in batchers:
-            if not self._object or key == id(*self._object):
+            if not objects or key == id(*objects):
                 for graphs in [*batcher.graphs.values()]:
                     graphs.reset()
 
@@ -152,16 +176,19 @@ class _OfObject(Batched):
     __slots__ = ("_object", "_unbound")
 
     def __init__(self, unbound: Batched, instance: object) -> None:
-        self.__dict__, self._unbound, self._object = vars(unbound), unbound, (instance,)
+        self.__dict__, self._unbound, self._object = vars(unbound), unbound, weakref.ref(instance)
+        self._busy, self._idle, self._of_object = unbound._busy, unbound._idle, unbound._of_object
 
-    def __eq__(self, other: object) -> bool:
-        return self._unbound is getattr(other, "_unbound", other)
+    @property
+    def warm_up(self) -> Any:  # type: ignore[override]
+        return partial(self._warm_up, (self._object(),))
 
-    def __hash__(self) -> int:
-        return hash(self._unbound)
+    @property
+    def reset(self) -> Any:  # type: ignore[override]
+        return partial(self._reset, (self._object(),))
 
     def __reduce__(self) -> Any:
-        return _OfObject, (self._unbound, *self._object)
+        return _OfObject, (self._unbound, self._object())
 
 
 def _blocks(fn: Any) -> bool:
@@ -181,8 +208,16 @@ class BatchedFunction(Protocol[Item, P, Result]):
 
     def __call__(self, item: Item, /, *args: P.args, **kwargs: P.kwargs) -> Result: ...
     def __get__(self, instance: object, owner: type | None = None) -> AnyBatched: ...
-    async def warm_up(self, /, *examples: Any, **kwargs: Any) -> None: ...
-    def reset(self) -> None: ...
+
+    async def warm_up(self, /, *examples: Any, **kwargs: Any) -> None:
+        """Run every size of batch that these items can make, so that no caller is its first.
+
+        `kwargs` are the function's other arguments. Include the longest item that the model takes:
+        no shorter one is then padded past it.
+        """
+
+    def reset(self) -> None:
+        """Drop the function's CUDA graphs, or a method's for its object, to capture them anew."""
 
 
 AnyBatched = BatchedFunction[Any, ..., Any]

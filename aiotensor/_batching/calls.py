@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
+from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
@@ -54,20 +55,31 @@ class Options:
     rows_on_host: bool = False
     """Of the last batch."""
     warned: set[str] = field(default_factory=set)
-    _lowered: tuple[int, float] = (0, 0.0)
+    _lowered: tuple[int, float, float] = (0, inf, 0.0)
+    """After running out of memory: a size, a budget, and until when they hold."""
 
     @property
     def size(self) -> int:
         """The most items in a batch that starts now."""
-        size, until = self._lowered
+        size, _, until = self._lowered
         return size if size and monotonic() < until else self.max_size
 
-    def lower_size(self, size: int) -> None:
-        """A batch has run out of memory, and one of `size` has not."""
-        if size < self.size:
-            text = "%s ran out of memory: for %g s its batches have at most %d items"
-            logging.getLogger("aiotensor").warning(text, self.name, _LOWERED_FOR, size)
-            self._lowered = size, monotonic() + _LOWERED_FOR
+    @property
+    def budget(self) -> float:
+        """The most that a batch which starts now may cost."""
+        size, budget, until = self._lowered
+        return min(budget if size and monotonic() < until else inf, self.max_cost or inf)
+
+    def lower(self, count: int, cost: float) -> None:
+        """The least batch that has run out of memory had so many items, of up to this cost."""
+        half = -(-count // 2)
+        if count == 1 or half * cost >= self.budget or (cost == 1 and half >= self.size):
+            return  # It is the item's own fault, or no news.
+        limit = f"have at most {half} items" if cost == 1 else f"cost at most {half * cost:g}"
+        text = "%s ran out of memory: for %g s its batches %s"
+        logging.getLogger("aiotensor").warning(text, self.name, _LOWERED_FOR, limit)
+        size, budget = (half, inf) if cost == 1 else (self.size, half * cost)
+        self._lowered = size, budget, monotonic() + _LOWERED_FOR
 
     def filled(self, count: int) -> int:
         """The rows of a graph for `count` items: 1, 2, 4, and then as lengths are rounded."""
@@ -230,6 +242,7 @@ class Group:
     """Calls that may share a batch. Connections take turns, so one's flood delays no other much."""
 
     running = 0
+    due = False
     alarm: asyncio.TimerHandle | None = None
     device: int | None = None
     """Where its batches are copied for a graph."""

@@ -19,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from aiotensor import _device
 from aiotensor._batching.rows import Build, Columns, columns_of
+from aiotensor._batching.weights import Paths
 from aiotensor._device.interface import GraphPool, Launch
 from aiotensor._internals.cuda_graphs import TO_COPY, observing
 from aiotensor._internals.tensor_subclass import schema_of
@@ -52,6 +53,8 @@ class Graph:
     """For each output: whether the function gave a copy of it on the host."""
     build: Build
     tolerance: float
+    arguments: Paths | None = None
+    """To what it depends on in the function's other arguments, if those hold objects."""
 
     def run(self, inputs: Sequence[Tensor], count: int) -> Columns:
         """Replay it on the current stream, and give copies of the first `count` rows."""
@@ -92,9 +95,9 @@ def _traits(tensor: Tensor) -> tuple[object, ...]:
 
 def capture(
     pool: GraphPool, fn: Callable[[list[Tensor]], Any], like: Sequence[Tensor], rows: int
-) -> tuple[Graph, list[UntypedStorage]]:
-    """A graph of `fn` for inputs `like` these, and the memory that it reads beside them."""
-    backend, trace = _device.backend, _Trace(pool.device)
+) -> tuple[Graph, "Trace"]:
+    """A graph of `fn` for inputs `like` these, and what it touches."""
+    backend, trace = _device.backend, Trace(pool.device)
     on_host: list[bool] = []
     builds: list[Build] = []
 
@@ -126,10 +129,10 @@ def capture(
         raise Uncapturable("it writes to a tensor that it keeps")
     tolerance = max(_ROUNDINGS * trace.coarsest, _LEAST_TOLERANCE)
     graph = Graph(launch, pool, memory, inputs_in(memory), outputs, on_host, builds[0], tolerance)
-    return graph, [*trace.read]
+    return graph, trace
 
 
-class _Trace:
+class Trace:
     """What a function's operations touch."""
 
     def __init__(self, device: int) -> None:

@@ -33,6 +33,7 @@ _SMALL = 32 << 10
 """Bytes. glibc hands a batch of larger blocks back, and faulting them in costs more than a copy."""
 _MOST_SPARE = 256 << 20
 """Bytes of such larger blocks that a busy queue keeps for reuse."""
+PARALLEL = True
 _MOST_FORMS = 8192
 """Callers choose their shapes, so the table of those that were seen starts afresh at this size."""
 
@@ -109,6 +110,7 @@ class Layout:
     def __init__(self, structure: Hashable, columns: tuple[Column, ...]) -> None:
         self.structure, self.columns = structure, columns
         self.padded = any(column.filler for column in columns)
+        self.on_host = all(c.kind is Tensor and c.device.type == "cpu" for c in columns)
         self._limits: dict[tuple[int, int], int] = {}
         """By column and rounded length: a shorter one to use, since a model may end there."""
         self.accepted: set[tuple[int, ...]] = set()
@@ -183,8 +185,6 @@ class Form:
     """The longest of those, rounded up."""
     small: bool
     """Every entry is `bytes`."""
-    as_they_lie: bool
-    """Those are a contiguous tensor's own bytes, with no more to be asked of it."""
 
 
 class Collator:
@@ -206,6 +206,14 @@ class Collator:
             if found[0].small:
                 self._remember(item.signature, found[0])
             return found
+        if (copy := self.capture_known(item)) is not None:
+            return copy
+        with default_modes():
+            form, tensors = self._find_form(item)
+            return form, [self._copy(tensor, private) for tensor in tensors]
+
+    def capture_known(self, item: Any) -> tuple[Form, list[Entry]] | None:
+        """`capture`, for contiguous small host tensors, alone or in a dict, of a known form."""
         try:
             if type(item) is dict:
                 tensors: Any = item.values()
@@ -213,27 +221,29 @@ class Collator:
             else:
                 form, tensors = self._forms[_traits(item)], (item,)
         except (KeyError, AttributeError):
-            with default_modes():
-                form, tensors = self._find_form(item)
-        if form.as_they_lie and all(map(Tensor.is_contiguous, tensors)):
-            entries: list[Entry] = []
-            for tensor in tensors:  # This is `bytes_of`, in line.
-                start = tensor.data_ptr() - 1
-                entries.append(ADDRESS_SPACE[start : start + tensor.nbytes].tobytes())
-            return form, entries
-        with default_modes():
-            return form, [self._copy(tensor, private) for tensor in tensors]
+            return None
+        entries: list[Entry] = []
+        for tensor in tensors:
+            if not tensor.is_contiguous():
+                return None
+            start = tensor.data_ptr() - 1  # This is `bytes_of`, in line.
+            entries.append(ADDRESS_SPACE[start : start + tensor.nbytes].tobytes())
+        return form, entries
 
     def _find_form(self, item: Any) -> tuple[Form, list[Tensor]]:
-        structure = flatten(item, leaves := list[Any]())
-        tensors = [*map(_as_tensor, leaves, _paths(structure))]
-        key: Hashable = ..., structure, *map(_traits, tensors)
         if isinstance(item, Tensor):
-            key = _traits(item)
-        elif type(item) is dict and all(isinstance(each, Tensor) for each in item.values()):
-            key = *item, *map(_traits, tensors)
+            structure, tensors = None, [item]
+        else:
+            structure = flatten(item, leaves := list[Any]())
+            tensors = _one_sentence(item, [*map(_as_tensor, leaves, _paths(structure))])
+        key: Hashable = ..., structure, *[(_traits(each), each.device) for each in tensors]
         if (form := self._forms.get(key)) is None:
             self._remember(key, form := self._form(structure, tensors))
+        if form.small and not any(map(_may_be_lazy, tensors)):
+            if type(item) is Tensor:
+                self._remember(_traits(item), form)
+            elif type(item) is dict and all(type(each) is Tensor for each in item.values()):
+                self._remember((*item, *map(_traits, tensors)), form)
         return form, tensors
 
     def _remember(self, key: Hashable, form: Form) -> None:
@@ -256,8 +266,7 @@ class Collator:
             layout,
             tuple(lengths),
             round_up(max(lengths)) if layout.padded else 0,
-            small := all(map(_is_small, tensors)),
-            small and not any(map(_may_be_lazy, tensors)),
+            all(map(_is_small, tensors)),
         )
 
     def _pad_at(self, path: tuple[Any, ...]) -> Any:
@@ -268,12 +277,13 @@ class Collator:
         return None if isinstance(pad, Mapping) else pad
 
     def _copy(self, tensor: Tensor, private: bool) -> Entry:
-        if _is_small(tensor):
+        plain = _is_plain(tensor)
+        if plain and tensor.nbytes < _SMALL:
             resolved = tensor.resolve_conj().resolve_neg().contiguous()
             return bytes_of(resolved).tobytes()
         if private:
             return tensor
-        if not (_is_plain(tensor) and tensor.is_contiguous()) or tensor.is_complex():
+        if not (plain and tensor.is_contiguous()) or tensor.is_complex():
             copied: Tensor = copy_array(tensor)
             return copied
         if spare := self._spare.get((tensor.dtype, tensor.shape)):
@@ -281,6 +291,8 @@ class Collator:
             self._spare_bytes -= tensor.nbytes
         else:
             copied = tensor.new_empty(tensor.shape)
+        if PARALLEL and _device.backend.placement() is not None:
+            return copied.copy_(tensor)  # The model is on a device, so torch's threads are free.
         memmove(copied.data_ptr(), tensor.data_ptr(), tensor.nbytes)
         return copied
 
@@ -297,7 +309,7 @@ class Collator:
         self._spare, self._spare_bytes = {}, 0
 
 
-_traits = attrgetter("__class__", "device", "layout", "requires_grad", "dtype", "shape")
+_traits = attrgetter("__class__", "is_cpu", "layout", "requires_grad", "dtype", "shape")
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -317,6 +329,15 @@ def _may_be_lazy(tensor: Tensor) -> bool:
     To ask each tensor would drop the GIL.
     """
     return tensor.is_complex() or (tensor.is_floating_point() and tensor.numel() == 1)
+
+
+def _one_sentence(item: Any, tensors: list[Tensor]) -> list[Tensor]:
+    """Asked for tensors, a tokenizer of `transformers` gives a batch even for one sentence."""
+    if not hasattr(item, "n_sequences") or not tensors or tensors[0].dim() < 2:
+        return tensors
+    if len(tensors[0]) != 1:
+        raise ValueError(f"an item is one sentence, but this {type(item).__name__} has several")
+    return [each[0] for each in tensors]
 
 
 def _as_tensor(leaf: Any, path: tuple[Any, ...]) -> Tensor:

@@ -40,27 +40,18 @@ class Isolation(Generic[T]):
     ) -> None:
         """`attempt` runs some calls together, and either answers them or gives their error."""
         self._attempt, self._fail, self._client_of = attempt, fail, client_of
-        self.ran_out_of_memory = False
-        self.largest_success = 0
 
     async def run(self, calls: Sequence[T], may_probe: bool = True) -> None:
         """Answer or fail every call."""
-        if calls and (error := await self._try(calls)) is not None:
+        if calls and (error := await self._attempt(calls)) is not None:
             await self._halve(calls, error, may_probe)
-
-    async def _try(self, calls: Sequence[T]) -> Exception | None:
-        error = await self._attempt(calls)
-        if error is None:
-            self.largest_success = max(self.largest_success, len(calls))
-        self.ran_out_of_memory |= isinstance(error, OUT_OF_MEMORY)
-        return error
 
     async def _halve(self, calls: Sequence[T], error: Exception, may_probe: bool) -> None:
         if len(calls) == 1 or isinstance(error, _FATAL):
             self._fail(calls, error)
             return
         halves = calls[: len(calls) // 2], calls[len(calls) // 2 :]
-        failed = [(half, own) for half in halves if (own := await self._try(half)) is not None]
+        failed = [(half, own) for half in halves if (own := await self._attempt(half)) is not None]
         if may_probe and len(failed) == 2 and len(calls) > 2 * _PROBES:
             await self._probe(list(calls))
             return
@@ -76,7 +67,7 @@ class Isolation(Generic[T]):
             among = [call for call in calls if counts[self._client_of(call)] == fewest]
             alone = [among[int(turn * _SPREAD % 1 * len(among))]]
             calls.remove(alone[0])
-            if (error := await self._try(alone)) is not None:
+            if (error := await self._attempt(alone)) is not None:
                 self._fail(alone, error)
                 # An allocator's message has figures that differ each time.
                 kinds.add((type(error), isinstance(error, OUT_OF_MEMORY) or repr(error.args)))

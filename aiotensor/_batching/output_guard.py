@@ -26,6 +26,8 @@ class OutputGuard:
 
     def release(self) -> None:
         """Undo the running task's `hold`, if there was one."""
+        if asyncio._get_running_loop() is None:  # The task is being collected, with its loop.
+            return
         if release := self._holders.pop(asyncio.current_task(), None):
             release()
         if not self._holders:

@@ -1,4 +1,4 @@
-"""Which of a group's waiting calls make its next batch.
+"""Which group goes next, and which of its waiting calls make the batch.
 
 The first call in turn is always taken, so no length starves. Beside it go those of like length,
 since every row is padded to the longest.
@@ -18,11 +18,35 @@ _WINDOW = 4
 _cost = attrgetter("_cost")
 
 
+class Due:
+    """The groups that may have a batch to give: by priority, and then by their turns."""
+
+    def __init__(self) -> None:
+        self._lines: dict[int, deque[Group]] = {}
+
+    def add(self, group: Group) -> None:
+        """It keeps its place, if it has one."""
+        if not group.due:
+            group.due = True
+            if (line := self._lines.get(group.priority)) is None:
+                line = self._lines[group.priority] = deque()
+            line.append(group)
+
+    def line(self) -> deque[Group] | None:
+        """Those of the highest priority."""
+        return self._lines[max(self._lines)] if self._lines else None
+
+    def pop(self, line: deque[Group]) -> None:
+        (group := line.popleft()).due = False
+        if not line:
+            del self._lines[group.priority]
+
+
 def next_batch(group: Group, options: Options, padding: "PaddingCost") -> list[BatchedCall]:
     """The calls for the next batch of a group that has some, in their order."""
     size = options.size
     by_length = group.layout is not None and group.layout.padded
-    if options.max_cost is None and not (by_length and (group.count > size or padding.per_row)):
+    if options.budget == inf and not (by_length and (group.count > size or padding.per_row)):
         return group.first(size)
     window = group.first(_WINDOW * size)
     oldest = window[0]
@@ -33,7 +57,10 @@ def next_batch(group: Group, options: Options, padding: "PaddingCost") -> list[B
     longer = bisect_right(costs, oldest._cost)
     room = capacity(oldest._cost, group, options) - 1
     chosen = ranked[max(longer - room, 0) : longer]
-    for call in sorted(ranked[: longer - 1 if longer else None : -1], key=_cost):
+    dearer = sorted(reversed(ranked[longer:]), key=_cost)[: size - 1 - len(chosen)]  # noqa: C414
+    if options.budget == inf:
+        chosen += dearer
+    for call in dearer if options.budget < inf else ():
         if len(chosen) + 2 > capacity(call._cost, group, options):
             break
         chosen.append(call)
@@ -43,10 +70,10 @@ def next_batch(group: Group, options: Options, padding: "PaddingCost") -> list[B
 
 def capacity(cost: float, group: Group, options: Options) -> int:
     """How many items fit in a batch if each costs this much, and so does each filler row."""
-    size = options.size
-    if options.max_cost is None or cost * size <= options.max_cost:
+    size, budget = options.size, options.budget
+    if cost * size <= budget:
         return size
-    count = fits = max(int(options.max_cost // cost), 1)
+    count = fits = max(int(budget // cost), 1)
     while group.graphs is not None and options.filled(count) > fits:
         count -= 1
     return count

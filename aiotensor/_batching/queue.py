@@ -12,11 +12,10 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import islice
-from operator import attrgetter
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -29,6 +28,7 @@ from aiotensor._batching.batch_key import argument_key
 from aiotensor._batching.calls import (
     BatchedCall,
     Group,
+    HostCall,
     Options,
     Returns,
     batch_sizes,
@@ -38,7 +38,7 @@ from aiotensor._batching.calls import (
 )
 from aiotensor._batching.collate import Collator, padded_cost
 from aiotensor._batching.graphs import Graphs
-from aiotensor._batching.policy import PaddingCost, next_batch
+from aiotensor._batching.policy import Due, PaddingCost, next_batch
 from aiotensor._errors import Overloaded
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
@@ -49,6 +49,7 @@ from aiotensor._rpc.context import current_request
 from aiotensor._state import State, capture, default_modes
 from aiotensor._telemetry import metrics, timings
 from aiotensor._telemetry.metrics import Registry
+from aiotensor._telemetry.otel import API, modules, recorder
 from aiotensor._tree import ATOMS
 
 _IN_FLIGHT = 3
@@ -96,14 +97,15 @@ class Batcher:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._groups: dict[Hashable, Group] = {}
-        self._due: OrderedDict[Group, None] = OrderedDict()
-        """The groups that may have a batch to give, in the order of their turns."""
+        self._due = Due()
         self._latest: Group | None = None
         """The group of the last call, if that had no other arguments."""
+        self._plain = False
+        """Whether that call needed nothing that `repeat` leaves out."""
         self._queued = self._replays = 0
         self._in_flight: list[int] = []
         """The priority of each batch."""
-        self._dispatching = self._has_priorities = False
+        self._dispatching = self._answered = False
         self._last_end = 0.0
         self._collator = Collator(options.pad)
         self._staging: list[replay.Staging] = []
@@ -133,7 +135,6 @@ class Batcher:
         on_idle = self._on_idle
         del self._loop, self._fn, self._threaded, self._on_idle
         self._dispatching = True  # Nothing more is scheduled until `wake`.
-        self._has_priorities = False
         self._collator.free_spare()
         self._shared.leave_loop()
         self._triage.idle()
@@ -162,9 +163,39 @@ class Batcher:
                 self._triage.watch(request)
         if options.max_wait or timings.on:
             call._since = monotonic()
+        self._plain = type(call) is HostCall and not (
+            options.max_wait or options.cost or options.generates
+        )
         call._place = self
         group.add(call)
         self._queued += 1
+
+    def repeat(self, item: Any) -> BatchedCall | None:
+        """The shortcut for a local call that is in all else like the last one, as most are."""
+        group, options = self._latest, self.options
+        if (
+            group is None
+            or not (self._plain and options.rows_on_host)
+            or group.state is not capture()
+            or current_request.get() is not None
+            or priority.get() != group.priority
+            or self._queued >= options.max_queue
+            or timings.on
+            or (API in modules and recorder())
+            or (copy := self._collator.capture_known(item)) is None
+            or (form := copy[0]).layout is not group.layout
+        ):
+            return None
+        call: BatchedCall = HostCall(loop=self._loop)
+        call._form, call._item = copy
+        call._cost, call._group, call._place = form.width, group, self
+        call._client = id(running_task(self._loop))
+        group.add(call)
+        self._queued += 1
+        if not (group.due and self._dispatching):
+            self._due.add(group)
+            self.dispatch_soon()
+        return call
 
     def prepare(
         self,
@@ -182,7 +213,7 @@ class Batcher:
         if options.pad is not None or (isinstance(item, torch.Tensor) and not options.collate):
             form, call._item = self._collator.capture(item, call._private)
             call._form, call._cost, layout = form, form.width, form.layout
-            on_device = None if form.small else call._item
+            on_device = None if layout.on_host else call._item
         else:
             on_device = _capture_listed(call, item)
         if options.cost is not None:
@@ -205,7 +236,8 @@ class Batcher:
             key = level, layout, others, state.modes, state.placement and state.placement[0]
             group = self._groups.get(key) or self._new_group(key, state, args, kwargs)
             self._latest = group if others is None else None
-        call._group, self._due[group] = group, None
+        call._group = group
+        self._due.add(group)
         return group
 
     def _cost_of(self, call: BatchedCall, item: Any, cost: Callable[[Any], float]) -> float:
@@ -234,14 +266,13 @@ class Batcher:
                 group.graphs = None if type(key[2]) is _Alone else self.graphs[backend, device]
         elif is_offloaded(self._fn) and not options.generates:
             group.executor, group.blocking = unwrap_offloaded(self._fn)
-        self._has_priorities |= bool(group.priority)
         self._groups[key] = group
         return group
 
     def withdraw(self, call: BatchedCall) -> None:
         call._group.remove((call,))
         self._queued -= 1
-        self._due[call._group] = None
+        self._due.add(call._group)
         release(call)
         self.dispatch_soon()
 
@@ -256,7 +287,7 @@ class Batcher:
                     self.withdraw(call)
                     call._fail(error)
                 else:
-                    batches += max(1 / size, min(call._cost / (self.options.max_cost or 1e99), 1))
+                    batches += max(1 / size, min(call._cost / self.options.budget, 1))
 
     # Batches
 
@@ -268,13 +299,12 @@ class Batcher:
 
     def _dispatch(self) -> None:
         """A full batch always goes. A smaller one goes only if its group has none running."""
-        self._dispatching = False
+        self._dispatching = self._answered = False
         due, held = self._due, []
-        while due:
-            group = max(due, key=_priority) if self._has_priorities else next(iter(due))
-            if group.count and not self._has_room(group):
+        while line := due.line():
+            if (group := line[0]).count and not self._has_room(group):
                 break
-            del due[group]
+            due.pop(line)
             if not group.count:
                 self._retire(group)
             elif (calls := self._ready_batch(group)) is None:
@@ -283,8 +313,9 @@ class Batcher:
                 group.remove(calls, served=True)
                 self._queued -= len(calls)
                 self.start(group, calls)
-                due[group] = None
-        due.update(dict.fromkeys(held))
+                due.add(group)
+        for group in held:
+            due.add(group)
         if not self._groups and not self._dispatching:
             self._sleep()
 
@@ -304,7 +335,7 @@ class Batcher:
     def _ready_batch(self, group: Group) -> list[BatchedCall] | None:
         """The calls to start now. Empty if the group will be woken; None if it is due next turn."""
         options = self.options
-        if group.count < options.size and group.running and options.max_cost is None:
+        if group.count < options.size and group.running and options.budget == inf:
             return []
         calls = next_batch(group, options, self._padding)
         if len(calls) < min(group.count, options.size) and self._padding.per_row and group.running:
@@ -329,16 +360,16 @@ class Batcher:
 
     def _ring(self, group: Group) -> None:
         group.alarm = None
-        self._due[group] = None
+        self._due.add(group)
         self.dispatch_soon()
 
     def _warn_if_unbatched(self, group: Group) -> None:
         """`group` starts a batch that is not full. Say so if others could have filled it."""
         options = self.options
-        if not self._due or {"shapes", "arguments"} <= options.warned:
+        if not (line := self._due.line()) or {"shapes", "arguments"} <= options.warned:
             return
         layout, (others, *rest) = group.layout, group.key[2:]
-        waiting = [each for each in islice(self._due, 4) if each.count and [*each.key[3:]] == rest]
+        waiting = [each for each in islice(line, 4) if each.count and [*each.key[3:]] == rest]
         for unlike in [each.layout for each in waiting if each.key[2] == others]:
             if layout and unlike and layout.differs_in_shapes_only(unlike):
                 remedy = "pad= pads first dimensions, and collate= takes any items"
@@ -361,10 +392,13 @@ class Batcher:
             wanted = still_wanted(calls)
             if wanted and (launched := replay.launch(wanted, group, options, self._staging)):
                 self._replays += 1
-                launched.ended = partial(self._replayed, group, began, *self._let_go(calls))
+                launched.fired = partial(self._replayed, group, began, *self._let_go(calls))
                 return
 
-        def ended() -> None:
+        def ended(interrupted: bool) -> None:
+            for other in [*self._groups.values()] if interrupted else ():
+                for call in other.first(other.count):  # The loop is cancelling all its tasks.
+                    call.cancel()
             self._ended(group, None if warming else began, *self._let_go(calls))
 
         # A batch belongs to no one caller: it has neither their variables nor their deadlines.
@@ -385,9 +419,19 @@ class Batcher:
             release(call)
         return len(calls), width
 
-    def _replayed(self, group: Group, began: float, count: int, width: int) -> None:
+    def _replayed(
+        self, group: Group, began: float, count: int, width: int, answer: Callable[[], None]
+    ) -> None:
+        """One batch is answered in a turn of the loop, so that its callers hold that no longer."""
+        if self._answered:
+            self._loop.call_soon(
+                self._replayed, group, began, count, width, answer, context=self._context
+            )
+            return
+        answer()
         self._replays -= 1
         self._ended(group, began, count, width)
+        self._answered = True
 
     def _ended(self, group: Group, began: float | None, count: int, width: int) -> None:
         if began is not None:
@@ -399,16 +443,13 @@ class Batcher:
                 self._padding.observe(count * width, seconds)
         self._in_flight.remove(group.priority)
         group.running -= 1
-        self._due[group] = None
+        self._due.add(group)
         # The device is fed before the callers run. The queue goes idle only after they have.
         scheduled, self._dispatching = self._dispatching, False
         if self._queued and not scheduled:
             self._dispatch()
         self._dispatching |= scheduled
         self.dispatch_soon()
-
-
-_priority = attrgetter("priority")
 
 
 def _capture_listed(call: BatchedCall, item: Any) -> Any:

@@ -7,6 +7,7 @@ fill in. Whatever is unusual about a batch sends it the general way, through `Ba
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -68,8 +69,8 @@ def _plan_of(graph: Graph) -> _Plan:
 class Replay:
     """Made by `launch`. The poller keeps it, and so its graph and its staging, until it ends."""
 
-    ended: Callable[[], None] | None = None
-    """Called at a later turn of the loop, once its calls are done."""
+    fired: Callable[[Callable[[], None]], None] | None = None
+    """When its work is done, at a later turn of the loop: is given what answers its calls."""
     _replies = False
     """Its rows will only be sent to remote callers, so they are encoded and never made."""
 
@@ -112,6 +113,10 @@ class Replay:
         self._calls = calls
 
     def _event_fired(self, fault: DeviceError | None) -> None:
+        if self.fired is not None:
+            self.fired(partial(self._answer, fault))
+
+    def _answer(self, fault: DeviceError | None) -> None:
         view, at = self._staging.view, MOST_BYTES
         for buffer in self._buffers:
             start, at = at, at + len(buffer)
@@ -124,7 +129,7 @@ class Replay:
                 if self._replies:
                     end = at + len(self._calls) * self._plan.row_bytes[0]
                     self._columns[0] = as_replies(self._graph.outputs[0], view[at:end])
-                rows = self._graph.build(self._columns) if self._calls else ()
+                rows = self._graph.build(self._columns)
         except Exception as error:
             for call in self._calls:
                 call._fail(error)
@@ -135,8 +140,6 @@ class Replay:
                     call._set_host_result(row)
                 else:
                     call._set_finished_result(row)
-        if self.ended is not None:
-            self.ended()
 
 
 def launch(
@@ -166,8 +169,7 @@ def launch(
         replay.enqueue(group, packed, len(calls), stream)
         poller_of(calls[0].get_loop()).watch(stream, _device.backend.record(stream), replay)
         # A graph writes only to its pool, so a stale one has done no harm.
-        if not graphs.weights.are_reached_by(group.blocking):
-            graphs.drop()
+        if not graphs.are_current(group.blocking):
             return None
         replay.prepare_rows(calls)
     except Exception:  # The general way meets it again, and says why.

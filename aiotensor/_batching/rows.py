@@ -48,10 +48,13 @@ def is_one_column(build: Build) -> bool:
     return type(build) is itemgetter
 
 
-def _split(value: Any, count: int, name: str, where: str, values: list[Any]) -> Build:
+def _split(
+    value: Any, count: int, name: str, where: str, values: list[Any], in_tuple: bool = False
+) -> Build:
     if value is None:
         return lambda columns: [None] * (len(columns[0]) if columns else count)
-    size = _rows_in(value, count)
+    # A tuple of tuples of numbers could as well have a tuple for each caller.
+    size = None if in_tuple and type(value) is tuple else _rows_in(value, count)
     if size is not None:
         if size != count:
             raise BadResult(f"{name} was given a batch of {count}, but {where} has {size} rows")
@@ -65,7 +68,8 @@ def _split(value: Any, count: int, name: str, where: str, values: list[Any]) -> 
             "those"
         )
     parts = [
-        _split(each, count, name, f"{key!r} of {where}", values) for key, each in fields.items()
+        _split(each, count, name, f"{key!r} of {where}", values, isinstance(value, tuple))
+        for key, each in fields.items()
     ]
     return lambda columns: [
         remake(row, index)

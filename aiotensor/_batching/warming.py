@@ -45,7 +45,10 @@ async def warm_up(
 def _mixes(group: Group, calls: list[BatchedCall]) -> Iterator[Sequence[BatchedCall]]:
     """For each shape that a batch of these calls can have: the fewest of them that give it."""
     layout = group.layout
-    if layout is None or not layout.padded:
+    if layout is None:  # Only `collate` knows their shapes, so each is tried, or each cost.
+        yield from ([call] for call in {call._cost or call: call for call in calls}.values())
+        return
+    if not layout.padded:
         yield calls[:1]
         return
     forms: dict[BatchedCall, Any] = {call: call._form for call in calls}

@@ -3,208 +3,268 @@
 A graph holds the addresses of the weights that it reads, and the Python values that it met, as
 they were at its capture. A write in place shows through. Three other changes would not:
 
-- Weights are moved or freed. Their storages are held weakly, and asked for their addresses.
-- Weights are replaced, and the old ones live on.
+- Weights are moved or freed. `Storages` holds them weakly, and asks for their addresses.
+- Weights or layers are replaced or added, and the old ones live on.
 - A setting changes, such as a module's `training` or a global temperature.
 
-For the last two, the function's objects are walked once, by the names that its code mentions. The
-path to each weight and setting is kept as a list of look-ups, and is followed again for each batch.
-The paths hold no object, so they keep no model alive.
+For the last two, a `Walk` goes through the function's objects, by the names that its code mentions.
+`Paths` keeps the way to each weight, layer and setting as a list of look-ups, and follows it again
+for each batch. The paths hold no object, so they keep no model alive.
 """
 
 import dis
 import inspect
 import sys
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from functools import lru_cache, partial
-from operator import attrgetter, call, getitem, is_, itemgetter
+from operator import attrgetter, call, is_, itemgetter
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from aiotensor import _device
-from aiotensor._tree import ATOMS, OPAQUE, find_arrays
+from aiotensor._futures.freshness import is_immutable
+from aiotensor._tree import ATOMS, OPAQUE, find_arrays, is_dense
 
 Step: TypeAlias = Callable[[Any], Any]
+Children: TypeAlias = Iterator[tuple[Any, Step, Any]]
+"""What an object holds, each with its name and the way to it."""
 
 _MOST_OBJECTS = 50_000
-"""That a walk visits, nearest first: about 50 ms. A BERT has under 1,000."""
-_LONGEST = 4096
-"""A longer list or dict is data, such as a vocabulary, and no part of a model."""
-_SETTINGS = frozenset({type(None), bool, int, float, str})
-_CALLED = {"forward", "__call__", "training"}
+"""That a walk visits, nearest first. A BERT has under 2,000."""
+_LONGEST, _MOST_NUMBERS = 4096, 16
+"""A longer list or dict is data, such as a vocabulary; so is a longer list of numbers."""
+_CALLED = frozenset({"forward", "__call__", "training"})
 """Names that are read although no code of the user's mentions them."""
 
 
-class Weights:
-    """What the graphs of one function depend on."""
+class Storages:
+    """The memory that some graphs read."""
 
-    def __init__(self, on_freed: Callable[[Any], None]) -> None:
-        self._on_freed = on_freed
-        self._storages: list[weakref.ref[UntypedStorage]] = []
-        self._addresses: list[int] = []
-        self._steps: list[Step] = []
-        self._parents: list[int] = []
-        """For each step: the index of what it is applied to. The function's is 0."""
-        self._checked: list[int] = []
-        self._expected: list[Any] = []
-        self._aliases: list[int] = []
-        self._originals: list[int] = []
-        """Pairs of indices that must lead to the same object."""
+    def __init__(self, storages: Iterable[UntypedStorage], on_freed: Callable[[Any], None]) -> None:
+        distinct = set(storages)
+        self._refs = [weakref.ref(each, on_freed) for each in distinct]
+        self._addresses = [each.data_ptr() for each in distinct]
 
     def hold(self) -> list[Any] | None:
-        """What keeps the weights' memory valid for a launch; None if it has moved or gone."""
-        storages = [*map(call, self._storages)]
+        """What keeps the memory valid for a launch; None if it has moved or gone."""
+        storages = [*map(call, self._refs)]
         try:
             addresses = [*map(UntypedStorage.data_ptr, storages)]  # type: ignore[arg-type]
         except TypeError:
             return None
         return storages if addresses == self._addresses else None
 
-    def are_reached_by(self, fn: Callable[..., Any]) -> bool:
-        """Whether `fn` still leads to the same weights and settings."""
-        found: list[Any] = [fn]
+
+class _Node(NamedTuple):
+    parent: int
+    step: Step
+    name: Any
+    value: Any
+    in_module: bool
+    way: int
+    """A hash of the names that lead to it, by which another walk finds it again."""
+
+
+class Paths:
+    """The way from some root to each of the nodes in `ends`, and what was found there."""
+
+    def __init__(self, walk: "Walk", ends: Collection[int]) -> None:
+        nodes, needed = walk.nodes, {0}
+
+        def need(indices: Iterable[int]) -> None:
+            for index in indices:
+                while index not in needed:
+                    needed.add(index)
+                    index = nodes[index].parent
+
+        need(ends)
+        aliases = {alias: first for alias, first in walk.aliases.items() if first in needed}
+        need(aliases)
+        kept = {index: place for place, index in enumerate(sorted(needed))}
+        self._steps = [nodes[index].step for index in kept if index]
+        self._parents = [kept[nodes[index].parent] for index in kept if index]
+        self._ends = [*map(kept.__getitem__, ends)]
+        self._expected = [nodes[index].value for index in ends]
+        self._aliases = [*map(kept.__getitem__, aliases)]
+        self._originals = [*map(kept.__getitem__, aliases.values())]
+        """Pairs of places that must lead to the same object."""
+        self._names = [nodes[index].name for index in kept]
+
+    def changed(self, root: object) -> str | None:
+        """The name of something that `root` no longer leads to as it did, if there is any."""
+        found: list[Any] = [root]
         at = found.__getitem__
         try:
             deque(map(found.append, map(call, self._steps, map(at, self._parents))), 0)
-            same = [*map(at, self._checked)] == self._expected
+            same = [*map(at, self._ends)] == self._expected
+            if same and all(map(is_, map(at, self._aliases), map(at, self._originals))):
+                return None
+            pairs = zip(self._ends, self._expected, strict=True)
+            place = next((end for end, was in pairs if at(end) != was), None) or self._aliases[0]
         except Exception:
-            return False
-        return same and all(map(is_, map(at, self._aliases), map(at, self._originals)))
-
-    def extended(self, fn: Callable[..., Any], read: Iterable[UntypedStorage]) -> "Weights":
-        """These weights, and those that a new capture of `fn` has `read`."""
-        storages = {id(each): each for each in [*(self.hold() or ()), *read]}
-        names = set(_CALLED)
-        while True:  # Code that is found late may name what was passed over early.
-            known, walk = len(names), _Walk(fn, names)
-            if len(names) == known:
-                break
-        ends: dict[int, Any] = dict(walk.settings)
-        for index, tensor in walk.tensors.items():
-            own = [each.untyped_storage() for each in find_arrays(tensor)]
-            # A compiled kernel's reads are not seen, so whatever a module holds counts as read.
-            if index in walk.of_modules or any(id(each) in storages for each in own):
-                storages |= {id(each): each for each in own}
-                ends[walk.add(index, Tensor.data_ptr, None)] = tensor.data_ptr()
-        weights = Weights(self._on_freed)
-        weights._storages = [weakref.ref(each, self._on_freed) for each in storages.values()]
-        weights._addresses = [each.data_ptr() for each in storages.values()]
-        weights._keep_paths(walk, ends)
-        return weights
-
-    def _keep_paths(self, walk: "_Walk", ends: dict[int, Any]) -> None:
-        needed = {0}
-
-        def need(index: int) -> None:
-            while index not in needed:
-                needed.add(index)
-                index = walk.parents[index]
-
-        for index in ends:
-            need(index)
-        aliases = {alias: first for alias, first in walk.aliases.items() if first in needed}
-        for index in aliases:
-            need(index)
-        kept = {index: place for place, index in enumerate(sorted(needed))}
-        self._steps = [walk.steps[index] for index in kept if index]
-        self._parents = [kept[walk.parents[index]] for index in kept if index]
-        self._checked, self._expected = [*map(kept.__getitem__, ends)], [*ends.values()]
-        self._aliases = [*map(kept.__getitem__, aliases)]
-        self._originals = [*map(kept.__getitem__, aliases.values())]
+            place = min(len(found), len(self._names) - 1)
+        return f"{self._names[place]!r:.80}"
 
 
-class _Walk:
-    """What a function leads to, breadth first. It adds to `names` those that its code reads."""
+class Walk:
+    """What a function or its arguments lead to, breadth first. None of the user's code is run."""
 
-    def __init__(self, fn: Callable[..., Any], names: set[str]) -> None:
-        self._names, self._written = names, set[str]()
+    def __init__(self, root: object, fn: Callable[..., Any], names: Iterable[str]) -> None:
+        self.names, self._written = {*_CALLED, *names}, set[str]()
+        """Those that the code which was found may read, and may assign."""
         self._package = _package_of(inspect.unwrap(fn))
-        self._objects: list[Any] = [fn]
-        self.steps: list[Step] = [call]
-        self.parents = [0]
-        self.tensors: dict[int, Tensor] = {}
-        self.of_modules: set[int] = set()
+        known = -1
+        while known < (known := len(self.names)):  # Code found late names what was passed over.
+            self._walk(root)
+
+    def _walk(self, root: object) -> None:
+        self.nodes = [_Node(0, call, "its arguments", root, False, 0)]
+        self._ways: Counter[int] = Counter()
         self.aliases: dict[int, int] = {}
         """Further ways to a module or tensor, each with the first."""
-        settings, first = [], {id(fn): 0}
-        pending = deque([0])
-        while pending and len(self._objects) < _MOST_OBJECTS:
+        self._ends: list[int] = []
+        self._tensors: dict[int, int] = {}
+        """For each end that describes a tensor: that tensor's node."""
+        first, pending = {id(root): 0}, deque([0])
+        while pending and len(self.nodes) < _MOST_OBJECTS:
             parent = pending.popleft()
-            in_module = parent in self.of_modules or _is_module(self._objects[parent])
-            for name, step, child in self._children(self._objects[parent]):
-                if type(child) in ATOMS or (type(child) in (dict, list) and not child):
-                    # `train` and `eval` reach a module's children, so the outermost tells of all.
-                    inner = name == "training" and parent in self.of_modules
-                    if name in names and type(child) in _SETTINGS and child == child and not inner:
-                        settings.append((name, self.add(parent, step, child), child))
-                    continue
-                is_tensor = issubclass(type(child), Tensor)
-                if id(child) in first and not (is_tensor or _is_module(child)):
-                    continue
-                index = self.add(parent, step, child)
-                if first.setdefault(id(child), index) != index:
-                    self.aliases[index] = first[id(child)]
-                elif not is_tensor:
-                    pending.append(index)
-                elif _device.backend.device_of(child) is not None:
-                    self.tensors[index] = child
-                if in_module and (is_tensor or type(child) is dict or _is_module(child)):
-                    self.of_modules.add(index)
-        self.settings = {at: value for name, at, value in settings if name not in self._written}
+            _, _, own_name, value, in_module, _ = self.nodes[parent]
+            in_module, layers = in_module or _is_module(value), False
+            for name, step, child in self._children(value, own_name):
+                is_tensor, is_module = issubclass(type(child), Tensor), _is_module(child)
+                layers |= is_module or (is_tensor and not in_module)
+                if is_immutable(child) and not issubclass(type(child), type):
+                    if name in self.names:
+                        self._ends.append(self._add(parent, step, name, child))
+                elif is_tensor or is_module or not (id(child) in first or _is_empty(child)):
+                    inside = in_module and (is_tensor or type(child) is dict)
+                    index = self._add(parent, step, name, child, inside)
+                    if first.setdefault(id(child), index) != index:
+                        self.aliases[index] = first[id(child)]
+                    elif not is_tensor:
+                        pending.append(index)
+                        self._watch(index, id if is_module else None)
+                    elif _device.backend.device_of(child) is not None:
+                        plain = inside and type(child) in _PLAIN and is_dense(child)
+                        self._watch(index, Tensor.data_ptr if plain else _view_of)
+                        self._tensors[self._ends[-1]] = index
+            self._watch(parent, len if layers and isinstance(value, dict | list) else None)
 
-    def add(self, parent: int, step: Step, child: Any) -> int:
-        self._objects.append(child)
-        self.steps.append(step)
-        self.parents.append(parent)
-        return len(self.steps) - 1
+    def _add(self, parent: int, step: Step, name: Any, value: Any, in_module: bool = False) -> int:
+        self._ways[way := hash((self.nodes[parent].way, name))] += 1  # A list's items share one.
+        self.nodes.append(_Node(parent, step, name, value, in_module, way + self._ways[way]))
+        return len(self.nodes) - 1
 
-    def _children(self, value: Any) -> Iterator[tuple[Any, Step, Any]]:
-        """What `value` holds, each with its name and the way to it. No user's code is run."""
+    def _watch(self, index: int, trait: Step | None) -> None:
+        if trait is not None:
+            node = self.nodes[index]
+            self._ends.append(self._add(index, trait, node.name, trait(node.value)))
+
+    def findings(self) -> dict[int, Any]:
+        """What is at the end of each way."""
+        return {self.nodes[index].way: self.nodes[index].value for index in self._ends}
+
+    def paths(
+        self,
+        before: dict[int, Any],
+        read: Container[UntypedStorage],
+        made: Container[UntypedStorage],
+    ) -> tuple[Paths | None, list[UntypedStorage]]:
+        """After a capture: what to watch, and the weights' memory.
+
+        What differs from the `findings` before the function ran must be its own doing: a counter,
+        or an activation that it keeps. Otherwise the graph may be stale already, and this is None.
+        """
+        ends, weights, stale = [], [], False
+        for index in self._ends:
+            node = self.nodes[index]
+            then = before.get(node.way, _MISSING)
+            if index in self._tensors:
+                tensor = self.nodes[self._tensors[index]]
+                own = [each.untyped_storage() for each in find_arrays(tensor.value)]
+                # A compiled kernel's reads are not seen, so whatever a module holds counts as read.
+                counts = tensor.in_module or any(each in read for each in own)
+                if not counts or any(each in made for each in own):
+                    continue
+                weights += own
+            elif node.step is len and self._is_log(node.parent, read):
+                continue
+            if then is node.value or then == node.value:
+                ends.append(index)
+            else:
+                stale |= index in self._tensors or node.name not in self._written
+        return None if stale else Paths(self, ends), weights
+
+    def _is_log(self, index: int, read: Container[UntypedStorage]) -> bool:
+        """Whether a container has no layer, and no tensor that was read."""
+        value = self.nodes[index].value
+        held = [*(value.values() if isinstance(value, dict) else value)]
+        tensors = find_arrays([each for each in held if isinstance(each, Tensor)])
+        return not any(map(_is_module, held)) and all(
+            t.untyped_storage() not in read for t in tensors
+        )
+
+    def _children(self, value: Any, name: Any) -> Children:
         kind = type(value)
         if kind is FunctionType:
             yield from self._of_function(value)
-        elif kind in (MethodType, partial):
-            for name in ("__func__", "__self__", "func", "args", "keywords"):
-                if name in vars(kind):
-                    yield None, attrgetter(name), getattr(value, name)
+        elif kind in _HOLDERS:
+            for part in _HOLDERS[kind]:
+                yield part, attrgetter(part), getattr(value, part)
         elif issubclass(kind, dict):
-            if len(value) <= _LONGEST:
-                for key, child in [*dict.items(value)]:
-                    if type(key) in ATOMS:
-                        yield key, itemgetter(key), child
+            for key, child in [*dict.items(value)] if len(value) <= _LONGEST else ():
+                if type(key) in ATOMS:
+                    yield key, itemgetter(key), child
         elif issubclass(kind, list | tuple):
-            if len(value) <= _LONGEST:
-                for index, child in enumerate([*value]):
-                    yield None, itemgetter(index), child
+            named = name if len(value) <= _MOST_NUMBERS and name not in self._written else None
+            for index, child in enumerate([*value] if len(value) <= _LONGEST else ()):
+                yield named, itemgetter(index), child
         elif kind is ModuleType:
             if self._is_users(value.__name__):
-                yield from _attributes(vars(value), self._names)
-        elif not issubclass(kind, OPAQUE) and _package_of(kind) != "aiotensor":
+                yield from _attributes(vars(value), self.names)
+        elif issubclass(kind, type):
+            if self._is_users(value.__module__):
+                yield from self._of_class(value, value, ())
+        elif issubclass(kind, OPAQUE):
+            return
+        elif _package_of(kind) == "aiotensor":
+            yield from _attributes(getattr(value, "__dict__", {}), ["__wrapped__"])
+        else:
             users = self._is_users(kind.__module__)
             own = vars(value) if kind.__dictoffset__ else {}
-            yield from _attributes(own, self._names if users and not _is_module(value) else own)
-            for name in [*self._names] if users else ():
-                if type(method := inspect.getattr_static(kind, name, None)) is FunctionType:
-                    yield None, attrgetter(f"__class__.{name}"), method
-        elif "__wrapped__" in getattr(value, "__dict__", ()) and not issubclass(kind, OPAQUE):
-            yield None, attrgetter("__wrapped__"), value.__wrapped__
+            yield from _attributes(own, self.names if users and not _is_module(value) else own)
+            if users:
+                yield from self._of_class(kind, value, own)
 
-    def _of_function(self, fn: FunctionType) -> Iterator[tuple[Any, Step, Any]]:
+    def _of_class(self, cls: type, value: Any, own: Container[str]) -> Children:
+        """The methods, properties, slots and defaults that `value` has from its class."""
+        prefix = "" if value is cls else "__class__."
+        for name in sorted(self.names):
+            member = None if name in own else inspect.getattr_static(cls, name, None)
+            if type(member) in (FunctionType, staticmethod, classmethod, property):
+                yield name, attrgetter(prefix + name), getattr(cls, name)
+            elif type(member) is MemberDescriptorType:
+                if value is not cls and hasattr(value, name):
+                    yield name, attrgetter(name), getattr(value, name)
+            elif member is not None and not hasattr(type(member), "__get__"):
+                yield name, attrgetter(name), member
+
+    def _of_function(self, fn: FunctionType) -> Children:
         if self._is_users(fn.__globals__.get("__name__", "")):
             read, written = _names_in(fn.__code__)
-            self._names |= read
+            self.names |= read
             self._written |= written
-            for name in read.intersection(fn.__globals__):
+            for name in sorted(read.intersection(fn.__globals__)):
                 yield name, partial(_global, name), fn.__globals__[name]
-            yield None, attrgetter("__defaults__"), fn.__defaults__
+            yield "defaults", attrgetter("__defaults__"), fn.__defaults__
         elif "__wrapped__" in vars(fn):
-            yield None, attrgetter("__wrapped__"), vars(fn)["__wrapped__"]
+            yield from _attributes(vars(fn), ["__wrapped__"])
             return
         for index, cell in enumerate(fn.__closure__ or ()):
             if cell != CellType():
@@ -220,18 +280,39 @@ class _Walk:
         return package == self._package or not installed
 
 
-def _attributes(own: dict[str, Any], names: Iterable[str]) -> Iterator[tuple[Any, Step, Any]]:
-    for name in [*names]:
-        if name in own and type(name) is str and name.isidentifier():
+_MISSING = object()
+_PLAIN = (Tensor, torch.nn.Parameter)
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    partial: ("func", "args", "keywords"),
+    property: ("fget",),
+}
+
+
+def _attributes(own: dict[str, Any], names: Iterable[str]) -> Children:
+    for name in sorted(name for name in [*names] if type(name) is str and name in own):
+        if name.isidentifier():
             yield name, attrgetter(name), own[name]
 
 
 def _global(name: str, fn: FunctionType) -> Any:
-    return getitem(fn.__globals__, name)
+    return fn.__globals__[name]
 
 
 def _free(index: int, fn: Any) -> Any:
     return fn.__closure__[index].cell_contents
+
+
+def _view_of(tensor: Tensor) -> list[tuple[Any, ...]]:
+    return [
+        (t.data_ptr(), t.dtype, t.shape, t.stride())
+        for t in find_arrays(tensor)
+        if isinstance(t, Tensor)
+    ]
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) in (dict, OrderedDict, set, list) and not value
 
 
 def _is_module(value: object) -> bool:
@@ -244,14 +325,18 @@ def _package_of(value: Any) -> str:
 
 @lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The names and keys that some code may read, and those that it may assign, as to a counter."""
+    """The names and keys that some code may read, and those that it may assign or add to."""
     keys = {each for each in code.co_consts if type(each) is str and each.isidentifier()}
     read, written = {*code.co_names, *code.co_freevars, *keys}, set()
+    last: object = None
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
             written.add(instruction.argval)
         elif instruction.opname == "STORE_SUBSCR":
             written |= keys
+        elif instruction.argval in ("append", "extend") and isinstance(last, str):
+            written.add(last)
+        last = instruction.argval
     for inner in code.co_consts:
         if type(inner) is CodeType:
             read |= _names_in(inner)[0]

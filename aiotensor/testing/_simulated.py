@@ -290,7 +290,10 @@ class SimulatedDevices(SimulatedStreams):
         super().copy_bytes(target, at, source, start, stop, on)
 
     def empty(self, nbytes: int, device: int) -> torch.Tensor:
-        return self.empty_like(torch.empty(nbytes, dtype=torch.uint8, device="meta"), device)
+        memory = self.empty_like(torch.empty(nbytes, dtype=torch.uint8, device="meta"), device)
+        if self.capturing.operations is not None:  # A capture computes too, and may look things up.
+            plain(memory).zero_()
+        return memory
 
     def empty_like(self, tensor: torch.Tensor, device: int) -> torch.Tensor:
         memory = torch.empty_like(plain(tensor), device="cpu")

@@ -150,3 +150,12 @@ async def test_by_rpc_in_the_callers_batch_and_with_its_own_modes(local):
     assert torch.is_grad_enabled()
     with pytest.raises(TypeError, match="rpc_stream"):
         await at.rpc_call(peer, modes, "a")
+
+
+async def test_later_calls_in_a_runtime_are_streams_too(at_runtime):
+    @at.batched(2, pad=0)
+    def sums(x):
+        yield x.sum(1)
+
+    for _ in range(3):
+        assert await asyncio.gather(*(read(sums(torch.ones(2))) for _ in range(3))) == [[2]] * 3

@@ -1,11 +1,13 @@
 """`graphs=True`, on simulated devices and on a GPU."""
 
 import asyncio
+import dataclasses
 import gc
 import itertools
 import threading
 import weakref
 
+import numpy
 import pytest
 import torch
 
@@ -334,3 +336,128 @@ async def test_without_a_device_it_changes_nothing(caplog):
 
     assert await values(run, [1] * 3) == [1] * 3
     assert (seen, caplog.records) == ([(3, threading.current_thread())], [])
+
+
+def changes(rig):
+    """Functions of `x.sum(1)`, each with a change that makes it give three times as much."""
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        scale: float = 1
+
+    class Holder:
+        scale, model = 1, Scale(rig, 1).eval()
+
+        def __init__(self):
+            self._hidden, self.versions = 1, [Scale(rig, 1).eval()]
+
+        @property
+        def hidden(self):
+            return self._hidden
+
+    store, slotted, holder, config = rig.tensor([1.0, 2.0]), Slotted(), Holder(), {"t": 1}
+    views, layers = {"index": store[:1]}, torch.nn.Sequential(torch.nn.Identity())
+    numbers, three = [numpy.float64(1)], Scale(rig, 3).eval()
+    inner = torch.nn.Sequential(Scale(rig, 3)).eval()
+    inner[0].shift = 4
+
+    def keyed(x):
+        out = {}
+        out["y"] = x.sum(1) * config["t"]
+        return out["y"]
+
+    return [
+        (lambda x: x.sum(1) * views["index"].sum(), lambda: views.update(index=store[:2])),
+        (lambda x: layers(x[:, :1]).flatten(), lambda: layers.append(three)),
+        (lambda x: Holder.model(x), lambda: setattr(Holder, "model", three)),
+        (lambda x: holder.versions[-1](x), lambda: holder.versions.append(three)),
+        (lambda x: x.sum(1) * holder.scale, lambda: setattr(holder, "scale", 3)),
+        (lambda x: x.sum(1) * holder.hidden, lambda: setattr(holder, "_hidden", 3)),
+        (lambda x: x.sum(1) * slotted.scale, lambda: setattr(slotted, "scale", 3)),
+        (keyed, lambda: config.update(t=3)),
+        (lambda x: x.sum(1) * numbers[0], lambda: numbers.insert(0, numpy.float64(3))),
+        (lambda x: (inner(x) > 5) * -2 + 3.0, inner[0].train),
+    ], Holder.model
+
+
+async def test_a_change_is_seen_wherever_the_function_reads_it(rig, caplog):
+    cases, _old = changes(rig)
+    for number, (fn, change) in enumerate(cases):
+        run = at.batched(2, pad=0, graphs=True)(fn)
+        for _ in range(3):
+            assert await values(run, [1]) == [1], number
+        change()
+        for _ in range(3):
+            assert await values(run, [1]) == [3], number
+    assert not caplog.records
+
+
+async def test_a_setting_that_changes_during_a_capture(rig):
+    settings, runs = {"scale": 1}, []
+
+    def change_once(x):
+        runs.append(x.shape[1])
+        if runs == [8, 8, 16, 16]:
+            (thread := threading.Thread(target=settings.update, kwargs={"scale": 3})).start()
+            thread.join()
+
+    @at.batched(2, pad=0, graphs=True)
+    def run(x):
+        y = x.sum(1) * settings["scale"]
+        change_once(x)
+        return y
+
+    await values(run, [1]), await values(run, [9])
+    for _ in range(3):
+        assert (await values(run, [1]), await values(run, [9])) == ([3], [27])
+
+
+async def test_objects_among_the_other_arguments(rig):
+    runs = []
+    run = at.batched(2, pad=0, graphs=True)(lambda x, model: runs.append(1) or model(x))
+    model = Scale(rig, 1).eval()
+    for model.shift in 0, 2:
+        for _ in range(12):
+            assert await values(run, [1], model=model) == [1 + model.shift]
+    assert len(runs) == 5
+    once = Scale(rig, 1).eval()
+    await values(run, [1], model=once)
+    gone = weakref.ref(once)
+    del once
+    await settle()
+    assert (len(runs), gone()) == (6, None)
+
+
+async def test_what_the_function_itself_changes_means_no_new_capture(rig, caplog):
+    class Keeping(Scale):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.attention = x * self.factor
+            return self.attention.sum(1)
+
+    model, ticks = Keeping(rig, 2), 0
+    run = at.batched(1, pad=0, graphs=True)(lambda x: model(x))
+    for length in [1, 9] * 10:
+        assert await values(run, [length]) == [2 * length]
+    assert (model.calls, caplog.records) == (4, [])
+    scaled = at.batched(1, pad=0, graphs=True)(lambda x: x.sum(1) * ticks)
+    for ticks in range(40):
+        assert await values(scaled, [1]) == [ticks]
+    assert len(caplog.messages) == 1 and "'ticks' keeps changing" in caplog.text
+
+
+async def test_a_capture_that_runs_out_of_memory_is_tried_again_later(rig):
+    runs = []
+
+    @at.batched(1, graphs=True)
+    def run(x):
+        runs.append(1)
+        if len(runs) == 2:
+            raise torch.OutOfMemoryError("no room")
+        return x.sum(1)
+
+    for _ in range(20):
+        assert await values(run, [1]) == [1]
+    assert len(runs) < 8

@@ -466,3 +466,72 @@ async def test_a_function_whose_rows_move_to_a_device(sim_devices, at_runtime):
         del row  # Freed while this stream still reads it, which the simulation would report.
         await asyncio.sleep(0.01)
         assert doubled.item() == 4
+
+
+async def test_a_tuple_for_each_caller_is_refused_and_not_mixed_up():
+    pairs = at.batched(8)(lambda xs: tuple((x, x + 1) for x in xs))
+    assert {type(row).__name__ for row in await outcomes(map(pairs, (1, 10)))} == {"BadResult"}
+
+
+async def test_a_tokenizers_batch_of_one_is_one_sentence():
+    encoding = pytest.importorskip("transformers").BatchEncoding
+    ids = at.batched(4, pad=0)(lambda tokens: tokens.input_ids)
+    one, several = await outcomes(ids(encoding({"input_ids": torch.ones(n, 3)})) for n in (1, 2))
+    assert one.tolist() == [1] * 3 + [0] * 5 and "has several" in str(several)
+
+
+@pytest.mark.parametrize("pad", [0, None])
+async def test_an_item_that_is_too_large_alone_lowers_no_size_for_the_rest(pad):
+    sizes = []
+
+    @at.batched(16, pad=pad, collate=None if pad == 0 else list)
+    def run(xs):
+        if max(map(len, xs)) > 1000:
+            raise torch.OutOfMemoryError("no room")
+        sizes.append(len(xs))
+        return [0] * len(xs)
+
+    await outcomes(run(torch.ones(n)) for n in (5000, 3))
+    await asyncio.gather(*(run(torch.ones(3)) for _ in range(16)))
+    assert sizes == [1, 16]
+
+
+async def test_warm_up_under_other_decorators_and_with_collate():
+    seen = []
+
+    class Model:
+        @torch.no_grad()
+        @at.batched(1, collate=list)
+        def decorated(self, items):
+            seen.extend(items)
+            return items
+
+        @at.batched(1)
+        def plain(self, items):
+            return items
+
+    model = Model()
+    await model.decorated.warm_up(model, "a", "bb")
+    assert sorted(seen) == ["a", "bb"]
+    with pytest.raises(TypeError, match="needs `self`"):
+        await model.decorated.warm_up("a")
+    assert await weakref.WeakMethod(model.plain)()(1) == 1
+
+
+@pytest.mark.parametrize("run", [asyncio.run, at.run])
+def test_a_loop_that_ends_with_calls_queued_keeps_no_object(run):
+    class Slow:
+        @at.batched(2)
+        async def run(self, items):
+            await asyncio.sleep(0 if items[0] == 0 else 30)
+            return items
+
+    async def abandon(slow):
+        calls = [slow.run(n) for n in range(40)]
+        await calls[0]
+
+    gone = weakref.ref(slow := Slow())
+    run(abandon(slow))
+    del slow
+    gc.collect()
+    assert gone() is None
