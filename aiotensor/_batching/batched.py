@@ -111,7 +111,7 @@ class Batched(Wrapper):
         if batcher is None:
             batcher = self._wake(loop, args[:skipped])
         adopt = None if finish else queued_work.get()
-        plain = self._options.rows_on_host and adopt is None and loop in hooked_loops
+        plain = self._options.rows_on_host and not (finish or adopt) and loop in hooked_loops
         call = HostCall(loop=loop) if plain else BatchedCall(loop=loop)
         if API in modules and (recording := recorder()):
             call._span = recording.current()

@@ -138,7 +138,7 @@ class BatchedCall(Future[Any]):
 
 
 class HostCall(BatchedCall):
-    """A call, in a runtime, of a function whose last rows were on the host.
+    """A local call, in a runtime, of a function whose last rows were on the host.
 
     Its awaiter's streams need no restoring, and its row no handing over. So asyncio's C code does
     the awaiting, which is a tenth of what a call costs.

@@ -33,7 +33,6 @@ _SMALL = 32 << 10
 """Bytes. glibc hands a batch of larger blocks back, and faulting them in costs more than a copy."""
 _MOST_SPARE = 256 << 20
 """Bytes of such larger blocks that a busy queue keeps for reuse."""
-PARALLEL = True
 _MOST_FORMS = 8192
 """Callers choose their shapes, so the table of those that were seen starts afresh at this size."""
 
@@ -206,14 +205,14 @@ class Collator:
             if found[0].small:
                 self._remember(item.signature, found[0])
             return found
-        if (copy := self.capture_known(item)) is not None:
+        if (copy := self.capture_known(item, private)) is not None:
             return copy
         with default_modes():
             form, tensors = self._find_form(item)
             return form, [self._copy(tensor, private) for tensor in tensors]
 
-    def capture_known(self, item: Any) -> tuple[Form, list[Entry]] | None:
-        """`capture`, for contiguous small host tensors, alone or in a dict, of a known form."""
+    def capture_known(self, item: Any, private: bool) -> tuple[Form, list[Entry]] | None:
+        """`capture`, for contiguous plain host tensors, alone or in a dict, of a known form."""
         try:
             if type(item) is dict:
                 tensors: Any = item.values()
@@ -226,8 +225,11 @@ class Collator:
         for tensor in tensors:
             if not tensor.is_contiguous():
                 return None
-            start = tensor.data_ptr() - 1  # This is `bytes_of`, in line.
-            entries.append(ADDRESS_SPACE[start : start + tensor.nbytes].tobytes())
+            if (nbytes := tensor.nbytes) < _SMALL:
+                start = tensor.data_ptr() - 1  # This is `bytes_of`, in line.
+                entries.append(ADDRESS_SPACE[start : start + nbytes].tobytes())
+            else:
+                entries.append(tensor if private else self._copy_large(tensor))
         return form, entries
 
     def _find_form(self, item: Any) -> tuple[Form, list[Tensor]]:
@@ -239,7 +241,7 @@ class Collator:
         key: Hashable = ..., structure, *[(_traits(each), each.device) for each in tensors]
         if (form := self._forms.get(key)) is None:
             self._remember(key, form := self._form(structure, tensors))
-        if form.small and not any(map(_may_be_lazy, tensors)):
+        if all(map(_is_plain, tensors)) and not any(map(_may_be_lazy, tensors)):
             if type(item) is Tensor:
                 self._remember(_traits(item), form)
             elif type(item) is dict and all(type(each) is Tensor for each in item.values()):
@@ -286,13 +288,16 @@ class Collator:
         if not (plain and tensor.is_contiguous()) or tensor.is_complex():
             copied: Tensor = copy_array(tensor)
             return copied
+        return self._copy_large(tensor)
+
+    def _copy_large(self, tensor: Tensor) -> Tensor:
+        """`Tensor.copy_` is slower here: its threads compete with those that stack batches."""
         if spare := self._spare.get((tensor.dtype, tensor.shape)):
             copied = spare.pop()
             self._spare_bytes -= tensor.nbytes
         else:
-            copied = tensor.new_empty(tensor.shape)
-        if PARALLEL and _device.backend.placement() is not None:
-            return copied.copy_(tensor)  # The model is on a device, so torch's threads are free.
+            with default_modes():
+                copied = tensor.new_empty(tensor.shape)
         memmove(copied.data_ptr(), tensor.data_ptr(), tensor.nbytes)
         return copied
 

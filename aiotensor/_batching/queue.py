@@ -182,7 +182,7 @@ class Batcher:
             or self._queued >= options.max_queue
             or timings.on
             or (API in modules and recorder())
-            or (copy := self._collator.capture_known(item)) is None
+            or (copy := self._collator.capture_known(item, False)) is None
             or (form := copy[0]).layout is not group.layout
         ):
             return None
