@@ -14,6 +14,8 @@ from tokenizers import Tokenizer
 import aiotensor as at
 
 MAX_BODY = 4 << 20
+BATCH_TOKENS = 8192 if torch.cuda.is_available() else 512
+"""Padding included. On a CPU a larger batch takes as long for each token, and pads more."""
 
 # In each worker
 
@@ -26,7 +28,7 @@ def load() -> None:
 
 
 @service.expose
-@at.batched(max_size=32, max_queue=4096, pad=PAD, graphs=True)
+@at.batched(max_size=32, max_queue=4096, pad=PAD, graphs=True, cost=len, max_cost=BATCH_TOKENS)
 @at.offload
 def embed(tokens: torch.Tensor) -> torch.Tensor:
     """Each caller sends one text's tokens, however many, and gets a vector."""
