@@ -12,6 +12,7 @@ COMMANDS = [
     ["rpc", "--cuda", *sys.argv[1:]],
     ["collectives", "--cuda"],
     ["serving"],
+    ["chat"],
 ]
 
 

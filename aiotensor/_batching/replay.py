@@ -112,6 +112,10 @@ class Replay:
                     )
         self._calls = calls
 
+    def cancelled(self) -> bool:
+        """Whether all its callers have gone, so that a kernel which runs on counts as stuck."""
+        return bool(self._calls) and all(call.cancelled() for call in self._calls)
+
     def _event_fired(self, fault: DeviceError | None) -> None:
         if self.fired is not None:
             self.fired(partial(self._answer, fault))

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from aiotensor import _device
+from aiotensor._internals.container import container_memory
 from aiotensor._state import default_modes
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
@@ -33,8 +34,8 @@ SMALL = 64 << 10
 IDLE = 5.0
 """Pooled memory is freed between one and two of these periods, in seconds, after its last use.
 A choice: long enough to span the pauses of steady traffic."""
-CACHE_BYTES = 256 * MiB
-"""The most unused memory that `cache` holds. A choice: four buffers of 64 MiB."""
+CACHE_BYTES = min(256 * MiB, container_memory() // 8)
+"""The most unused memory that `cache` holds. A choice: four buffers of 64 MiB, if there is room."""
 MAX_KEPT = 32
 """The manual's promise: a received tensor keeps at most this many times its own size alive."""
 
