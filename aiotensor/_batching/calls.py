@@ -241,7 +241,7 @@ class Returns:
 class Group:
     """Calls that may share a batch. Connections take turns, so one's flood delays no other much."""
 
-    running = 0
+    running = _seen = 0
     due = False
     alarm: asyncio.TimerHandle | None = None
     device: int | None = None
@@ -268,7 +268,7 @@ class Group:
         """The other positional arguments and the keyword arguments: equal in all calls."""
         self.borrowed = Borrowed(others.shared)
         self.returns, self.count = returns, 0
-        self._lanes: OrderedDict[object, OrderedDict[BatchedCall, None]] = OrderedDict()
+        self._lanes: OrderedDict[Any, OrderedDict[BatchedCall, None]] = OrderedDict()
         """The waiting calls of each connection, and those of local callers."""
 
     def add(self, call: BatchedCall) -> None:
@@ -278,6 +278,11 @@ class Group:
         lane[call] = None
         self.count += 1
         self.returns.arrivals += 1
+
+    def is_filling(self) -> bool:
+        """Whether it has grown since this was last asked, and a connection in it has more."""
+        seen, self._seen = self._seen, max(self._seen, self.count)
+        return seen < self.count and any(source and source.behind for source in self._lanes)
 
     def first(self, count: int) -> list[BatchedCall]:
         """Up to `count` calls, in the order of their turns."""
@@ -289,6 +294,8 @@ class Group:
         """A connection whose first call is `served` goes to the back."""
         lanes = self._lanes
         self.count -= len(calls)
+        if served:
+            self._seen = 0
         if not self.count:
             lanes.clear()
             return

@@ -337,6 +337,9 @@ class Batcher:
         options = self.options
         if group.count < options.size and group.running and options.budget == inf:
             return []
+        if group.count < options.size and group.is_filling():
+            self.dispatch_soon()
+            return None
         calls = next_batch(group, options, self._padding)
         if len(calls) < min(group.count, options.size) and self._padding.per_row and group.running:
             return []  # Its time goes by its rows, so to start early would only leave out others.

@@ -125,14 +125,18 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
 def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
     name, shape, source, order = node
     dtype, itemsize = _DENSE[name]
-    memory: Any = bytearray(source) if type(source) is bytes else reader.take(source)
-    nbytes = len(memory) if type(memory) is bytearray else memory.nbytes
+    if on_host := type(source) is bytes:
+        memory: Any = bytearray(source)
+        nbytes = len(source)
+    else:
+        memory = reader.take(source)
+        nbytes, on_host = memory.nbytes, type(memory) is memoryview
     flat = shape == [nbytes / itemsize]
     if not flat and element_count(shape) * itemsize != nbytes:
         raise ValueError(f"a {name} tensor of shape {shape!r:.80} came with {nbytes} bytes")
     # No result is a view, since autograd restricts what is done to those.
     tensor: torch.Tensor
-    if type(memory) is not bytearray and type(memory) is not memoryview:
+    if not on_host:
         tensor = memory.view(dtype) if nbytes else memory.new_empty(0, dtype=dtype)
         tensor = (tensor if flat else tensor.view(shape)).detach()
     elif not nbytes:

@@ -47,6 +47,10 @@ class Reader(Protocol):
     backed_up: bool
     """Its client is not taking the replies that are ready."""
 
+    @property
+    def behind(self) -> bool:
+        """Whether it has read requests that the loop's next turns are to start."""
+
     def when_reading(self, callback: Callable[[], object]) -> None:
         """On `loop`: call back once it is not backed up, which may be now."""
 

@@ -9,7 +9,7 @@ left, and those that its threads make through `connect_sync`.
 
 import asyncio
 from collections.abc import Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from math import inf
 from time import monotonic
 from typing import Any, Protocol, TypeAlias, cast
@@ -37,6 +37,8 @@ class Receiver(Reader, Protocol):
 
     def check_reading(self) -> None: ...
 
+    def queue_answer(self, request: "RequestContext") -> None: ...
+
 
 class RequestContext:
     """A request that is being served."""
@@ -44,6 +46,8 @@ class RequestContext:
     # Most requests end before they need any of these, so they start as class attributes.
     work: "asyncio.Future[Any] | None" = None
     """The task or future that will give the reply."""
+    context: Context | None = None
+    """The handler's variables, while `work` is a future."""
     started = False
     """`work` may be cancelled now: it is past its first step, and not cleaning up."""
     cancelled = False
@@ -80,6 +84,13 @@ class RequestContext:
 
     def alone_waits_for(self, future: "asyncio.Future[Any]") -> bool:
         return leads_only_to(future, self.work)
+
+    def work_is_set(self, future: Future[Any]) -> None:
+        """The listener of `work`, if that is a future."""
+        if future.done():
+            self.callee.queue_answer(self)
+        else:  # Unlike the future's own method, this names no consumer: the answer is the consumer.
+            asyncio.Future.add_done_callback(future, self.work_is_set)
 
     def check_in_time(self, _: object = None) -> None:
         """For any thread, before it starts work that only this request waits for."""

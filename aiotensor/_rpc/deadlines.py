@@ -2,6 +2,8 @@
 
 Nearly every request has a timeout, and nearly none reaches it. A loop timer for each would be made
 and cancelled on every call, so a connection keeps a heap, and one timer for the earliest entry.
+Even the heap is only for deadlines before a *horizon*. When that comes, the few requests that are
+still there are looked at, and it moves on.
 
 A callee must not start a request whose caller has given up, though the two clocks need not agree.
 `CallerClock` translates the deadline, and errs only on the late side.
@@ -20,6 +22,8 @@ _SLACK = 256
 
 Any small number would do: it spreads the cost of rebuilding the heap over that many calls.
 """
+_NEAREST = 1.0
+"""Seconds to the horizon, at least. A choice: reaching it takes a look at each request."""
 
 
 T = TypeVar("T")
@@ -37,6 +41,7 @@ class Deadlines(Generic[T]):
         "_deadline_of",
         "_expire",
         "_heap",
+        "_horizon",
         "_loop",
         "_max_size",
         "_requests",
@@ -59,19 +64,29 @@ class Deadlines(Generic[T]):
         self._timer: asyncio.TimerHandle | None = None
         self._alarm = inf
         """The deadline for which the timer is set."""
+        self._horizon = inf
+        """Every earlier deadline is in the heap, and the timer is set for no later time."""
 
     def watch(self, deadline: float, channel: int) -> None:
-        heap = self._heap
-        heappush(heap, (deadline, channel))
+        if deadline >= self._horizon:
+            return
+        if self._horizon == inf:
+            self._horizon = max(deadline, monotonic() + _NEAREST)
+        heappush(self._heap, (deadline, channel))
         if deadline < self._alarm:
             self._arm(deadline)
-        if len(heap) > self._max_size:
-            heap[:] = [(self._deadline_of(each), key) for key, each in self._requests.items()]
-            heapify(heap)
-            self._max_size = 2 * len(heap) + _SLACK
+        if len(self._heap) > self._max_size:
+            self._refill()
+
+    def _refill(self) -> None:
+        heap = self._heap
+        heap[:] = [(self._deadline_of(each), key) for key, each in self._requests.items()]
+        heapify(heap)
+        self._max_size = 2 * len(heap) + _SLACK
 
     def close(self) -> None:
         self._heap.clear()
+        self._horizon = inf
         self._arm(inf)
 
     def _arm(self, deadline: float) -> None:
@@ -88,6 +103,10 @@ class Deadlines(Generic[T]):
 
     def _expire_due(self) -> None:
         heap, now = self._heap, monotonic()
+        if now >= self._horizon:
+            self._refill()
+            latest = max((deadline for deadline, _ in heap if deadline < inf), default=inf)
+            self._horizon = max(latest, now + _NEAREST)
         while heap:
             deadline, channel = heap[0]
             request = self._requests.get(channel)
@@ -98,7 +117,7 @@ class Deadlines(Generic[T]):
                 self._expire(request)
             else:
                 break
-        self._arm(heap[0][0] if heap else inf)
+        self._arm(min(heap[0][0], self._horizon) if heap else self._horizon)
 
 
 class CallerClock:

@@ -76,10 +76,17 @@ class Callee(Responder):
         self._last_started = 0
         """The highest channel whose request has started."""
         self._lost = False
-        self._order = RequestOrder(self.loop, self._in_default_modes, self._refuse_waiting)
+        self._order = RequestOrder(
+            self.loop,
+            self._in_default_modes,
+            self.message_received,
+            partial(getattr, self, "unstarted"),
+            self._refuse_waiting,
+        )
         self.account = Account(budget, self)
         link.account(self.account.piled_up, self.account.most)
-        link.tell_beginnings(self._message_begun, self._order.drop)
+        link.delivery.tell_beginnings(self._message_begun, self._order.drop)
+        link.delivery.in_slices(first=m.PING)
         self.alive.add(self)
 
     def _in_default_modes(self, fn: Callable[[], None]) -> None:
@@ -87,6 +94,10 @@ class Callee(Responder):
             fn()
         if self._draining:
             self._close_if_idle()
+
+    @property
+    def behind(self) -> bool:
+        return self.link.delivery.behind or bool(self._order.waiting)
 
     def holds(self) -> tuple[int, int]:
         order = self._order
@@ -110,17 +121,17 @@ class Callee(Responder):
         meta: bytes,
         body: Body,
         buffers: Buffers,
-        in_turn: bool = False,
+        waited: m.RequestHeader | None = None,
     ) -> None:
         """Decode a request and start its handler, now or when its turn has come.
 
-        `in_turn` means that it has waited in `RequestOrder`, which is calling this again. Every
+        `RequestOrder` calls this again for one that has `waited`, and gives its header. Every
         request comes through here, so the steps are in line, and not functions of their own.
         """
         if kind > DESCRIBE:
             self._control(kind, channel, meta)
             return
-        header = decode_header(meta)
+        header = waited or decode_header(meta)
 
         # Is it in time?
         now = monotonic()
@@ -141,14 +152,16 @@ class Callee(Responder):
             order, calls, nbytes = self._order, len(self.running), len(body)
             for buffer in buffers:
                 nbytes += buffer.nbytes + m.PART_BYTES
-            waits = (order.waiting or lag > LATE) and not in_turn and kind < m.PING
+            waits = (order.waiting or lag > LATE) and waited is None and kind < m.PING
             if waits:
                 calls += len(order.waiting) - (channel in order.waiting)
             if calls >= self._limits.max_calls or nbytes > m.SMALL:
                 self._check_limits(kind, calls, nbytes)
             if waits:
-                start = partial(self.message_received, kind, channel, meta, body, buffers, True)
-                order.arrived(kind, channel, header, nbytes, deadline, lag > LATE, start)
+                message = kind, channel, meta, body, buffers, header
+                if lag > LATE:  # Its cancellation may be among those that have been read.
+                    self.link.delivery.extend_slice()
+                order.arrived(kind, channel, header, nbytes, deadline, lag > LATE, message)
                 return
 
             # Find the handler, and only then decode its arguments.

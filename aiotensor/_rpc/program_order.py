@@ -7,17 +7,18 @@ its task and one for its object, within its priority. It goes on when it is firs
 keeps such lines for requests that wait for credit, and a callee in `RequestOrder`.
 
 That is also where requests queue when plain handlers keep the loop busy. They start in short runs,
-so that the loop goes on reading, and those that would start too late are refused.
+so that the loop goes on reading, and those that would start too late are refused. Whole requests
+start in the order of their ranks, which is their tasks' order too, so most need join no line.
 """
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context
 from heapq import heappop, heappush
 from math import inf
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from aiotensor._futures.triage import Cost, Triage
 from aiotensor._rpc.messages import PING, RELEASE, RequestHeader
@@ -40,20 +41,25 @@ _MOST_COSTS = 256
 class Place:
     """A request's place in its lines."""
 
-    def __init__(self, kind: int, channel: int, header: RequestHeader) -> None:
+    follows: Sequence[Hashable] = ()
+    """The lines in which it must be first."""
+    lines: Sequence[Hashable] = ()
+
+    def __init__(self, kind: int, channel: int, header: RequestHeader, lined: bool = True) -> None:
         self.channel = channel
         self.rank = -header.priority, channel
         """Of those that are free to go on, the least goes first."""
-        self.follows: list[Hashable] = []
-        """The lines in which it must be first."""
-        self.lines: list[Hashable] = []
-        if kind < PING:
-            self.follows.append(("task", header.task, header.priority))
+        if lined and kind < PING:
+            self.follows = self.lines = [_line_of_task(header)]
             if header.object:
-                self.follows.append(("object", header.object, header.priority))
-                # Closing an object comes after its earlier calls, whatever their priorities.
-                (self.follows if kind == RELEASE else self.lines).append(header.object)
-        self.lines += self.follows
+                self.follows = [*self.follows, ("object", header.object, header.priority)]
+                self.lines = [*self.follows, header.object]
+                if kind == RELEASE:  # It comes after the object's calls, whatever their priorities.
+                    self.follows = self.lines
+
+
+def _line_of_task(header: RequestHeader) -> Hashable:
+    return "task", header.task, header.priority
 
 
 P = TypeVar("P", bound=Place)
@@ -88,6 +94,9 @@ class Lines(Generic[P]):
                 heads.add(next(iter(line)))
         return heads
 
+    def has_task_of(self, header: RequestHeader) -> bool:
+        return bool(self._lines) and _line_of_task(header) in self._lines
+
     def is_first(self, place: P) -> bool:
         return all(next(iter(self._lines[key])) is place for key in place.follows)
 
@@ -97,8 +106,8 @@ class Lines(Generic[P]):
 
 
 class _Arrival(Place):
-    start: Callable[[], None] | None = None
-    """None until the whole message is here."""
+    message: tuple[Any, ...] | None = None
+    """The arguments for `start`. None until the whole message is here."""
     cost: Cost
     nbytes = 0
     deadline = timeout = inf
@@ -116,14 +125,20 @@ class RequestOrder:
         self,
         loop: asyncio.AbstractEventLoop,
         run: Callable[[Callable[[], None]], None],
+        start: Callable[..., None],
+        unstarted: Callable[[], int],
         refuse: Callable[[int, str, Exception], None],
     ) -> None:
-        """`run(fn)` calls `fn` in the state in which messages are handled."""
+        """`run(fn)` calls `fn` in the state in which messages are handled.
+
+        `unstarted()` counts the handlers that `start` has left to take their first step in a task.
+        """
         self._lines: Lines[_Arrival] = Lines()
         self.waiting = self._lines.waiting
         """While this is empty, a request that is not late needs no place."""
         self.nbytes = 0
-        self._loop, self._run, self._refuse = loop, run, refuse
+        self._loop, self._run, self._start, self._refuse = loop, run, start, refuse
+        self._unstarted = unstarted
         self._paused: list[_Arrival] = []
         self._candidates: list[tuple[int, int]] = []
         """A heap of the ranks of those that may have become free to start."""
@@ -131,7 +146,7 @@ class RequestOrder:
         self._ended = 0.0
         """When the last start ended, if others have been waiting for the loop since then."""
         self._step = _RUN
-        """The seconds for which each start of the last run held the loop afterwards."""
+        """The seconds for which each task that the last run made held the loop afterwards."""
         self._steps_began = 0.0
         self._costs: dict[str | None, Cost] = {}
         self._unknown = Cost("a function")
@@ -152,29 +167,34 @@ class RequestOrder:
         nbytes: int,
         deadline: float,
         late: bool,
-        start: Callable[[], None],
+        message: tuple[Any, ...],
     ) -> None:
-        """Call `start` when the request's turn has come, which may be now."""
-        place = self.begun(kind, channel, header)
+        """Start a request when its turn has come, which may be now."""
+        if (place := self.waiting.get(channel)) is None:
+            lined = header.object != 0 or self._lines.has_task_of(header)
+            self._lines.join(place := _Arrival(kind, channel, header, lined))
         self.nbytes += nbytes - place.nbytes
-        place.start, place.nbytes = start, nbytes
-        if header.name not in self._costs and len(self._costs) < _MOST_COSTS:
-            self._costs[header.name] = Cost(f"{header.name or 'a function':.100}")
-        place.cost = self._costs.get(header.name, self._unknown)
+        place.message, place.nbytes = message, nbytes
+        place.cost = self._costs.get(header.name) or self._new_cost(header.name)
         if kind != RELEASE:
             place.deadline, place.timeout = deadline, header.timeout
-        late = late or bool(self._paused)  # It is not to pass those that have waited longer.
-        if late or self._resuming:
-            self._triage.watch(place)
-        if not late:
+        if not (late or self._paused):  # It is not to pass those that have waited longer.
             heappush(self._candidates, place.rank)
-            if not self._resuming:
+            if self._resuming:
+                self._triage.watch(place)
+            else:
                 self._start_ready()
             return
+        self._triage.watch(place)
         place.paused = True
         if not self._paused:
             self._loop.call_soon(self._end_pause, _READS_AHEAD, context=Context())
         self._paused.append(place)
+
+    def _new_cost(self, name: str | None) -> Cost:
+        if len(self._costs) >= _MOST_COSTS:
+            return self._unknown
+        return self._costs.setdefault(name, Cost(f"{name or 'a function':.100}"))
 
     def drop(self, channel: int) -> None:
         """The request will never start."""
@@ -201,7 +221,7 @@ class RequestOrder:
 
     def _remove(self, place: _Arrival) -> None:
         self.nbytes -= place.nbytes
-        place.start = None
+        place.message = None
         for head in self._lines.leave(place):
             heappush(self._candidates, head.rank)
 
@@ -215,21 +235,23 @@ class RequestOrder:
         now = monotonic()
         began, self._ended = self._ended or now, 0.0
         # Where the loop's other work takes long, these get as long, or they would hardly move.
-        until, starts = now + min(max(now - began, _RUN), LATE), 0
+        until, tasks = now + min(max(now - began, _RUN), LATE), 0
+        before = self._unstarted()
         self._loop.call_soon(self._steps_begin, context=Context())
-        while self._candidates and now + starts * self._step <= until:
+        while self._candidates and now + tasks * self._step <= until:
             place = self.waiting.get(heappop(self._candidates)[1])
-            if place is None or place.paused or not self._lines.is_first(place):
+            if place is None or place.paused or (message := place.message) is None:
                 continue
-            if (start := place.start) is not None:
-                self._remove(place)
-                start()
-                if now < place.deadline:  # Otherwise it was only told that it had expired.
-                    starts += 1
-                    place.cost.add(began)
-                began = now = monotonic()
-        if starts:
-            self._loop.call_soon(self._steps_end, starts, context=Context())
+            if place.follows and not self._lines.is_first(place):
+                continue
+            self._remove(place)
+            self._start(*message)
+            tasks = self._unstarted() - before
+            if now < place.deadline:  # Otherwise it was only told that it had expired.
+                place.cost.add(began)
+            began = now = monotonic()
+        if tasks > 0:
+            self._loop.call_soon(self._steps_end, tasks, context=Context())
         if self._candidates:
             self._ended = now
             self._resume_soon()
@@ -242,14 +264,14 @@ class RequestOrder:
     def _steps_begin(self) -> None:
         self._steps_began = monotonic()
 
-    def _steps_end(self, starts: int) -> None:
-        self._step = (monotonic() - self._steps_began) / starts if self.waiting else _RUN
+    def _steps_end(self, tasks: int) -> None:
+        self._step = (monotonic() - self._steps_began) / tasks if self.waiting else _RUN
 
     def _review(self) -> None:
         """Refuse the requests that the loop won't get to in time."""
         ahead = 0.0
         for place in sorted(self.waiting.values(), key=lambda place: place.rank):
-            if place.start is not None:
+            if place.message is not None:
                 ends_in = ahead + self._triage.expected(place.cost)
                 if error := self._triage.refusal(None, place, place.cost, ends_in):
                     self._refuse(place.channel, place.cost.name, error)

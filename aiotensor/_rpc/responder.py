@@ -51,6 +51,7 @@ _log = logging.getLogger("aiotensor")
 _EXPECTED = DeadlineExceeded, Overloaded, PeerLost
 """How a handler's own calls end under load. They are not logged, once its caller has gone."""
 _UNREAD = "the server is full of replies that this client has yet to read (max_buffered_bytes)"
+_NO_RESULT = Captured(*Codec().encode(None))
 
 
 class Responder:
@@ -80,8 +81,9 @@ class Responder:
         self.unstarted = 0
         """Tasks that have yet to take their first step. No handler may start ahead of them."""
         self.served = 0
-        self._done: deque[tuple[Context, RequestContext, Handler, Any]] = deque()
+        self._done: deque[RequestContext] = deque()
         """Requests whose futures are done, until the loop's next turn answers them."""
+        self._capture = partial(_capture, self.codec)
         self._before_error = before_error
         self._deadlines = Deadlines(self.loop, self.running, attrgetter("deadline"), self.expire)
         self._records: dict[int, timings.Timing] = {}
@@ -95,6 +97,10 @@ class Responder:
         self._line = asyncio.Lock()
         self._reading = asyncio.Event()
         self._on_reading: list[Callable[[], object]] = []
+
+    @property
+    def behind(self) -> bool:
+        raise NotImplementedError
 
     # A client that doesn't read
 
@@ -148,16 +154,21 @@ class Responder:
         """Call a plain, offloaded or batched function now, with no task."""
         current_request.set(request)
         try:
-            box = [
-                self._call_directly(request, handler, args, kwargs)
-                if handler.direct
-                else handler.fn(*args, **kwargs)
-            ]
+            if not handler.direct:
+                box = [handler.fn(*args, **kwargs)]
+            else:
+                box = [self._call_directly(request, handler, args, kwargs)]
+                if isinstance(
+                    box[0], Future
+                ):  # Nobody else holds it, so `waited_for` is not asked.
+                    box[0]._before_start = request.check_in_time
+                    self._follow(request, box[0])
+                    return
             if is_pending(box[0]):
-                self._reply_when_done(request, handler, box)
+                self._reply_when_done(request, box)
                 return
         except BaseException as error:
-            self.report(request, handler, error)
+            self.report(request, error)
         else:
             self.reply(request, box[0])
         self.finish(request)
@@ -180,7 +191,7 @@ class Responder:
                     await flatten(box)
                 self.reply(request, box[0])
         except BaseException as error:
-            self.report(request, handler, error)
+            self.report(request, error)
         finally:
             self.finish(request)
 
@@ -191,7 +202,7 @@ class Responder:
             if not request.cancelled:
                 self.reply(request, await handler.fn(*args))
         except BaseException as error:
-            self.report(request, handler, error)
+            self.report(request, error)
         finally:
             self.finish(request)
 
@@ -213,7 +224,7 @@ class Responder:
                 if not request.cancelled:
                     self.reply(request, self.objects.add(channel, created))
         except BaseException as error:
-            self.report(request, handler, error)
+            self.report(request, error)
         finally:
             if self.objects.tables.get(channel) is None:
                 self.objects.remove(channel)
@@ -230,21 +241,24 @@ class Responder:
     def _call_directly(
         self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
     ) -> Any:
-        finish = partial(_capture, request.codec or self.codec)
+        finish = self._capture if request.codec is None else partial(_capture, request.codec)
         return call_directly(handler.fn, args, kwargs, finish)
 
     # Waiting for what it returned
 
-    def _reply_when_done(self, request: RequestContext, handler: Handler, box: list[Any]) -> None:
+    def _reply_when_done(self, request: RequestContext, box: list[Any]) -> None:
         """Our own futures are followed by a callback. Any other awaitable needs a task."""
         future = waited_for(box)
         if isinstance(future, Future):
-            request.started = True
-            self.track(request, future)
-            future._when_set(partial(self._queue_answer, copy_context(), request, handler))
+            self._follow(request, future)
         else:
             request.started = False
             self.start(request, self._reply_in_task(request, future), copy_context())
+
+    def _follow(self, request: RequestContext, future: Future[Any]) -> None:
+        request.started, request.context = True, copy_context()
+        self.track(request, future)
+        future._when_set(request.work_is_set)
 
     async def _reply_in_task(self, request: RequestContext, pending: Any) -> None:
         try:
@@ -255,44 +269,39 @@ class Responder:
             else:
                 pending.cancel()
 
-    def _queue_answer(
-        self, context: Context, request: RequestContext, handler: Handler, future: Future[Any]
-    ) -> None:
+    def queue_answer(self, request: RequestContext) -> None:
         """Futures that are done together, as a batch's are, share one callback of the loop."""
-        if not future.done():
-            # Unlike the future's own method, this names no consumer: `_answer` is the consumer.
-            asyncio.Future.add_done_callback(
-                future, partial(self._queue_answer, context, request, handler)
-            )
-            return
         if not self._done:
             self.loop.call_soon(self.state.call, self._answer_done)
-        self._done.append((context, request, handler, future))
+        self._done.append(request)
 
     def _answer_done(self) -> None:
         queue, self._done = self._done, deque()
         try:
             while queue:
-                context, request, handler, future = queue.popleft()
-                context.run(self._answer, request, handler, future)
+                request = queue.popleft()
+                context, request.context = request.context, None  # It holds the request.
+                assert context is not None
+                context.run(self._answer, request, request.work)
         finally:
-            for entry in queue:  # Left behind by KeyboardInterrupt or SystemExit.
-                self._queue_answer(*entry)
+            for request in queue:  # Left behind by KeyboardInterrupt or SystemExit.
+                self.queue_answer(request)
 
-    def _answer(self, request: RequestContext, handler: Handler, future: Future[Any]) -> None:
+    def _answer(self, request: RequestContext, future: Any) -> None:
         try:
             result = asyncio.Future.result(future)
-            if future._device_value is not None and future._device_value.arrays:
-                future._device_value.hand_over(wait=False)
-            if is_pending(result) and not request.cancelled:
-                self._reply_when_done(request, handler, [result])
-                return
+            if type(result) is not Captured or result.parts:
+                if (device_value := future._device_value) is not None and device_value.arrays:
+                    device_value.hand_over(wait=False)
+                if is_pending(result) and not request.cancelled:
+                    self._reply_when_done(request, [result])
+                    return
         except Overloaded as error:
             # Refusals come in floods, and formatting this one frame would be most of their cost.
             only_ours = error.__traceback__ is not None and error.__traceback__.tb_next is None
-            self.report(request, handler, error.with_traceback(None) if only_ours else error)
+            self.report(request, error.with_traceback(None) if only_ours else error)
         except BaseException as error:
-            self.report(request, handler, error)
+            self.report(request, error)
         else:
             self.reply(request, result)
         self.finish(request)
@@ -303,7 +312,12 @@ class Responder:
         """Send a result. Device tensors are captured on the current streams."""
         if request.cancelled:
             return
+        if value is None:
+            value = _NO_RESULT
         try:
+            if type(value) is Captured and not (value.parts or self.backed_up or request.codec):
+                self.link.send(REPLY, request.channel, b"", value.body)  # No torch, so no modes.
+                return
             with default_modes():
                 if type(value) is Captured:
                     (body, parts), copy = value, None
@@ -317,16 +331,14 @@ class Responder:
         except Exception as error:
             self.send_error(request.channel, m.undelivered(error))
 
-    def report(
-        self, request: RequestContext, handler: Handler, error: BaseException, awaited: bool = False
-    ) -> None:
+    def report(self, request: RequestContext, error: BaseException, awaited: bool = False) -> None:
         """Answer with what a handler raised. What is meant to end the process still does."""
         if awaited or not request.cancelled:
             # A handler that lets a PeerLost out has run, whatever the error says of its own call.
-            not_run = handler.relays and isinstance(error, PeerLost) and not error.maybe_ran
+            not_run = request.relays and isinstance(error, PeerLost) and not error.maybe_ran
             meta = m.NOT_RUN if not_run else m.CLEANUP if request.cancelled else m.RAN
             self.send_error(request.channel, error, meta)
-            if timings.on_failure is not None and not handler.relays:
+            if timings.on_failure is not None and not request.relays:
                 timings.on_failure(request.header.name or "a function", error)
         elif isinstance(error, Exception) and not isinstance(error, _EXPECTED):
             text = format_error(error)  # It may quote the caller.

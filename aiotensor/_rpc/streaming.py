@@ -318,7 +318,7 @@ class ServerStream(RequestContext):
                 callee.tell(m.END, self.channel, m.COUNT.pack(self._sent))
             else:
                 # A reader that has stopped the stream still waits to hear how its cleanup went.
-                callee.report(self, handler, error, awaited=not callee.link.closed)
+                callee.report(self, error, awaited=not callee.link.closed)
         finally:
             streams.pop(self.channel, None)
             callee.finish(self)

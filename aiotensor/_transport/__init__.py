@@ -14,7 +14,8 @@ docs/wire.md describes the protocol.
 
 from aiotensor._buffers import memory
 from aiotensor._transport.address import Address
-from aiotensor._transport.connection import Link, Receiver
+from aiotensor._transport.connection import Link
+from aiotensor._transport.delivery import Receiver
 from aiotensor._transport.heartbeat import heartbeats
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.listener import Listener, dial, listen

@@ -2,7 +2,7 @@
 
 A `Link` owns a socket and joins the pieces that use it:
 
-    send -> Outbox -> FrameWriter -> socket -> Parser -> Inbox -> Receiver
+    send -> Outbox -> FrameWriter -> socket -> Parser -> Inbox -> Delivery -> Receiver
 
 A small message with no parts skips the `Outbox`. A link can end at any moment and from either side:
 by `close`, a socket error, a damaged frame, or silence. The invariant: every ending goes through
@@ -17,19 +17,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Protocol
 
 from aiotensor._buffers.memory import Staging
 from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
 from aiotensor._futures.spin import Spinner
-from aiotensor._state import default_modes
 from aiotensor._transport.address import Address
+from aiotensor._transport.delivery import Delivery, Receiver
 from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.frames import HEADER, INLINE, MESSAGE, RELEASE, Parser
 from aiotensor._transport.heartbeat import PeerMonitor, heartbeats
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.receive import Buffer, Inbox
+from aiotensor._transport.receive import Inbox
 from aiotensor._transport.send import SLICE, Outbox, overloaded
 from aiotensor._transport.send_blocks import SendContext
 from aiotensor._transport.shared_memory import ReceiverBuffers, SenderBuffers
@@ -48,31 +47,9 @@ PILED_UP = 1 << 20
 _pack = HEADER.pack
 
 
-class Receiver(Protocol):
-    """Takes what a link receives. A link never calls it from inside one of its own public methods.
-
-    Messages and refusals are handed over in torch's default modes.
-    """
-
-    def message_received(
-        self, kind: int, channel: int, meta: bytes, body: bytes, buffers: Sequence[Buffer]
-    ) -> None:
-        """`buffers` are the parts: private and complete. The receiver may keep them."""
-
-    def message_refused(self, kind: int, channel: int, error: Exception) -> None:
-        """An incoming message was dropped. The link lives."""
-
-    def send_failed(self, kind: int, channel: int, error: Exception) -> None:
-        """An outgoing message failed after `send` returned, and won't arrive. The link lives."""
-
-    def link_lost(self, error: PeerLost) -> None:
-        """Called once, last, whoever ended the link."""
-
-
 class Link:
     """Made by `listen` and `dial`. All methods belong to the loop's thread."""
 
-    _receiver: Receiver
     _piled_up: Callable[[], None] | None = None
 
     def __init__(
@@ -111,6 +88,7 @@ class Link:
         self._parser = Parser(self._inbox)
         self.expect = self._spinner.expect
         """Hint that a reply is due soon, so that the loop polls briefly."""
+        self.delivery = Delivery(self._inbox, writer, self.expect, self._mishandled)
         self._monitor = PeerMonitor(limits.heartbeat_timeout, peer_pid)
         self._error: PeerLost | None = None
         self._ended = False
@@ -122,7 +100,7 @@ class Link:
     def start(self, accept: "Callable[[Link], Receiver]", peer_timeout: float) -> None:
         try:
             heartbeats.add(self, min(peer_timeout, self._limits.heartbeat_timeout))
-            self._receiver = accept(self)
+            self.delivery.receiver = accept(self)
         except BaseException:
             self._release()
             raise
@@ -240,7 +218,7 @@ class Link:
 
     def _send_failed(self, kind: int, channel: int, error: Exception) -> None:
         if not self._ended:
-            self._receiver.send_failed(kind, channel, error)
+            self.delivery.receiver.send_failed(kind, channel, error)
 
     def _progress(self) -> None:
         """Bytes have left, or the socket has room: send more, and finish closing if that is due."""
@@ -270,18 +248,14 @@ class Link:
 
     # Receiving
 
-    def tell_beginnings(
-        self, begun: Callable[[int, int, bytes], None], dropped: Callable[[int], None]
-    ) -> None:
-        """Call `begun(kind, channel, meta)` for a message that later ones may overtake.
-
-        That message is then received or refused, or else `dropped(channel)` is called.
-        """
-        self._begun, self._dropped = begun, dropped
-        self._inbox.tells_beginnings = True
-
     def _read(self) -> None:
         """Feed the parser until a message is whole, the socket is empty, or `SLICE` is up."""
+        delivery = self.delivery
+        if delivery.behind and delivery.is_full():
+            self._monitor.heard = True
+            if type(self._sock) is TlsSocket and self._sock.pending():
+                self._loop.call_soon(self._read)
+            return
         parser, sock = self._parser, self._sock
         until = 0.0
         try:
@@ -317,7 +291,8 @@ class Link:
             return
         if self._inbox.arrivals:
             self._spinner.heard()
-            self._hand_over()
+            if not delivery.behind:
+                delivery.hand_over()
         elif self._inbox.held:
             self._spinner.heard()
 
@@ -336,34 +311,14 @@ class Link:
     def _copy_done(self) -> None:
         """A copy to a device is done, which may complete messages, or the link's end."""
         if self._inbox.arrivals:
-            self._hand_over()
+            self.delivery.hand_over(last=self._error is not None)
         if self._error and not self._inbox.held:
             self._lose("")
 
-    def _hand_over(self) -> None:
-        self._writer.burst_ends = 0.0
-        try:
-            with default_modes():
-                self._deliver()
-        except BaseException as error:
-            self._lose(f"a message could not be handled: {error!r}", error)
-            if not isinstance(error, Exception):
-                raise
-            logging.getLogger("aiotensor").debug("dropped %s", self.address, exc_info=True)
-        self.expect()
-
-    def _deliver(self) -> None:
-        arrivals, receiver = self._inbox.arrivals, self._receiver
-        while arrivals:
-            kind, channel, meta, body, buffers = arrivals.popleft()
-            if isinstance(buffers, Exception):
-                receiver.message_refused(kind, channel, buffers)
-            elif buffers is True:
-                self._begun(kind, channel, meta)
-            elif buffers is False:
-                self._dropped(channel)
-            else:
-                receiver.message_received(kind, channel, meta, body, buffers)
+    def _mishandled(self, error: BaseException) -> None:
+        self._lose(f"a message could not be handled: {error!r}", error)
+        if isinstance(error, Exception):
+            logging.getLogger("aiotensor").debug("dropped %s", self.address, exc_info=error)
 
     # Heartbeats
 
@@ -461,7 +416,5 @@ class Link:
     def _report_loss(self) -> None:
         assert self._error is not None
         self._gone.set()
-        receiver = self._receiver
-        for name in "_receiver", "_begun", "_dropped", "_piled_up":
-            vars(self).pop(name, None)  # What it holds need not wait for the cycle collector.
-        receiver.link_lost(self._error)
+        self._piled_up = None  # What it holds need not wait for the cycle collector.
+        self.delivery.close().link_lost(self._error)

@@ -40,7 +40,9 @@ ON_DEVICE = 1 << 63
 PIECE = struct.Struct("<QQ")
 """A FILLED payload: the shared buffer's number, and how many bytes it holds."""
 _COUNT = struct.Struct("<I")
-_LONGEST = {MESSAGE: 2 * INLINE, BEGIN: 3 * INLINE + 8 * MAX_PARTS, DATA: CHUNK, GRANT: 1024}
+_unpack_header = HEADER.unpack_from
+_LONGEST_MESSAGE = 2 * INLINE
+_LONGEST = {MESSAGE: _LONGEST_MESSAGE, BEGIN: 3 * INLINE + 8 * MAX_PARTS, DATA: CHUNK, GRANT: 1024}
 """By frame type, the longest payload. A meta's 16-bit length keeps it under `INLINE`."""
 _LONGEST[WHOLE] = _LONGEST[BEGIN] + INLINE
 _LONGEST |= {FILLED: PIECE.size, DROP: 0, WANT: 0, DENY: 1, RELEASE: 0, RETURN: 0, BEAT: 0}
@@ -170,29 +172,31 @@ class Parser:
             at = self._fill(self.window, data, 0)
         size = len(data)
         while at < size:
-            start = end = at + 16
-            if start <= size:
-                length, type_, kind, meta_length, channel = HEADER.unpack_from(data, at)
-                if not meta_length <= length <= _LONGEST.get(type_, -1):
-                    raise damaged(f"type {type_} with {length} bytes, {meta_length} of them meta")
-                if type_ == DATA:
-                    if not length:
-                        raise damaged("no data")
-                    self._data = channel, length
-                    self.window = self._sink.data_begins(channel, length)
-                    at = self._fill(self.window, data, start)
-                    continue
-                end += length
-            if end > size:
-                self._rest += data[at:]
-                self._need = end - at
+            if (start := at + 16) > size:
+                self._keep(data[at:], 16)
                 return
-            split = start + meta_length
-            if type_ == MESSAGE:
+            length, type_, kind, meta_length, channel = _unpack_header(data, at)
+            split, end = start + meta_length, start + length
+            if type_ == MESSAGE and split <= end <= size and length <= _LONGEST_MESSAGE:
                 self._sink.message(kind, channel, data[start:split], data[split:end])
+            elif not meta_length <= length <= _LONGEST.get(type_, -1):
+                raise damaged(f"type {type_} with {length} bytes, {meta_length} of them meta")
+            elif type_ == DATA:
+                if not length:
+                    raise damaged("no data")
+                self._data = channel, length
+                self.window = self._sink.data_begins(channel, length)
+                end = self._fill(self.window, data, start)
+            elif end > size:
+                self._keep(data[at:], end - at)
             else:
                 self._sink.frame(type_, kind, channel, data[start:split], data[split:end])
             at = end
+
+    def _keep(self, begun: bytes, need: int) -> None:
+        """Hold the start of a header or a frame, until there are `need` bytes."""
+        self._rest += begun
+        self._need = need
 
     def _fill(self, window: memoryview, data: bytes, at: int) -> int:
         nbytes = min(len(window), len(data) - at)

@@ -34,7 +34,8 @@ from aiotensor._transport.address import (
     is_same_user,
     private_address,
 )
-from aiotensor._transport.connection import Link, Receiver
+from aiotensor._transport.connection import Link
+from aiotensor._transport.delivery import Receiver
 from aiotensor._transport.device_copies import ReceiveDevice
 from aiotensor._transport.handshake import Verdict
 from aiotensor._transport.limits import Limits

@@ -79,7 +79,7 @@ class Inbox:
         self.arrivals: deque[Arrival] = deque()
         self.held: dict[int, deque[_Incoming]] = {}
         """By channel: a message whose device copies are running, and those that came after it."""
-        self._limits = limits
+        self._limits, self._most_bytes = limits, limits.max_message_bytes
         self._sender_buffers = sender_buffers
         self._staging = staging
         self._receiver_buffers = receiver_buffers
@@ -90,7 +90,7 @@ class Inbox:
         self._staged: memory.Pinned | None = None
 
     def message(self, kind: int, channel: int, meta: bytes, body: bytes) -> None:
-        if self.held or len(body) > self._limits.max_message_bytes:
+        if self.held or len(body) > self._most_bytes:
             error = self._too_large(len(body))
             self._finish(_Incoming(kind, channel, meta, body, [], [], error=error))
         else:
@@ -124,7 +124,7 @@ class Inbox:
             self._receiver_buffers.returned(channel)
 
     def _too_large(self, nbytes: int) -> CodecError | None:
-        if nbytes <= (limit := self._limits.max_message_bytes):
+        if nbytes <= (limit := self._most_bytes):
             return None
         return CodecError(
             f"a message of {nbytes:,} bytes is over the receiver's "
