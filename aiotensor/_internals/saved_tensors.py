@@ -18,6 +18,11 @@ def _attributes(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
+def can_save(kind: type) -> bool:
+    """Whether a class of nodes has any place for a tensor."""
+    return bool(_attributes(kind))
+
+
 def saved_by(node: object) -> Iterator[torch.Tensor]:
     """What `node` has saved, but for what a hook has packed into something else."""
     kind: type = type(node)

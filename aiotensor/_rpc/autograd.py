@@ -33,6 +33,7 @@ from aiotensor._futures.wrapper import Finish
 from aiotensor._rpc.caller import Call, Caller
 from aiotensor._rpc.client import Target, request
 from aiotensor._rpc.crossing import End, RemoteGraph, running
+from aiotensor._rpc.first_gradients import keep_apart
 from aiotensor._rpc.messages import BACKWARD, CALL
 from aiotensor._state import State, capture, isolate
 from aiotensor._tree import is_dense
@@ -166,6 +167,7 @@ class Pass:
 
     def engine(self, roots: Sequence[Tensor], gradients: Any = None) -> None:
         """`torch.autograd.backward`, all on this thread."""
+        keep_apart(roots)
         running.current = self
         try:
             with torch.autograd.set_multithreading_enabled(False):

@@ -181,6 +181,8 @@ _depart: Callable[..., Tensor] = _Departure.apply
 _arrive: Callable[..., Tensor] = _Arrival.apply
 _launch: Callable[..., Tensor] = _Launch.apply
 
+NODES = frozenset(f"{each.__name__}Backward" for each in (_Departure, _Arrival, _Launch))
+"""The names of the classes of the nodes that this module makes."""
 LAUNCH_NODE = f"{_Launch.__name__}Backward"
 """The name of the class of the nodes at which a pass calls another process."""
 

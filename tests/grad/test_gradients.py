@@ -92,6 +92,58 @@ async def test_leaves_that_get_one_gradient_do_not_share_its_memory(training):
     assert len({leaf.grad.data_ptr() for leaf in (a, b, W[0], W[1])}) == 4
 
 
+class Residual(torch.autograd.Function):
+    """Gives its inputs views of one gradient, as a compiled graph may."""
+
+    forward = staticmethod(lambda ctx, y, h, bias: y + h + bias)
+    backward = staticmethod(lambda ctx, gradient: (gradient, gradient, gradient[0]))
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda y, h, bias: y + h + bias.unsqueeze(0),
+        lambda y, h, bias: y + h + torch.stack([bias]),
+        Residual.apply,
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_first_gradient_is_not_the_memory_of_one_that_waits(training, join, nested):
+    """Another pass adds to `bias.grad`, while the first keeps the gradient of `h` for later."""
+
+    def square(h):
+        return h * h
+
+    def held(h):
+        (y := h * h).register_hook(lambda _: (reached.set(), go_on.wait(30), None)[-1])
+        return y
+
+    async def loss_of(call, seed):
+        h = sample(seed, rows=1).detach() @ W[0]
+        return join(await call(h), h, bias).sin().sum()
+
+    async def remotely(seed):
+        return await loss_of(lambda h: at.rpc_call(peers[seed], [held, square][seed], h), seed)
+
+    async def here(h):
+        return square(h)
+
+    bias = sample()[0].detach().requires_grad_()
+    reached, go_on = threading.Event(), threading.Event()
+    take(W[0])
+    for seed in 0, 1:
+        (await loss_of(here, seed)).backward()
+    expected = take(bias, W[0])
+    peers, outer = [await training(held), await training(square)], await training(remotely)
+    losses = [await (at.rpc_call(outer, remotely, n) if nested else remotely(n)) for n in (0, 1)]
+    first = asyncio.ensure_future(at.backward(losses[0]))
+    await asyncio.to_thread(reached.wait, 30)
+    await at.backward(losses[1])
+    go_on.set()
+    await first
+    assert_close(take(bias, W[0]), expected)
+
+
 async def test_a_nested_call_that_only_a_checkpoint_knows_of_is_waited_for(training):
     def failing():
         (y := W[0] * 1).register_hook(lambda _: 1 / 0)
