@@ -10,8 +10,12 @@ every ending of a call, so it settles the loans that a call's end leaves untaken
     in the arguments   the callee says TAKEN as it decodes one; the caller forgets the others
     in an answer       the callee says LENT before it sends one; the caller drops those not decoded
 
+A receiver may pass the handle on, and then die. So it says PASSED, and the lender keeps such a loan
+for a while after the connection has ended. Meanwhile those that it went to, who have lost their own
+lender, ask the object's home for a loan in its place: a `_Hold`.
+
 The invariant: each object and each loan belongs to one connection, counts against its limits, and
-ends with it at the latest.
+ends with it, or after that while.
 """
 
 import asyncio
@@ -37,8 +41,14 @@ LOAN: Final = 32
 LENT, TAKEN, DROPPED, RETURNED, MAPS, WRITES = range(6)
 """The last three are a callee's, about the memory that `captured` lends: it is done with one and
 nothing else can read it; it can map such memory; it writes to it, so copies suit it better."""
+CLOSED, PASSED, HOLD = range(6, 9)
 NOTICE: Final = struct.Struct("<BQQ")
-"""The meta of a LOAN: one of those, the loan's number, and for LENT the answer's channel."""
+"""The meta of a LOAN: one of those, the loan's number, and for LENT the answer's channel, or for
+HOLD the object's id."""
+
+_GRACE = 10.0
+"""Seconds for which a loan that was passed on outlasts its connection. A choice: long enough for a
+busy process to notice the same death, and to connect to the home."""
 
 PUBLIC: Final = 1
 """Added to an object's id, which is even, it asks for only the methods that strangers may call."""
@@ -62,12 +72,32 @@ def publish(table: HandlerTable, number: int = 0) -> int:
 
 def unpublish(table: HandlerTable) -> None:
     published.pop(table.id, None)
+    if _holds and (hold := _holds.pop(table.id, None)) is not None:
+        hold.table = hold.free = None
+
+
+class _Hold:
+    """Keeps an object for copies that have lost their lender, until its owner closes it or dies."""
+
+    free: Callable[[], None] | None = None
+    """Set once the owner has been dropped, so that only this keeps the object."""
+
+    def __init__(self, table: HandlerTable) -> None:
+        self.table: HandlerTable | None = table
+
+    def __del__(self) -> None:
+        if self.free is not None:
+            self.free()
+
+
+_holds: WeakValueDictionary[int, _Hold] = WeakValueDictionary()
 
 
 class End(Protocol):
     """A `Caller` or a `Callee`."""
 
     loop: asyncio.AbstractEventLoop
+    codec: Codec
 
     def tell(self, kind: int, channel: int, meta: bytes = b"") -> None: ...
 
@@ -92,9 +122,13 @@ class Returnable:
 class Loans:
     """The handles that this end has lent."""
 
+    on_end: "Callable[[Loans], None] | None" = None
+    """Finds other loans for the copies that this end has taken."""
+
     def __init__(self, end: End) -> None:
         self.end = end
         self._lent: dict[int, object] = {}
+        self._passed: set[int] = set()
 
     def lend(self, number: int, kept: object) -> None:
         """A message that holds a handle has been encoded. Keep `kept` for its receiver."""
@@ -104,8 +138,25 @@ class Loans:
         """The other end's loan has been decoded. If it is `wanted`, `drop` must follow."""
         raise NotImplementedError
 
-    def drop(self, number: int) -> None:
-        self.tell(DROPPED, number)
+    def drop(self, number: int, notice: int = DROPPED) -> None:
+        self.tell(notice, number)
+
+    def _given_back(self, number: int) -> object:
+        self._passed.discard(number)
+        return self._lent.pop(number, None)
+
+    def _passed_on(self, number: int) -> None:
+        if number in self._lent and self.end.codec.trusted:
+            self._passed.add(number)
+
+    def _end(self, _: object = None) -> None:
+        """The connection has ended."""
+        loop = self.end.loop
+        if passed := [self._given_back(number) for number in list(self._passed)]:
+            loop.call_later(_GRACE, passed.clear, context=Context())
+        self._lent.clear()
+        if self.on_end is not None:
+            loop.call_soon(self.on_end, self, context=Context())
 
     def tell(self, notice: int, number: int, channel: int = 0) -> None:
         # On no request's channel, where it would wait behind large parts.
@@ -133,7 +184,7 @@ class CallerLoans(Loans):
         """Loans in messages that are not decoded yet, each with its channel. The callee's keep
         None here."""
         self._by_channel: dict[int, set[int]] = {}
-        end.closed.add_done_callback(lambda _: self._lent.clear(), context=Context())
+        end.closed.add_done_callback(self._end, context=Context())
 
     def lend(self, number: int, kept: object) -> None:
         self._offer(number, self.end._channel, kept)
@@ -149,18 +200,20 @@ class CallerLoans(Loans):
         if not wanted:
             self.drop(number)
 
-    def drop(self, number: int) -> None:
+    def drop(self, number: int, notice: int = DROPPED) -> None:
         """`number` may also be the channel that created an object, or is still creating it."""
         if (creating := self.end.pending.get(number)) is not None:
             creating.cancel()
         else:
-            super().drop(number)
+            super().drop(number, notice)
 
     def received(self, meta: bytes) -> None:
-        notice, number, channel = _read(meta, LENT, TAKEN, DROPPED, RETURNED, MAPS, WRITES)
+        notice, number, channel = _read(meta, LENT, TAKEN, DROPPED, RETURNED, MAPS, WRITES, PASSED)
         if notice in (DROPPED, RETURNED):
-            if isinstance(kept := self._lent.pop(number, None), Returnable) and notice == RETURNED:
+            if isinstance(kept := self._given_back(number), Returnable) and notice == RETURNED:
                 kept.returned()
+        elif notice == PASSED:
+            self._passed_on(number)
         elif notice == MAPS:
             self.maps = True
         elif notice == WRITES:
@@ -246,7 +299,7 @@ class Objects(Loans):
 
     def close(self) -> None:
         self._closed = True
-        self._lent.clear()
+        self._end()
         for key in list(self.tables):
             self.free(key)
 
@@ -278,9 +331,18 @@ class Objects(Loans):
             self.tell(TAKEN, number)
 
     def received(self, meta: bytes) -> None:
-        _, number, _ = _read(meta, DROPPED)
-        self._lent.pop(number, None)
-        self.free(number)
+        notice, number, held = _read(meta, DROPPED, CLOSED, PASSED, HOLD)
+        if notice == PASSED:
+            self._passed_on(number)
+        elif notice == HOLD:
+            if self.end.codec.trusted and (table := published.get(held)) is not None:
+                self._lent[number] = _holds.setdefault(held, _Hold(table))
+        elif (table := self.tables.get(number)) is None:
+            self._given_back(number)
+        elif notice == DROPPED and (hold := _holds.get(table.id)) is not None:
+            hold.free = partial(on_loop, self.end.loop, self.free, number)
+        else:
+            self.free(number)
 
 
 class HandleCodec(Codec):

@@ -20,7 +20,7 @@ from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast, overload
 from aiotensor._errors import CodecError, DeadlineExceeded, Overloaded, PeerLost
 from aiotensor._rpc.caller import Call, Caller, Options
 from aiotensor._rpc.client import ObjectTarget, Target, request, resolve
-from aiotensor._rpc.loans import Loans, published
+from aiotensor._rpc.loans import CLOSED, DROPPED, Loans, published
 from aiotensor._rpc.messages import CREATE, RELEASE
 from aiotensor._rpc.opening import Opening
 from aiotensor._rpc.service import ObjectTable
@@ -36,6 +36,8 @@ class Reference:
         self.loans: Loans | None = None
         """The connection whose other end keeps the object for this process, as number `loan`."""
         self.loan = 0
+        self.passed = False
+        """That end has been told that the handle went on from here."""
         self.name = name
         self.id = number
         self.key = key
@@ -82,8 +84,9 @@ class Reference:
         """Any thread may call this, inside the garbage collector too."""
         loans, self.loans = self.loans, None
         if loans is not None and not loans.end.loop.is_closed():
+            notice, loop = CLOSED if self.closed else DROPPED, loans.end.loop
             with suppress(RuntimeError):  # It has closed just now.
-                loans.end.loop.call_soon_threadsafe(loans.drop, self.loan, context=Context())
+                loop.call_soon_threadsafe(loans.drop, self.loan, notice, context=Context())
 
     __del__ = _give_up
 

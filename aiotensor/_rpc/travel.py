@@ -13,6 +13,7 @@ Only the last two hold a place, and only a codec with a `Realm` reads one. So no
 made to dial. A handle whose home the receiver can't reach is forwarded by the sender.
 """
 
+import asyncio
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -20,10 +21,12 @@ from weakref import WeakValueDictionary
 from aiotensor._codec.core import HANDLES, Reader, Writer, builds, packs
 from aiotensor._codec.wire import HANDLE, Node, Refusal, printable
 from aiotensor._errors import CodecError
-from aiotensor._rpc.caller import Caller, Options
-from aiotensor._rpc.client import Target, View
+from aiotensor._futures.entry import on_loop
+from aiotensor._rpc.caller import Call, Caller, Options
+from aiotensor._rpc.client import Target, View, request
 from aiotensor._rpc.context import current_request
-from aiotensor._rpc.loans import CallerLoans, HandleCodec, Loans, Objects, new_id
+from aiotensor._rpc.loans import HOLD, PASSED, CallerLoans, HandleCodec, Loans, Objects, new_id
+from aiotensor._rpc.messages import PING
 from aiotensor._rpc.realm import Realm
 from aiotensor._rpc.remote import Reference, RemoteObject, owned_by
 from aiotensor._rpc.server import RelayTable
@@ -82,8 +85,8 @@ def _describe(writer: Writer, handle: RemoteObject[Any], depth: int) -> Node:
 
 def _is_gift(handle: RemoteObject[Any]) -> bool:
     """Whether the caller is to own it: it comes from `share`, or from a callee behind a relay."""
-    request = current_request.get()
-    relayed = request is not None and request.relays
+    served = current_request.get()
+    relayed = served is not None and served.relays
     return handle._owns and (relayed or isinstance(handle._reference, Shared))
 
 
@@ -132,8 +135,17 @@ def _copy(
     else:
         loan = 0
         writer.once_written(partial(_keep, realm, reference))
+    # Only a sender that is not the owner can die without ending the object.
+    if passed := reference.caller is None and not isinstance(reference, Shared):
+        writer.once_written(partial(_pass_on, reference))
     options = [getattr(handle._options, name) for name in Options.__slots__]
-    return ["copy", loan, reference.id, reference.name, options, place, HANDLE]
+    return ["copy", loan, reference.id, reference.name, options, place, passed, HANDLE]
+
+
+def _pass_on(reference: Reference) -> None:
+    if (loans := reference.loans) is not None and not reference.passed:
+        reference.passed = True
+        on_loop(loans.end.loop, loans.tell, PASSED, reference.loan)
 
 
 def _keep(realm: Realm, reference: Reference) -> None:
@@ -151,12 +163,14 @@ def _build(reader: Reader, node: Node, depth: int) -> Any:
     match node:
         case ["place", place] if realm is not None:
             return realm.target_at(place)
-        case ["copy", int(loan), int(number), str(name), list(options), place] if realm:
+        case ["copy", int(loan), int(number), str(name), list(options), place, passed] if realm:
             found = _held.get((None, number)) or _held.get((realm.loop, number))
             reference = found or Reference(_name(name), number, number, realm.target_at(place))
             if found is None:
                 _held[realm.loop, number] = reference
             _take(loans, loan, reference, found is None)
+            if passed and loans is not None:
+                loans.on_end = _replace_loans
             handle = RemoteObject[Any](reference, Options(*options), owns=False)
         case ["own", int(loan), int(key), str(name)] if isinstance(loans, Objects):
             handle = _own(loans, loan, key, _name(name))
@@ -182,6 +196,28 @@ def _take(loans: Loans | None, loan: int, reference: Reference, new: bool) -> No
         loans.take(loan, wanted=new)
         if new:
             reference.loans, reference.loan = loans, loan
+
+
+def _replace_loans(lost: Loans) -> None:
+    """A process that passed copies to this one is gone. Have their homes keep the objects."""
+    orphans: dict[Target, list[Reference]] = {}
+    for each in _held.valuerefs():
+        reference = each()
+        if type(reference) is Reference and reference.loans is lost and reference.caller is None:
+            orphans.setdefault(reference.home, []).append(reference)
+    for home, references in orphans.items():
+        connected = request(Call, PING, home, "ping", (), {})  # A notice doesn't wait for a link.
+        asyncio.Future.add_done_callback(connected, partial(_hold, references))
+
+
+def _hold(references: list[Reference], connected: Any) -> None:
+    if not connected.cancelled() and connected.exception() is None:
+        loans = connected._caller.loans
+        for reference in references:
+            reference.loans, reference.loan = loans, new_id()
+            loans.tell(HOLD, reference.loan, reference.id)
+            if reference.passed:
+                loans.tell(PASSED, reference.loan)
 
 
 def _own(objects: Objects, loan: int, key: int, name: str) -> RemoteObject[Any]:

@@ -131,6 +131,18 @@ async def create(to):
     return await at.remote(to, Log)
 
 
+async def pass_on(to):
+    await at.rpc_call(to, keep, kept["it"])
+
+
+async def share_with(to):
+    await at.rpc_call(to, keep, at.share(Log()))
+
+
+async def call_all_kept(fn, *args):
+    return await at.rpc_all(kept["it"], fn, *args)
+
+
 async def lend_own(to):
     async with at.share(log := Log()) as handle:
         await at.rpc_call(to, call, handle, "add", "from afar")

@@ -7,11 +7,13 @@ import gc
 import os
 import pickle
 import signal
+import weakref
 
 import pytest
 import torch
 
 import aiotensor as at
+from aiotensor._rpc import loans
 from tests.handles import served
 from tests.handles.served import Log, call, call_kept, count, echo, freed, keep, until
 
@@ -187,6 +189,31 @@ async def test_an_object_that_workers_cannot_reach_is_forwarded(pool):
             log = await at.remote(stranger, "Log")
             log._id += 2  # As if its home were another process.
             assert await at.rpc_call(pool[0], call, log, "pid") == pool[2].pid
+
+
+@pytest.mark.parametrize("ending", ["dropped", "closed"])
+async def test_copies_outlive_a_process_that_passed_them_on(forked_workers, monkeypatch, ending):
+    monkeypatch.setattr(loans, "_GRACE", 1.0)
+    async with at.spawn(3, served.service, devices="cpu", timeout=30) as pool:
+        home, middle, last = pool
+        owners = [await at.remote(home, Log), at.share(Log()), await at.rpc_call(home, "share_log")]
+        await at.rpc_call(middle, keep, owners)
+        await at.rpc_call(middle, served.pass_on, last)
+        shared = weakref.ref(owners[1].local())
+        await at.rpc_call(last, served.call_all_kept, "pid")
+        if ending == "dropped":
+            owners.clear()
+        os.kill(middle.pid, signal.SIGKILL)
+        await middle.wait_lost()
+        assert await at.rpc_call(last, served.call_all_kept, "add", 0) == [1, 1, 1]
+        await asyncio.sleep(loans._GRACE + 0.1)
+        assert await at.rpc_call(last, served.call_all_kept, "add", 0) == [2, 2, 2]
+        for owner in owners:
+            owner._abandon()
+        if ending == "dropped":
+            await at.rpc_call(last, served.forget)
+        await freed(home)
+        await until(lambda: shared() is None)
 
 
 async def test_deaths(forked_workers):

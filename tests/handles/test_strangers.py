@@ -214,7 +214,7 @@ async def test_neither_end_is_made_to_dial(local, monkeypatch):
     nodes = [
         ["place", place, HANDLE],
         ["place", 0, HANDLE],
-        ["copy", 1, 2, "Log", [], place, HANDLE],
+        ["copy", 1, 2, "Log", [], place, True, HANDLE],
         ["given", 2**62, "Log", HANDLE],
         [dump(None), [], [1, 0, 0, 0], CAPTURED],
     ]
@@ -286,7 +286,7 @@ nodes = st.one_of(
     ),
 )
 notices = st.binary(max_size=20) | st.builds(
-    loans.NOTICE.pack, st.integers(0, 6), *[numbers.filter(lambda n: n >= 0)] * 2
+    loans.NOTICE.pack, st.integers(0, 9), *[numbers.filter(lambda n: n >= 0)] * 2
 )
 
 
