@@ -65,6 +65,19 @@ async def test_requests_that_wait_for_their_slice_outlast_the_sockets_end(never_
     assert log == [*range(30)]
 
 
+async def test_a_late_request_meets_a_cancellation_that_is_many_slices_behind(monkeypatch):
+    monkeypatch.setattr(delivery, "SLICE", 0)
+    log = []
+    async with at.serve(slow_service(log)) as server, at.connect(server.address) as peer:
+        await peer.ping()
+        first, *others = [at.rpc_call(peer, "step", n) for n in range(30)]
+        first.cancel()
+        peer._route().link._writer.flush()
+        time.sleep(2 * dispatch.LATE)
+        await asyncio.gather(*others)
+    assert log == [*range(1, 30)]
+
+
 async def test_slices_do_not_make_batches_smaller(never_late, monkeypatch):
     monkeypatch.setattr(delivery, "SLICE", 0)
     service = at.Service()
