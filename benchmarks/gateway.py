@@ -205,7 +205,8 @@ def report(results: dict[str, dict[int, list[Figures]]]) -> None:
             worst = min(rates), *map(max, times)
             cells = (f"{a:.0f} ({b:.0f})" for a, b in zip(medians[name], worst, strict=True))
             row(clients, name, *cells)
-        ours = medians.pop("aiotensor")
+        ours = medians["aiotensor"]
+        medians = {name: each for name, each in medians.items() if "LitServe" in name}
         plain = {name: each for name, each in medians.items() if "sorted" not in name}
         for label, peers in ("settings", plain), ("settings and sorting", medians):
             rates, middles, tails = zip(*peers.values(), strict=True)
@@ -227,6 +228,9 @@ def main() -> None:
 
     work, cores = workload(), torch.get_num_threads()
     servers = {"aiotensor": running(["examples/gateway.py"], cores)}
+    if options.sweep:
+        arguments = ["examples/gateway.py", "--workers", "2"]
+        servers["aiotensor: workers 2"] = running(arguments, max(1, cores // 2))
     for index, tuning in enumerate(TUNINGS if options.sweep else BEST):
         arguments = ["-m", "benchmarks.gateway", "--tuning", str(index)]
         threads = max(1, cores // tuning.workers)
