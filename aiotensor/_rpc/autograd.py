@@ -93,6 +93,7 @@ class Pass:
         would make that memory the `.grad` of both."""
         self._executor: SerialExecutor | None = None
         self._turn_over = threading.Event()
+        self._working = False
 
     # On the loop
 
@@ -105,7 +106,11 @@ class Pass:
         return job.submit(partial(run, self._state.call))
 
     async def run(self, work: Callable[[], T], executor: SerialExecutor | None = None) -> T:
-        """Run `work`, which may reach other processes, in turn with the jobs of `executor`."""
+        """Run `work`, which may reach other processes, in turn with the jobs of `executor`.
+
+        Cancelled, it waits for the thread, which would otherwise add to a `.grad` that has been
+        cleared since. The thread stops at its next call. Cancelling again ends the wait.
+        """
         self._executor, self._supervised = executor, True
         try:
             result: T = await self.start(_threads_at(self._depth), partial(self._in_turn, work))
@@ -120,6 +125,8 @@ class Pass:
             self._inbox.put(AiotensorError("the backward pass was cancelled"))
             while self._pending:
                 self._pending.pop().cancel()
+            while self._working:
+                await asyncio.sleep(_LOOK / 10)
 
     def _follow(self, end: End | None, begin: Callable[[], "asyncio.Future[Any]"]) -> None:
         """Start what the thread has asked for, and tell it the outcome."""
@@ -201,8 +208,7 @@ class Pass:
                 f"the graph of {graph.name!r} was freed by an earlier backward pass: give all the "
                 "losses to one aiotensor.backward(...), or retain_graph=True to the earlier one"
             )
-        if self._over:
-            raise AiotensorError("the backward pass was cancelled")
+        self._stop_if_over()
         home = _Home(graph)
         if not self._retain:
             graph.target = None
@@ -249,11 +255,18 @@ class Pass:
                 self.give(source, source.check(gradients))
 
     def _in_turn(self, work: Callable[[], T]) -> T:
+        self._working = True
         try:
+            self._stop_if_over()
             self._take_turn()
             return work()
         finally:
+            self._working = False
             self._turn_over.set()
+
+    def _stop_if_over(self) -> None:
+        if self._over:
+            raise AiotensorError("the backward pass was cancelled")
 
     def _take_turn(self) -> None:
         """Keep the executor's thread idle, in a job that lasts until `_turn_over`."""
@@ -278,7 +291,8 @@ async def backward(
     """`torch.autograd.backward`, through calls that were made with `with_options(grad=True)`.
 
     Gradients are added to `.grad` in every process, and their kernels have run when it returns. No
-    event loop is held meanwhile. After an error or a cancellation, some may have been added.
+    event loop is held meanwhile. After an error or a cancellation, some may have been added, but
+    this process gets no more.
 
     Args:
         tensors: The losses.

@@ -170,5 +170,20 @@ async def test_a_pass_that_ends_early_leaves_no_thread_waiting(training, how):
     assert x.grad is None and at.stats()["kept_graphs"] == 0
 
 
+async def test_no_gradient_is_added_after_a_cancelled_pass_has_raised():
+    inside, may_leave = threading.Event(), threading.Event()
+    x = sample()
+    (y := x * 2).register_hook(lambda _: (inside.set(), may_leave.wait(20), None)[-1])
+    backward = asyncio.create_task(at.backward(y.sum()))
+    await at.to_thread(inside.wait, 20)
+    backward.cancel()
+    await asyncio.wait([backward], timeout=0.05)
+    may_leave.set()
+    assert not backward.done()
+    with pytest.raises(asyncio.CancelledError):
+        await backward
+    assert x.grad is not None
+
+
 def waits_for_gradients(frame):
     return any(each.f_code is Pass.gradient.__code__ for each, _ in traceback.walk_stack(frame))
