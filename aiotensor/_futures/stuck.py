@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, sleep
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from aiotensor import _device
@@ -79,14 +79,14 @@ def stuck_calls() -> list[StuckCall]:
 
 
 def _cancelled_on_devices() -> Iterator[Work]:
-    """For each stream, the first cancelled future whose event is pending."""
+    """For each stream, the first cancelled future or replay whose event is pending."""
     for each in poller._alive.members():
         for queue in each._queues.copy().values() if each.backend is _device.backend else ():
             for event, watcher, _ in queue.entries.copy():
-                if not (isinstance(watcher, asyncio.Future) and watcher.cancelled()):
+                if not (hasattr(watcher, "cancelled") and watcher.cancelled()):
                     continue
                 if each.loop.is_running() or _is_pending(event):
-                    yield watcher
+                    yield cast(Work, watcher)
                     break
 
 

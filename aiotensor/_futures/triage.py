@@ -7,7 +7,8 @@ on every call starts too late, and no reply is of any use. So while calls wait, 
 
 A wrong refusal loses a call that would have succeeded, so estimates err on the low side. Only runs
 of the present backlog count, since earlier ones may have had other arguments, and a few slow runs,
-such as a model's first, are not enough to go by.
+such as a model's first, are not enough to go by. Under a long timeout, such as the default, nobody
+is in a hurry to hear: a `gather` may have its slow calls first, so it is judged only near its end.
 """
 
 import asyncio
@@ -32,6 +33,8 @@ _PERIOD = _MARGIN / 2
 """The share of a timeout between reviews, so that no call gets through its margin unseen."""
 _PATIENCE = 0.5
 """The share of a timeout for which a backlog must have lasted, if few of its runs were timed."""
+_LONG = 60.0
+"""Seconds from which a timeout is taken for a guard against hangs, not a target. A choice."""
 _FEWEST, _RECENT, _ENOUGH = 3, 16, 32
 """Runs: the fewest that give an estimate, those that it averages, and those that make it sure.
 `torch.compile` compiles a function 8 times at most, so by then none of the recent ones did."""
@@ -128,7 +131,8 @@ class Triage:
     def watch(self, request: Timed) -> None:
         """On the loop: a call that is made for `request` has to wait."""
         now = monotonic()
-        if self._loop is not None and not self._loop.is_running():
+        loop = self._loop
+        if loop is not None and loop is not asyncio.get_running_loop() and not loop.is_running():
             self._loop, self._alarm, self._since = None, inf, inf
         if now < self._since:
             self._since = now
@@ -163,6 +167,8 @@ class Triage:
             return None
         hopeless, (first, last) = ends_in > left - _MARGIN * timeout, self._refusing
         crowded = first < request.deadline - timeout and self._now < last
+        if timeout >= _LONG and not crowded:
+            hopeless = left < ends_in and left < _MARGIN * timeout + self.expected(cost)
         if not (hopeless or (crowded and ends_in > _SHORTEST_QUEUE * self.expected(cost))):
             return None
         patience = timeout * (_PERIOD if self._sure else _PATIENCE)

@@ -16,13 +16,16 @@ from collections.abc import Callable
 from time import monotonic
 
 from aiotensor import _device
-from aiotensor._errors import DeadlineExceeded, DeviceError
+from aiotensor._errors import DeadlineExceeded, DeviceError, Overloaded
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.threads import JobFuture
 from aiotensor._futures.timeouts import StallTimer
+from aiotensor._futures.triage import priority
+from aiotensor._internals.asyncio_objects import awaited_by
 from aiotensor._pool.channel import Channel
 from aiotensor._rpc import Server
 from aiotensor._rpc.context import RequestContext
+from aiotensor._rpc.loans import published
 from aiotensor._state import start_task
 from aiotensor._telemetry.metrics import stats
 
@@ -30,6 +33,8 @@ _CHECK_EVERY = 1.0
 """Seconds between checks, at least. A call that fails has the devices checked as well."""
 _CHECK_SHARE, _LONGEST_PAUSE = 0.05, 60.0
 """A slow `check` takes at most this share of the time, but runs once in so many seconds."""
+_FIRST = 2**63 - 1
+"""The highest priority."""
 _POLL = 0.01
 """Seconds between a retiring worker's looks at whether it is idle."""
 
@@ -74,10 +79,12 @@ class Health:
             pause = min(max((monotonic() - began) / _CHECK_SHARE, _CHECK_EVERY), _LONGEST_PAUSE)
 
     async def _check(self, check: Callable[[], object]) -> None:
-        result: object = None
+        task = asyncio.current_task()
+        priority.set(_FIRST)  # A long queue is no fault of the worker's, and nor is a long call.
 
         def has_begun() -> bool:
-            return not (isinstance(result, JobFuture) and result._job is not None)
+            work = awaited_by(task)
+            return not (isinstance(work, JobFuture) and work._job is not None)
 
         late = DeadlineExceeded(f"it has not returned in {self._timeout:g} s (stuck_timeout)")
         timer = StallTimer(self._timeout, lambda: self._check_failed(late), has_begun)
@@ -87,6 +94,8 @@ class Health:
             self._check_holds_loop = False
             if inspect.isawaitable(result):
                 await result
+        except Overloaded:
+            pass  # Replacing a worker for being busy would overload the others.
         except (Exception, asyncio.CancelledError) as error:
             if not self._server._stopping.is_set():
                 self._check_failed(error)
@@ -99,14 +108,14 @@ class Health:
         self._server._stopping.set()
 
     async def until_idle(self) -> None:
-        """Until no request runs, and any remote objects have lain unused for `close_timeout`."""
+        """Until no request runs, and any objects and graphs have lain unused for a while."""
         callees, unused, served = self._server._callees, 0.0, -1
         while True:
             busy = any(not each.cancelled for c in callees for each in c.running.values())
             before, served = served, sum(callee.served for callee in callees)
             unused = 0.0 if busy or served != before else unused + _POLL
             patience = self._server._limits.close_timeout
-            if not busy and (unused >= patience or not stats()["remote_objects"]):
+            if not busy and (unused >= patience or not (published or stats()["kept_graphs"])):
                 return
             await asyncio.sleep(_POLL)
 

@@ -36,7 +36,6 @@ from aiotensor._rpc import Server, Service, serve
 from aiotensor._rpc.loans import HandleCodec
 from aiotensor._rpc.messages import copy_parts
 from aiotensor._state import default_modes
-from aiotensor._transport import Limits
 from aiotensor._transport.sockets import track
 
 __all__ = ["WorkerSpec", "devices_work", "main"]
@@ -149,7 +148,7 @@ class _Worker:
         await server.aclose()
 
     async def _prepare(
-        self, spec: WorkerSpec, device: int | None, address: str, workers: int
+        self, spec: WorkerSpec, device: int | None, address: str
     ) -> tuple[Server, Hook]:
         """Run `init` in this task, so that handlers start from the state that it leaves."""
         if device:  # Device 0 is current already, and a worker that never uses it needs no context.
@@ -161,10 +160,6 @@ class _Worker:
             await result
         # A parent that is suspended has not died. If it does die, the guard ends this process.
         limits = replace(spec.config.limits, heartbeat_timeout=_NEVER)
-        if limits.max_buffered_bytes == Limits().max_buffered_bytes:
-            # The workers share a container: together they get twice one server's default.
-            share = 2 * limits.max_buffered_bytes // max(workers, 2)
-            limits = replace(limits, max_buffered_bytes=share)
         server = await serve(
             service, address, trusted=True, device="cpu" if device is None else None, limits=limits
         )

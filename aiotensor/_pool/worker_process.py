@@ -172,7 +172,7 @@ class WorkerProcess:
         with self.child.killed_if_stopped(self._limits.heartbeat_timeout):
             self._spec.inherited.count_start(self.worker.index)
             self.channel.send("levels", logs.LogSettings.now())
-            self.channel.send("start", self._spec, device, self.address, self._shared.size)
+            self.channel.send("start", self._spec, device, self.address)
             answer = await self._answer
         if isinstance(answer, PeerLost):
             await self.child.end(_EXIT_GRACE)

@@ -5,8 +5,10 @@ A server holds requests until their handlers end, and replies until their client
 marks one whose replies pile up as *backed up*, so that no more of its handlers start.
 
 A connection may hold twice what is left free: one alone two thirds at most, and many equal shares.
-So there is always room for a newcomer. Nothing may wait for ever, so two things are given beyond
-that rule: a little to whoever holds next to nothing, and one request of any size at a time.
+So there is always room for a newcomer. Nothing may wait for ever, so three things are given beyond
+that rule: a little to whoever holds next to nothing, one request of any size at a time, and a
+*reserve*. That is for a connection which has waited in vain, since the calls that fill the budget
+may be waiting for its next one: a barrier's, or a stream that it feeds.
 
 Calls pay nothing for this. What a connection holds is measured when it asks for credit, when its
 replies pile up, and on a timer for as long as anybody waits.
@@ -29,9 +31,20 @@ _ENOUGH = 256 << 20
 a queue. But calls may be waiting for each other, so it doubles while none of them ends."""
 _FEW = 4
 """So many messages are enough too, whatever their size."""
+_MOST_CALLS = 2048
+"""The most credit for calls that is given at once. A choice: a ping waits in the socket behind so
+many at most, and it still allows 10,000 calls a second over a round trip of 100 ms."""
+_RESERVE = 2
+"""Budgets that a server holds with its reserve, apart from its largest request. By default that is
+a quarter of the container."""
 _IDLE = 1.0
 """Seconds without an ASK after which a full server takes credit back, or without a grant after
-which `_ENOUGH` doubles. The first costs a connection one round trip, which is little beside it."""
+which a connection has waited in vain. The first costs it one round trip, which is little."""
+_READING = 16 << 20
+"""A client that takes so many bytes within `_IDLE` is reading: it is more than Linux's largest
+default socket buffers, 4 MiB for sending and 6 MiB for receiving, would take in its place."""
+_READERS_BUDGETS = 2
+"""How many more budgets of replies may wait for such a client, before any call of its fails."""
 _SOONEST, _LATEST = 0.002, 0.05
 """Seconds between looks for room: while they find some, and at most. Whoever waits has a share of
 the budget queued here already, so the server has work in the meantime."""
@@ -63,7 +76,9 @@ class _Share:
         """As of its last ASK. Before any, its first credit is not counted as promised."""
         self.enough = _ENOUGH
         self.held = self.need = 0
-        self.urgent = False
+        self.urgent = self.in_reserve = False
+        self.largest = 0
+        """The largest request that it has waited for since it last held nothing."""
         self.counted = 0
         """What it holds and is promised, as it stands in the budget's total."""
 
@@ -77,6 +92,8 @@ class Budget:
         self.totals = [0, 0]
         self.unsent = 0
         """Bytes of replies, which are part of the total too."""
+        self.largest = 0
+        """The bytes of the largest request that may be here, as of the last look."""
         self.accounts: set[Account] = set()
         self.waiting: dict[Account, None] = {}
         """Those that lack credit for a request or are backed up, the longest waiting first."""
@@ -96,9 +113,10 @@ class Budget:
         self._timer = loop.call_later(max(period, self._rest), self._look, context=Context())
 
     def _look(self) -> None:
-        self._timer, began = None, monotonic()
+        self._timer, self.largest, began = None, 0, monotonic()
         for account in [*self.accounts]:
             account.measure()
+            self.largest = max(self.largest, account.largest)
             if account.asked_at < began - _IDLE and account not in self.waiting:
                 account.take_back()
         served = [account.serve() for account in [*self.waiting]]
@@ -112,17 +130,29 @@ class Account:
 
     def __init__(self, budget: Budget, holder: Holder) -> None:
         self.asked_at = 0.0
-        self.most = 2 * budget.sizes[BYTES] + FIRST_CREDIT[BYTES]
-        """Bytes of requests that only a caller who ignores its credit can have here."""
         self._budget, self._holder = budget, holder
         self._shares = _Share(CALLS), _Share(BYTES)
-        self._unsent = 0
+        self._unsent = self._framed = 0
+        self._reading_until = 0.0
         self._backed_up = False
         budget.accounts.add(self)
+
+    @property
+    def largest(self) -> int:
+        share = self._shares[BYTES]
+        return min(share.largest, share.counted)
+
+    @property
+    def most(self) -> int:
+        """Bytes of requests that only a caller who ignores its credit can have here."""
+        return _RESERVE * self._budget.sizes[BYTES] + FIRST_CREDIT[BYTES] + self.largest
 
     def measure(self) -> None:
         link, (calls, nbytes) = self._holder.link, self._holder.holds()
         self._count(calls, nbytes + link.arriving_bytes, link.unsent_bytes)
+        # Large replies are framed only as fast as the socket takes them.
+        if link.framed >= self._framed + _READING:
+            self._framed, self._reading_until = link.framed, monotonic() + _IDLE
 
     def _count(self, calls: int, nbytes: int, unsent: int) -> None:
         self._budget.unsent += unsent - self._unsent
@@ -146,10 +176,13 @@ class Account:
         share, budget = self._shares[index], self._budget
         share.sent, share.need, share.urgent = sent, need, urgent
         if need:
-            share.window = min(2 * max(share.window, need), budget.sizes[index])
+            most = budget.sizes[BYTES] if index == BYTES else _MOST_CALLS
+            share.window = min(2 * max(share.window, need), most)
             share.enough = max(share.enough, _FEW * need)
         self.asked_at = monotonic()
         self.measure()
+        if not share.held:
+            share.largest = 0
         self._grant(share)
         if share.need:
             budget.waiting[self] = None
@@ -162,14 +195,22 @@ class Account:
         room = min(2 * free // 3, share.enough) - share.held
         credit = max(min(share.window, room), _ALWAYS[share.index] - share.held)
         alone = share.held <= size // 8 and share.held < free
-        if need > credit and (alone or (share.urgent and share.held + need <= free)):
+        if need <= credit:
+            share.in_reserve &= not need
+        elif alone or (share.urgent and share.held + need <= free) or self._fits_reserve(share):
             credit = need
         limit = max(share.limit, share.sent + credit)
         if limit < share.sent + need or (limit == share.limit and not need):
             return False
-        share.need = 0
+        share.need, share.largest = 0, max(share.largest, need)
         self._set_limit(share, min(limit, 2**64 - 1))
         return True
+
+    def _fits_reserve(self, share: _Share) -> bool:
+        if not share.in_reserve or self._backed_up or share.held + share.need > share.enough:
+            return False
+        budget = self._budget
+        return budget.totals[BYTES] + share.need - budget.largest <= _RESERVE * budget.sizes[BYTES]
 
     def _set_limit(self, share: _Share, limit: int) -> None:
         share.limit = limit
@@ -187,7 +228,8 @@ class Account:
         """Give it what it waits for, if there is room now. Returns whether it got anything."""
         large = self._shares[BYTES]
         if large.need and not self._backed_up and monotonic() > self.asked_at + _IDLE:
-            large.enough = min(2 * large.enough, self._budget.sizes[BYTES])
+            large.enough = max(large.enough, 2 * (large.held + large.need))
+            large.in_reserve = True
             self.asked_at = monotonic()
         served = [self._grant(share) for share in self._shares if share.need]
         if self._backed_up and not self._has_too_much_unsent():
@@ -222,6 +264,7 @@ class Account:
 
     def is_over(self, budgets: int) -> bool:
         """Whether it is backed up, and the server has that many whole budgets of unsent replies."""
+        budgets += _READERS_BUDGETS * (monotonic() < self._reading_until)
         return self._backed_up and self._budget.unsent > budgets * self._budget.sizes[BYTES]
 
     def link_lost(self) -> None:

@@ -141,6 +141,8 @@ class SendQueue:
         self._calls.left -= 1
         if nbytes > SMALL:
             self._bytes.left -= nbytes
+        if self.held:
+            return  # The first that has to wait will ask. Two ASKs for each ROOM would multiply.
         for lane in self._lanes:
             if lane.low and lane.left < lane.low:
                 self._ask(lane, 0, False)

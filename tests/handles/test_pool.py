@@ -216,6 +216,20 @@ async def test_copies_outlive_a_process_that_passed_them_on(forked_workers, monk
         await until(lambda: shared() is None)
 
 
+async def test_a_retired_worker_stays_for_its_graphs_and_what_it_shares(forked_workers):
+    async with at.spawn(3, served.service, devices="cpu", timeout=30) as pool:
+        x = torch.ones(2, requires_grad=True)
+        y = await at.rpc_call(pool[1].with_options(grad=True), torch.square, x)
+        await at.rpc_call(pool[2], served.share_with, pool[0])
+        resizing = asyncio.ensure_future(pool.resize(1))
+        await asyncio.wait([resizing], timeout=0.5)
+        await at.backward(y.sum())
+        assert x.grad.tolist() == [2, 2]
+        assert await at.rpc_call(pool[0], call_kept, "add", 0) == 1
+        await at.rpc_call(pool[0], served.forget)
+        await resizing
+
+
 async def test_deaths(forked_workers):
     log = Log()
     init = functools.partial(keep, at.share(log))

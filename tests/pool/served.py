@@ -174,6 +174,18 @@ def check():
     return asyncio.Event().wait() if state.get("trouble") == "hangs" else None
 
 
+@service.expose
+@at.offload
+def occupy(seconds):
+    threading.Event().wait(seconds)
+
+
+async def check_on_the_thread():
+    await occupy(0)
+    state["checks"] = state.get("checks", 0) + 1
+    raise at.Overloaded("the queue is full")
+
+
 def log_to_files(own, common):
     logging.basicConfig(filename=own, level=logging.INFO, format="%(message)s", force=True)
     logging.getLogger("app.common").addHandler(logging.FileHandler(common))

@@ -131,6 +131,14 @@ async def test_a_worker_whose_check_fails_or_hangs_is_replaced(caplog):
     assert "before on_start" not in caplog.text
 
 
+async def test_a_check_does_not_hold_being_busy_against_a_worker():
+    limits = at.Limits(stuck_timeout=0.3, close_timeout=0.1)
+    async with at.spawn(1, served.service, check=served.check_on_the_thread, limits=limits) as pool:
+        await asyncio.gather(*(at.rpc_call(pool, "occupy", seconds) for seconds in (1.7, 0.3)))
+        assert await at.rpc_call(pool, "get", "checks") >= 1
+        assert pool.stats()["worker_restarts"] == 0
+
+
 async def test_resizing_loses_no_call():
     init = partial(served.load_version, 1, fails_in=3)
     async with at.spawn(1, served.service, init=init, on_start=give_weights) as pool, traffic(pool):

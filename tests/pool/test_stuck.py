@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import aiotensor as at
 from aiotensor.testing import SimulatedDevices
@@ -137,6 +138,22 @@ async def test_a_kernel_that_runs_on_is_stuck(wrap, local):
         assert at.stats()["stuck_calls"] == 0
         call.cancel()
         await until(lambda: "since its caller went" in (peer.server.why_unhealthy() or ""))
+        devices.advance()
+        await until(lambda: not at.stats()["stuck_calls"] and not at.stats()["pending_events"])
+
+
+async def test_a_graphs_replay_that_runs_on_is_stuck():
+    with SimulatedDevices() as devices, devices.use(devices.stream(0)):
+        devices.auto = True
+        double = at.batched(2, graphs=True)(lambda x: x * 2)
+        await double.warm_up(torch.ones(1))
+        await until(lambda: not at.stats()["pending_events"])
+        devices.auto = False
+        call = double(torch.ones(1))
+        await devices.until_waited_for()
+        assert at.stats()["stuck_calls"] == 0
+        call.cancel()
+        await until(lambda: at.stats()["stuck_calls"] == 1)
         devices.advance()
         await until(lambda: not at.stats()["stuck_calls"] and not at.stats()["pending_events"])
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import aiotensor as at
+from aiotensor._futures import triage
 from aiotensor._internals.container import container_memory
 from aiotensor._rpc import budget
 from tests.rpc.waiting import until
@@ -51,6 +52,12 @@ class Work:
         await until(lambda: self.started)
         self.started.clear()
         return call
+
+
+@pytest.fixture(autouse=True)
+def no_reserve(monkeypatch):
+    """However slow the machine is, nobody has waited in vain unless a test says so."""
+    monkeypatch.setattr(budget, "_IDLE", 1000)
 
 
 @pytest.fixture
@@ -189,6 +196,24 @@ async def test_calls_that_would_be_late_are_refused_and_never_run(local, how):
     assert await calls[0] is None
     refused = {n for n, call in enumerate(calls) if not call.cancel() and call.exception()}
     assert refused.isdisjoint(ran)
+
+
+async def test_a_gather_with_a_long_timeout_may_have_its_slow_calls_first(local, monkeypatch):
+    monkeypatch.setattr(triage, "_PERIOD", 0.0001)
+    peer = await local(at.offload(time.sleep))
+    costs = [0.05] * 5 + [0] * 3000  # The first ones suggest 150 s in all.
+    monkeypatch.setattr(triage, "_ENOUGH", 3)
+    await asyncio.gather(*(at.rpc_call(peer.with_options(timeout=60), "sleep", n) for n in costs))
+
+
+async def test_under_a_long_timeout_late_calls_are_refused_near_their_end(local, monkeypatch):
+    monkeypatch.setattr(triage, "_LONG", 1)
+    monkeypatch.setattr(triage, "_MARGIN", 0.4)
+    peer = (await local(at.offload(time.sleep))).with_options(timeout=1)
+    calls = [at.rpc_call(peer, "sleep", 0.01) for _ in range(200)]
+    with pytest.raises(at.Overloaded):
+        await calls[-1]
+    await asyncio.gather(*calls, return_exceptions=True)
 
 
 async def test_shielded_work_and_calls_with_time_enough_are_not_refused(local):
@@ -346,6 +371,64 @@ async def test_calls_that_wait_for_each_other_get_more_room(local, monkeypatch):
     assert await asyncio.gather(*(at.rpc_call(peer, "meet", x) for _ in range(20))) == [None] * 20
 
 
+@pytest.mark.parametrize("clients", [1, 5])
+async def test_calls_that_wait_for_each_other_get_the_reserve(local, monkeypatch, clients):
+    monkeypatch.setattr(budget, "_IDLE", 0.01)
+    barrier = asyncio.Barrier(5)
+
+    async def meet(x):
+        await barrier.wait()
+
+    peer = await local(meet, limits=SMALL)
+    async with contextlib.AsyncExitStack() as stack:
+        opening = (at.connect(peer.server.address, timeout=10) for _ in range(clients))
+        peers = [await stack.enter_async_context(each) for each in opening]
+        calls = [at.rpc_call(peers[n % clients], "meet", torch.ones(MiB)) for n in range(5)]
+        assert await asyncio.gather(*calls) == [None] * 5
+
+
+async def test_a_stream_that_is_larger_than_the_budget_can_be_fed(local, monkeypatch):
+    monkeypatch.setattr(budget, "_IDLE", 0.01)
+    queue = asyncio.Queue()
+
+    async def train(data):
+        while True:
+            yield await queue.get()
+
+    def feed(x):
+        queue.put_nowait(len(x))
+
+    peer = await local(train, feed, limits=SMALL)
+    async with (
+        at.rpc_stream(peer, "train", torch.ones(8 * MiB)) as items,
+        at.connect(peer.server.address) as other,
+    ):
+        await running(peer, 1)
+        for each in peer, other, peer:
+            await at.rpc_call(each.with_options(timeout=10), "feed", torch.ones(MiB))
+            assert await anext(items) == MiB
+
+
+async def test_the_reserve_has_an_end(local, work, monkeypatch):
+    monkeypatch.setattr(budget, "_IDLE", 0.01)
+    peer = await local(work.service, limits=SMALL)
+    calls = [at.rpc_call(peer, "note", n, torch.ones(MiB // 4)) for n in range(40)]
+    await running(peer, 24)
+    await asyncio.sleep(0.1)
+    assert holds(peer) <= 25 * MiB
+    work.gate.set()
+    assert await asyncio.gather(*calls) == list(range(40))
+
+
+async def test_a_long_gather_comes_in_windows_and_asks_once_for_each(local, work, monkeypatch):
+    monkeypatch.setattr(budget, "_MOST_CALLS", 64)
+    asks, asked = [], budget.Account.asked
+    monkeypatch.setattr(budget.Account, "asked", lambda *args: asks.append(asked(*args)))
+    peer = await local(work.service)
+    await asyncio.gather(*(at.rpc_call(peer, "echo", n) for n in range(3000)))
+    assert 30 < len(asks) < 120
+
+
 async def test_an_idle_clients_credit_goes_to_one_that_needs_it(local, work, monkeypatch):
     monkeypatch.setattr(budget, "_IDLE", 0.01)
     work.gate.set()
@@ -434,6 +517,19 @@ async def test_replies_of_running_handlers_are_dropped_before_they_fill_the_serv
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
     assert {type(each) for each in outcomes} == {torch.Tensor, at.AiotensorError}
     assert any("ran, but its answer was dropped" in str(each) for each in outcomes)
+
+
+async def test_a_client_that_is_reading_may_fall_further_behind(local, monkeypatch):
+    monkeypatch.setattr(budget, "_READING", 1)
+    barrier = asyncio.Barrier(40)
+
+    async def make(number):
+        await barrier.wait()
+        return reply(number)
+
+    peer = await local(make, limits=SMALL)
+    replies = await asyncio.gather(*(at.rpc_call(peer, "make", n) for n in range(40)))
+    assert all(map(torch.equal, replies, map(reply, range(40))))
 
 
 async def test_a_client_that_leaves_without_reading_leaves_nothing(local):
