@@ -189,7 +189,8 @@ class Caller:
             raise foreign_loop(self.label)
         if self._refusal is not None:
             raise _lost(self._refusal, maybe_ran=False)
-        name = fn if type(fn) is str else self._names.of(fn, target._service, target._object)
+        remote = target._object
+        name = fn if type(fn) is str else self._names.of(fn, target._service, remote)
         call._name = name or getattr(fn, "__name__", "a function")
         options = target._options
         now = monotonic()
@@ -205,26 +206,15 @@ class Caller:
         if timeout <= 0:
             raise DeadlineExceeded(f"{call._name!r} had no time left, and was not sent")
         level = priority.get() if options.priority is None else options.priority
-        meta = encode_header(
-            (
-                name,
-                now,
-                timeout,
-                target._object,
-                options.window,
-                order_key,
-                trace,
-                level,
-                call._grad,
-            )
-        )
+        header = name, now, timeout, remote, options.window, order_key, trace, level, call._grad
+        meta = encode_header(header)
         channel = self._channel = self._channel + 1  # Before encoding: `loans` reads it.
         with default_modes():
             value = (args, kwargs, fn) if name is None else (args, kwargs)
             encode = call._encode
             body, parts = self.codec.encode(value) if encode is None else encode(self, value)
             sent = self.queue.send(kind, channel, meta, body, parts, options.copy)
-        if target._object:
+        if remote:
             call._target = target._reference
         call._caller = self
         call._channel = channel
@@ -301,7 +291,18 @@ class Caller:
         self, kind: int, channel: int, meta: bytes, body: Body, buffers: Buffers
     ) -> None:
         call = self.pending.get(channel)
-        if kind == m.DRAINING:
+        if kind == REPLY and call is not None:
+            try:
+                value = (call._codec or self.codec).decode(body, buffers, call._name)
+                if buffers and on_device(buffers):
+                    call._set_finished_result(value)
+                else:
+                    call._set_host_result(value)
+            except Exception as error:
+                self.abandon(channel, m.undelivered(error))
+            else:
+                self.forget(channel)
+        elif kind == m.DRAINING:
             self._callee_drains(channel)
         elif call is None:
             if kind == LOAN:
@@ -319,18 +320,9 @@ class Caller:
             self._expire(call)
         else:
             try:
-                if kind != REPLY:
-                    call._streamed(kind, meta, body, buffers)
-                    return
-                value = (call._codec or self.codec).decode(body, buffers, call._name)
-                if buffers and on_device(buffers):
-                    call._set_finished_result(value)
-                else:
-                    call._set_host_result(value)
+                call._streamed(kind, meta, body, buffers)
             except Exception as error:
                 self.abandon(channel, m.undelivered(error))
-            else:
-                self.forget(channel)
 
     def _read_error(self, meta: bytes, body: Body, buffers: Buffers) -> BaseException:
         try:

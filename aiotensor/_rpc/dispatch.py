@@ -54,6 +54,7 @@ class Callee(Responder):
 
     alive: ClassVar[Registry["Callee"]] = Registry()
     served_by_closed: ClassVar[int] = 0
+    _lost = False  # Here, since CPython reads attributes more slowly from an instance with 30.
 
     def __init__(
         self,
@@ -75,7 +76,6 @@ class Callee(Responder):
         self._clock = CallerClock(same_host=link.address.scheme == "unix")
         self._last_started = 0
         """The highest channel whose request has started."""
-        self._lost = False
         self._order = RequestOrder(
             self.loop,
             self._in_default_modes,

@@ -83,7 +83,6 @@ class Responder:
         self.served = 0
         self._done: deque[RequestContext] = deque()
         """Requests whose futures are done, until the loop's next turn answers them."""
-        self._capture = partial(_capture, self.codec)
         self._before_error = before_error
         self._deadlines = Deadlines(self.loop, self.running, attrgetter("deadline"), self.expire)
         self._records: dict[int, timings.Timing] = {}
@@ -241,7 +240,7 @@ class Responder:
     def _call_directly(
         self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
     ) -> Any:
-        finish = self._capture if request.codec is None else partial(_capture, request.codec)
+        finish = partial(_capture, request.codec or self.codec)
         return call_directly(handler.fn, args, kwargs, finish)
 
     # Waiting for what it returned
