@@ -231,7 +231,10 @@ class HandlerTable:
 
     def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
         """The handler for a request of this kind. Only a trusted caller's `fn` is not a name."""
-        handler = self._named(fn) if isinstance(fn, str) else Handler(fn, sent=True)
+        if isinstance(fn, str):
+            handler = self.calls.get(fn) or self._named(fn)
+        else:
+            handler = Handler(fn, sent=True)
         kinds, advice = _USES[handler.kind]
         if kind not in kinds:
             raise TypeError(f"{getattr(fn, '__name__', fn)!r} is {advice}")
