@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
@@ -21,6 +20,7 @@ import numpy
 import torch
 
 from aiotensor import _device
+from aiotensor._batching.batch_order import BatchOrder
 from aiotensor._batching.calls import (
     BatchedCall,
     Group,
@@ -55,52 +55,6 @@ _MOST_MISSES = 8
 
 class _Stale(BaseException):
     """A caller went while the batch waited for its thread. No wrapper takes this for a failure."""
-
-
-class BatchOrder:
-    """Keeps one function's batches in order, although one is slow to stage or starts over.
-
-    One that starts over goes to the back of its thread's queue. So the younger ones that are
-    queued there must start over too, when their turn comes.
-    """
-
-    def __init__(self) -> None:
-        self.behind: set[int] = set()
-        """The numbers of the batches whose function is yet to be called. Any thread may add one."""
-        self._too_early: dict[int, bool] = {}
-        """For each running batch: whether an older one has been queued behind it."""
-        self._numbers = itertools.count()
-        self._moved = asyncio.Event()
-
-    def join(self) -> int:
-        self.behind.add(number := next(self._numbers))
-        self._too_early[number] = False
-        return number
-
-    def _is_first(self, number: int) -> bool:
-        return min([number, *self.behind]) == number
-
-    def may_start(self, number: int) -> bool:
-        """On the worker thread. It reads in the opposite order to that in which `queued` writes."""
-        return self._is_first(number) and not self._too_early.get(number)
-
-    async def wait(self, number: int) -> None:
-        while not self._is_first(number):
-            self._moved.clear()
-            await self._moved.wait()
-
-    def queued(self, number: int) -> None:
-        """Its function is called now, which may put it in a thread's queue."""
-        self._too_early[number] = False
-        if number in self.behind:
-            self._too_early.update({other: True for other in self._too_early if other > number})
-        self.behind.discard(number)
-        self._moved.set()
-
-    def leave(self, number: int) -> None:
-        del self._too_early[number]
-        self.behind.discard(number)
-        self._moved.set()
 
 
 class Shared:
@@ -419,7 +373,7 @@ class Batch:
             if not group.executor.lend_turn(_device.backend.current_stream(group.device)):
                 return None
             flatten(batch, inputs := list[Any]())
-            size = group.key[1:], count, widths
+            size = group.kind, count, widths
             replayed = group.graphs.replay(group.blocking, size, inputs, count, group.others.shared)
         finally:
             group.graphs.lock.release()
@@ -442,7 +396,7 @@ class Batch:
                 batch = _moved(batch, device)
         if graphs is None:
             return fn(batch, *args, **kwargs)
-        size, shared = (self._group.key[1:], count, widths), self._group.others.shared
+        size, shared = (self._group.kind, count, widths), self._group.others.shared
         return graphs.run(fn, lambda batch: fn(batch, *args, **kwargs), size, batch, shared)
 
     async def _generate(self, generator: Any, calls: Sequence[BatchedCall]) -> Rows:

@@ -6,11 +6,12 @@ import asyncio
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import Context
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from math import inf
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from aiotensor._batching.collate import Form, Layout, round_up
 from aiotensor._batching.graphs import Graphs
@@ -20,7 +21,8 @@ from aiotensor._futures.executors import SerialExecutor
 from aiotensor._futures.future import Future
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
 from aiotensor._futures.spin import Backoff
-from aiotensor._futures.triage import Requester
+from aiotensor._futures.threads import executor_owner, serves_many
+from aiotensor._futures.triage import Requester, priority
 from aiotensor._futures.waiters import downstream
 from aiotensor._internals.asyncio_objects import failed
 from aiotensor._state import State, hooked_loops
@@ -238,6 +240,21 @@ class Returns:
         return None
 
 
+class GroupKey(NamedTuple):
+    """What calls must have in common to share a batch."""
+
+    priority: int
+    layout: Layout | None
+    others: Hashable
+    """Stands for the other arguments."""
+    modes: Hashable
+    device: int | None
+
+
+class Alone:
+    """As a key's `others`: equal to nothing else."""
+
+
 class Group:
     """Calls that may share a batch. Connections take turns, so one's flood delays no other much."""
 
@@ -247,23 +264,21 @@ class Group:
     device: int | None = None
     """Where its batches are copied for a graph."""
     graphs: Graphs | None = None
+    offloaded: Callable[..., Any] | None = None
+    """The function, if its batches are jobs on its thread."""
     executor: SerialExecutor | None = None
     blocking: Callable[..., Any]
     """With an `executor`: the function that runs there."""
 
-    def __init__(
-        self,
-        key: tuple[Hashable, ...],
-        layout: Layout | None,
-        state: State,
-        executor_owner: object,
-        others: Snapshot,
-        returns: Returns,
-    ) -> None:
-        self.key = key
-        """Its priority, and then all that a graph of it depends on."""
-        self.priority: Any = key[0]
-        self.layout, self.state, self.executor_owner = layout, state, executor_owner
+    def __init__(self, key: GroupKey, state: State, others: Snapshot, returns: Returns) -> None:
+        self.key, self.priority, self.layout, self.state = key, key.priority, key.layout, state
+        self.kind = key[1:]
+        """All that a graph depends on, beside its size."""
+        self.variables = Context()
+        """A batch belongs to no one caller: it has neither their variables nor their deadlines."""
+        self.variables.run(executor_owner.set, executor_owner.get())
+        self.variables.run(serves_many.set, True)
+        self.variables.run(priority.set, key.priority)
         self.others = others
         """The other positional arguments and the keyword arguments: equal in all calls."""
         self.borrowed = Borrowed(others.shared)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from math import inf
@@ -26,8 +26,10 @@ from aiotensor._batching import replay
 from aiotensor._batching.batch import Batch, Shared
 from aiotensor._batching.batch_key import argument_key
 from aiotensor._batching.calls import (
+    Alone,
     BatchedCall,
     Group,
+    GroupKey,
     HostCall,
     Options,
     Returns,
@@ -42,7 +44,7 @@ from aiotensor._batching.policy import Due, PaddingCost, next_batch
 from aiotensor._errors import Overloaded
 from aiotensor._futures.device_value import record_value
 from aiotensor._futures.snapshots import Borrowed, Snapshot, snapshot
-from aiotensor._futures.threads import executor_owner, is_offloaded, serves_many, unwrap_offloaded
+from aiotensor._futures.threads import is_offloaded, unwrap_offloaded
 from aiotensor._futures.triage import Cost, Triage, priority
 from aiotensor._internals.task_steps import running_task
 from aiotensor._rpc.context import current_request
@@ -77,10 +79,6 @@ def _metrics() -> dict[str, Any]:
 metrics.sources.append(_metrics)
 
 
-class _Alone:
-    """In a group's key: equal to nothing else."""
-
-
 class Batcher:
     """The queue of one function, or of one object's method, on one loop at a time.
 
@@ -96,7 +94,7 @@ class Batcher:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._groups: dict[Hashable, Group] = {}
+        self._groups: dict[GroupKey, Group] = {}
         self._due = Due()
         self._latest: Group | None = None
         """The group of the last call, if that had no other arguments."""
@@ -163,9 +161,8 @@ class Batcher:
                 self._triage.watch(request)
         if options.max_wait or timings.on:
             call._since = monotonic()
-        self._plain = type(call) is HostCall and not (
-            options.max_wait or options.cost or options.generates
-        )
+        special = options.max_wait or options.cost or options.generates
+        self._plain = type(call) is HostCall and not special
         call._place = self
         group.add(call)
         self._queued += 1
@@ -232,8 +229,9 @@ class Batcher:
             or keeps_graph
         ):
             others = argument_key((args, sorted(kwargs.items()))) if args or kwargs else None
-            others = _Alone() if keeps_graph else others
-            key = level, layout, others, state.modes, state.placement and state.placement[0]
+            others = Alone() if keeps_graph else others
+            device = state.placement[0] if state.placement else None
+            key = GroupKey(level, layout, others, state.modes, device)
             group = self._groups.get(key) or self._new_group(key, state, args, kwargs)
             self._latest = group if others is None else None
         call._group = group
@@ -248,24 +246,24 @@ class Batcher:
         return value
 
     def _new_group(
-        self, key: tuple[Any, ...], state: State, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, key: GroupKey, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Group:
         options, backend = self.options, _device.backend
         if len(self._returns) > _MOST_REMEMBERED:
             self._returns.clear()
         returns = self._returns.get(hash(key)) or self._returns.setdefault(hash(key), Returns())
-        group = Group(key, key[1], state, executor_owner.get(), copy_others(args, kwargs), returns)
+        group = Group(key, state, copy_others(args, kwargs), returns)
         if options.graphs and (device := backend.graph_device(options.device)) is not None:
             group.device = device
             if self._threaded is None:
                 options.warn_eager("it is async, a generator, or wraps an offloaded function")
             else:
-                group.executor, group.blocking = unwrap_offloaded(self._threaded)
+                group.offloaded = self._threaded
                 if (backend, device) not in self.graphs:
                     self.graphs[backend, device] = Graphs(options.name, device, options.warn_eager)
-                group.graphs = None if type(key[2]) is _Alone else self.graphs[backend, device]
+                group.graphs = None if type(key.others) is Alone else self.graphs[backend, device]
         elif is_offloaded(self._fn) and not options.generates:
-            group.executor, group.blocking = unwrap_offloaded(self._fn)
+            group.offloaded = self._fn
         self._groups[key] = group
         return group
 
@@ -343,7 +341,11 @@ class Batcher:
         calls = next_batch(group, options, self._padding)
         if len(calls) < min(group.count, options.size) and self._padding.per_row and group.running:
             return []  # Its time goes by its rows, so to start early would only leave out others.
-        if group.count >= options.size or len(calls) < group.count or type(group.key[2]) is _Alone:
+        if (
+            group.count >= options.size
+            or len(calls) < group.count
+            or type(group.key.others) is Alone
+        ):
             return calls
         if group.running:
             return []
@@ -371,14 +373,14 @@ class Batcher:
         options = self.options
         if not (line := self._due.line()) or {"shapes", "arguments"} <= options.warned:
             return
-        layout, (others, *rest) = group.layout, group.key[2:]
-        waiting = [each for each in islice(line, 4) if each.count and [*each.key[3:]] == rest]
-        for unlike in [each.layout for each in waiting if each.key[2] == others]:
+        key, layout = group.key, group.layout
+        waiting = [each.key for each in islice(line, 4) if each.count]
+        for unlike in [each.layout for each in waiting if each._replace(layout=layout) == key]:
             if layout and unlike and layout.differs_in_shapes_only(unlike):
                 remedy = "pad= pads first dimensions, and collate= takes any items"
                 shapes = f"{layout.describe()}, and {unlike.describe()}"
                 options.warn_once("shapes", f"can't batch unequal shapes ({shapes}): {remedy}")
-        if sum(each.layout is layout and each.key[2] != others for each in waiting) > 1:
+        if sum(each._replace(others=key.others) == key for each in waiting) > 1:
             text = "can't batch calls whose other arguments differ: make those part of the item"
             options.warn_once("arguments", text)
 
@@ -389,6 +391,8 @@ class Batcher:
             timings.waited("batch", options.name, [began - (c._since or began) for c in calls])
         group.running += 1
         self._in_flight.append(group.priority)
+        if group.offloaded is not None:  # Its executor may have changed since the last batch.
+            group.executor, group.blocking = group.variables.run(unwrap_offloaded, group.offloaded)
         if group.graphs is not None and self._shared.is_in_order() and not calls[0]._span:
             for call in calls:
                 call._place = None
@@ -404,12 +408,7 @@ class Batcher:
                     call.cancel()
             self._ended(group, None if warming else began, *self._let_go(calls))
 
-        # A batch belongs to no one caller: it has neither their variables nor their deadlines.
-        variables = contextvars.Context()
-        variables.run(executor_owner.set, group.executor_owner)
-        variables.run(serves_many.set, True)
-        variables.run(priority.set, group.priority)
-        Batch(self._shared, self._fn, group, calls).start(variables, ended)
+        Batch(self._shared, self._fn, group, calls).start(group.variables.copy(), ended)
 
     def _let_go(self, calls: list[BatchedCall]) -> tuple[int, int]:
         """Their items are needed no more. Gives their number, and their padded width."""

@@ -161,7 +161,7 @@ def launch(
     if not graphs.lock.acquire(blocking=False):
         return None
     try:
-        if (found := graphs.find((group.key[1:], rows, widths))) is None:
+        if (found := graphs.find((group.kind, rows, widths))) is None:
             return None
         plan = _plans.get(found[0]) or _plan_of(found[0])
         if not (plan.fits and executor.lend_turn(stream)):

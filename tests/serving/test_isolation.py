@@ -46,7 +46,7 @@ OBJECTS = {
 }
 
 
-def doubling(kind, values_of):
+def doubling(kind, values_of, max_size=8, max_wait=0):
     """Doubles its items in place, and then refuses a 6."""
 
     def double(items):
@@ -57,7 +57,7 @@ def doubling(kind, values_of):
             raise ValueError("three")
         return results
 
-    return at.batched(8)(kind(double))
+    return at.batched(max_size, max_wait)(kind(double))
 
 
 @each_kind

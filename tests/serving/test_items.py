@@ -535,3 +535,28 @@ def test_a_loop_that_ends_with_calls_queued_keeps_no_object(run):
     del slow
     gc.collect()
     assert gone() is None
+
+
+async def test_a_function_never_overlaps_itself_when_a_service_takes_it_over(local):
+    running, threads = threading.Lock(), []
+
+    @at.batched(1)
+    @at.offload
+    def run(items, kind=None):
+        assert running.acquire(blocking=False)
+        threads.append(threading.get_ident())
+        threading.Event().wait(0.001)
+        running.release()
+        return items
+
+    async def local_calls():
+        while len(threads) < 30:
+            await run(1)
+
+    peer = await local(run, other := at.offload(gc.isenabled))
+    await at.rpc_call(peer, other)
+    callers = asyncio.gather(local_calls(), local_calls())
+    await run(1)
+    await at.rpc_call(peer, run, 1, kind="remote")
+    await callers
+    assert threads[-1] != threads[0]
