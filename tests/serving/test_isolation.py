@@ -106,7 +106,7 @@ async def test_an_object_is_passed_as_it_is_and_retried_if_it_is_unchanged(form)
 
 async def test_by_rpc_a_retry_sees_records_as_they_arrived(local):
     service = at.Service()
-    service.expose(doubling(at.offload, lambda item: item.values), name="double")
+    service.expose(doubling(at.offload, lambda item: item.values, 4, 60), name="double")
     peer = await local(service, allow=[Record])
     rows = await outcomes(at.rpc_call(peer, "double", Record([n])) for n in range(1, 5))
     assert (rows[:2], type(rows[2]), rows[3]) == ([2, 4], ValueError, 8)
@@ -212,7 +212,7 @@ async def test_a_fault_that_torch_reports_is_a_device_error_and_is_not_retried(s
 
 async def test_by_rpc_an_object_that_a_failed_run_changed_is_not_run_again(local):
     service = at.Service()
-    service.expose(doubling(at.offload, lambda item: item.values), name="double")
+    service.expose(doubling(at.offload, lambda item: item.values, 4, 60), name="double")
     peer = await local(service, allow=[Session])
     rows = await outcomes(at.rpc_call(peer, "double", Session([n])) for n in range(1, 5))
     assert {type(row) for row in rows} == {ValueError}
