@@ -8,7 +8,8 @@ A connection may hold twice what is left free: one alone two thirds at most, and
 So there is always room for a newcomer. Nothing may wait for ever, so three things are given beyond
 that rule: a little to whoever holds next to nothing, one request of any size at a time, and a
 *reserve*. That is for a connection which has waited in vain, since the calls that fill the budget
-may be waiting for its next one: a barrier's, or a stream that it feeds.
+may be waiting for its next one: a barrier's, or a stream that it feeds. What is so *borrowed* takes
+nothing from the others' shares.
 
 Calls pay nothing for this. What a connection holds is measured when it asks for credit, when its
 replies pile up, and on a timer for as long as anybody waits.
@@ -81,6 +82,10 @@ class _Share:
         """The largest request that it has waited for since it last held nothing."""
         self.counted = 0
         """What it holds and is promised, as it stands in the budget's total."""
+        self.own: int | None = None
+        """While it is beyond its share: what it held when it began to borrow."""
+        self.borrowed = 0
+        """Its requests and credit beyond that."""
 
 
 class Budget:
@@ -89,7 +94,7 @@ class Budget:
     def __init__(self, nbytes: int) -> None:
         self.sizes = max(nbytes // SMALL, FIRST_CREDIT[CALLS]), nbytes
         """By lane. A small call is counted, and taken to need `SMALL` bytes."""
-        self.totals = [0, 0]
+        self.totals, self.borrowed = [0, 0], [0, 0]
         self.unsent = 0
         """Bytes of replies, which are part of the total too."""
         self.largest = 0
@@ -164,7 +169,16 @@ class Account:
     def _recount(self, share: _Share) -> None:
         counted = share.held + max(share.limit - share.sent, 0)
         self._budget.totals[share.index] += counted - share.counted
-        share.counted = counted
+        requests = counted - self._unsent * (share.index == BYTES)
+        borrowed = 0 if share.own is None else max(requests - share.own, 0)
+        self._budget.borrowed[share.index] += borrowed - share.borrowed
+        share.counted, share.borrowed = counted, borrowed
+
+    def _free(self, share: _Share) -> tuple[int, int]:
+        """What would be free were this share not here, and what the others have borrowed."""
+        budget, index = self._budget, share.index
+        free = budget.sizes[index] - budget.totals[index] + share.counted
+        return free, budget.borrowed[index] - share.borrowed
 
     # Credit
 
@@ -191,14 +205,15 @@ class Account:
 
     def _grant(self, share: _Share) -> bool:
         size, need = self._budget.sizes[share.index], share.need
-        free = size - (self._budget.totals[share.index] - share.counted)  # Were this one not here.
-        room = min(2 * free // 3, share.enough) - share.held
+        free, lent = self._free(share)
+        room = min(2 * (free + lent) // 3, share.enough) - share.held
         credit = max(min(share.window, room), _ALWAYS[share.index] - share.held)
         alone = share.held <= size // 8 and share.held < free
         if need <= credit:
             share.in_reserve &= not need
+            share.own = None if room > 0 else share.own
         elif alone or (share.urgent and share.held + need <= free) or self._fits_reserve(share):
-            credit = need
+            credit, share.own = need, share.held if share.own is None else share.own
         limit = max(share.limit, share.sent + credit)
         if limit < share.sent + need or (limit == share.limit and not need):
             return False
@@ -247,8 +262,8 @@ class Account:
 
     def _has_too_much_unsent(self) -> bool:
         # Its own credit is left out: a client that isn't reading is not using that either.
-        share, budget = self._shares[BYTES], self._budget
-        free = budget.sizes[BYTES] - budget.totals[BYTES] + share.counted - share.held
+        share = self._shares[BYTES]
+        free = sum(self._free(share)) - share.held
         if self._unsent > _ENOUGH and self._holder.link.unsent_channels > _FEW:
             return True
         return self._unsent > max(2 * free, FIRST_CREDIT[BYTES])

@@ -6,6 +6,7 @@ at a gate, and a client that doesn't read is one whose socket the loop has stopp
 
 import asyncio
 import contextlib
+import random
 import threading
 import time
 import weakref
@@ -409,15 +410,42 @@ async def test_a_stream_that_is_larger_than_the_budget_can_be_fed(local, monkeyp
             assert await anext(items) == MiB
 
 
-async def test_the_reserve_has_an_end(local, work, monkeypatch):
+async def test_the_reserve_has_an_end_and_leaves_others_their_shares(local, work, monkeypatch):
     monkeypatch.setattr(budget, "_IDLE", 0.01)
     peer = await local(work.service, limits=SMALL)
     calls = [at.rpc_call(peer, "note", n, torch.ones(MiB // 4)) for n in range(40)]
     await running(peer, 24)
     await asyncio.sleep(0.1)
     assert holds(peer) <= 25 * MiB
+    async with at.connect(peer.server.address, timeout=10) as other:
+        assert len(await at.rpc_call(other, "echo", torch.ones(MiB // 2))) == MiB // 2
     work.gate.set()
     assert await asyncio.gather(*calls) == list(range(40))
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_any_mix_of_calls_ends_and_leaves_nothing_in_the_budget(local, monkeypatch, seed):
+    monkeypatch.setattr(budget, "_IDLE", 0.005)
+    choose = random.Random(seed).choice
+
+    async def nap(seconds, x):
+        await asyncio.sleep(seconds)
+        return len(x)
+
+    async def call(peer):
+        await asyncio.sleep(choose([0, 0.01, 0.05]))
+        x = torch.ones(choose([1, 1000, 50_000, 200_000, 900_000]))
+        sent = at.rpc_call(peer.with_options(priority=choose([0, 1])), "nap", choose([0, 0.02]), x)
+        await asyncio.sleep(choose([0, 0.01]))
+        if not (choose([True, False, False]) and sent.cancel()):
+            assert await sent == len(x)
+
+    server = (await local(nap, limits=at.Limits(max_buffered_bytes=2 * MiB))).server
+    async with contextlib.AsyncExitStack() as stack:
+        opening = (at.connect(server.address, timeout=30) for _ in range(3))
+        peers = [await stack.enter_async_context(each) for each in opening]
+        await asyncio.gather(*(call(choose(peers)) for _ in range(80)))
+    await until(lambda: server._budget.totals == server._budget.borrowed == [0, 0])
 
 
 async def test_a_long_gather_comes_in_windows_and_asks_once_for_each(local, work, monkeypatch):
