@@ -3,7 +3,8 @@
 cloudpickle makes an empty class and then sets its attributes. That runs `__init_subclass__` and the
 metaclass a second time, without the body and the keywords that they expect, although what they did
 is already in the attributes and the globals. It also leaves out `__slots__`, the attributes of an
-enum's members, and how the class is registered as a pytree. This mends each.
+enum's members, how the class is registered as a pytree, and that pydantic's `Model[int]` is to give
+it. This mends each.
 """
 
 import enum
@@ -18,6 +19,7 @@ import msgspec
 from aiotensor._codec.namespace import MAIN, annotations_of
 from aiotensor._codec.struct_classes import struct_maker
 from aiotensor._internals.attachments import pytree_functions, register_pytree
+from aiotensor._internals.generic_models import generic_parts, parametrized
 
 
 def take_class_apart(cls: type) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -47,7 +49,10 @@ def take_class_apart(cls: type) -> tuple[tuple[Any, ...], dict[str, Any]]:
         slots = vars(cls)["__slots__"]
         slots = (slots,) if isinstance(slots, str) else tuple(slots)
         args = *args[:3], args[3] | {"__slots__": slots}, *args[4:]
-    return (_make, (type(cls), cls.__bases__, make, args)), attributes
+    shell = type(cls), cls.__bases__, make, args
+    if generic := generic_parts(cls):
+        return (_make_generic, (*generic, shell)), attributes
+    return (_make, shell), attributes
 
 
 def _member_attributes(cls: type[enum.Enum]) -> Iterator[tuple[str, str, Any]]:
@@ -69,6 +74,11 @@ def _make(meta: type, bases: tuple[type, ...], make: Callable[..., type], args: 
                 hidden.callback(type.__setattr__, cls, name, vars(cls)[name])
                 type.__delattr__(cls, name)
         return make(*args)
+
+
+def _make_generic(origin: type, arguments: tuple[Any, ...], shell: tuple[Any, ...]) -> type:
+    """Not `origin[arguments]`, which needs classes that may not be filled yet."""
+    return parametrized(origin, arguments, lambda: _make(*shell))
 
 
 def set_attribute(cls: Any, name: str, value: Any) -> None:

@@ -125,11 +125,16 @@ def home_of(function: FunctionType) -> str | None:
     A decorator's wrapper, or a lambda, can't be imported. But it must see the receiver's state of
     its module, as the functions beside it do, and not copies of the sender's.
     """
-    name: str = function.__globals__.get("__name__", "")
+    return "__main__" if is_scripts(function) else module_with(function.__globals__)
+
+
+def module_with(names: object) -> str | None:
+    """The module whose globals are `names`, if a receiver has that module too."""
+    if type(names) is not dict or type(name := names.get("__name__")) is not str:
+        return None
     if name in MAIN:
-        return "__main__"
-    module = sys.modules.get(name)
-    if getattr(module, "__dict__", None) is not function.__globals__ or not module.__spec__:  # type: ignore[union-attr]
+        return "__main__" if names is namespace() else None
+    if not names.get("__spec__") or getattr(sys.modules.get(name), "__dict__", None) is not names:
         return None
     by_value = cloudpickle.list_registry_pickle_by_value()
     return None if any(f"{name}.".startswith(f"{each}.") for each in by_value) else name

@@ -9,6 +9,7 @@ are fields of one C++ object, `at::Context`, so `SettingsWatch` compares that ob
 without interpreting them, and asks only for the rest.
 """
 
+import copy
 import ctypes
 import importlib
 import sys
@@ -55,6 +56,11 @@ _COMPILER_CONFIGS = (
     *("torch._dynamo.config", "torch._inductor.config"),
     *("torch._functorch.config", "torch.compiler.config"),
 )
+_GLOBAL_HOOKS = {
+    "torch.nn.modules.module": "register_module_",
+    "torch.optim.optimizer": "register_optimizer_",
+}
+"""Where hooks on all modules or optimizers are, and how the functions that add them are named."""
 _CONTEXT_TAIL = 64
 """Bytes to take in after the flag that locates `at::Context`. Four small settings follow it."""
 
@@ -177,6 +183,44 @@ def read_compiler_configs() -> dict[str, dict[str, Any]]:
     return configs
 
 
+def other_state(in_script: set[str], in_init: set[str]) -> dict[str, list[Any]]:
+    """By name, a function and its arguments that repeat torch's global hooks and checks.
+
+    Takes the names that the script and `init` use. Hooks that `init` adds too would run twice.
+    """
+    calls: dict[str, list[Any]] = {}
+    for module, registrar in _GLOBAL_HOOKS.items():
+        if not any(name.startswith(registrar) for name in in_init):
+            for name, hooks in vars(sys.modules[module]).items():
+                if name.startswith("_global_") and (hooks or hooks is False):
+                    calls[f"{module}.{name}"] = [_set_global, module, name, copy.copy(hooks)]
+    if "add_safe_globals" in in_script:  # Otherwise they are those that libraries add at import.
+        safe = torch.serialization.get_safe_globals()
+        calls["add_safe_globals"] = [torch.serialization.add_safe_globals, safe]
+    checks = (
+        torch.distributions.Distribution._validate_args,
+        torch.sparse.check_sparse_tensor_invariants.is_enabled(),
+        (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+    )
+    printing = dict(vars(torch._tensor_str.PRINT_OPTS))
+    return calls | {"choice of torch's checks": [_set_checks, *checks, printing]}
+
+
+def _set_global(module: str, name: str, hooks: Any) -> None:
+    if isinstance(hooks, dict):
+        getattr(sys.modules[module], name).update(hooks)
+    else:
+        setattr(sys.modules[module], name, hooks)
+
+
+def _set_checks(arguments: bool, sparse: bool, anomaly: Any, printing: dict[str, Any]) -> None:
+    torch.distributions.Distribution.set_default_validate_args(arguments)
+    if sparse:
+        torch.sparse.check_sparse_tensor_invariants.enable()
+    torch.set_anomaly_enabled(*anomaly)
+    vars(torch._tensor_str.PRINT_OPTS).update(printing)
+
+
 def _is_plain(value: object) -> bool:
     if type(value) is dict:
         value = list(value.items())
@@ -194,6 +238,7 @@ with startup_check("torch's backend settings"):
     # Only that each getter and setter is there: a getter may ask CUDA about its devices.
     if not any(name == "cudnn_benchmark" for name, _, _ in _settings()):
         raise AttributeError("torch._C has no _get_cudnn_benchmark")
+    other_state(set(), set())
     _C._debug_only_display_vmap_fallback_warnings(
         _C._debug_only_are_vmap_fallback_warnings_enabled()
     )

@@ -13,11 +13,12 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from aiotensor._codec.class_copies import set_attribute
 from aiotensor._codec.namespace import globals_used, is_scripts, namespace
 from aiotensor._internals.bytecode import was_assigned, watched, watched_setattr
+from aiotensor._internals.storages import version_of
 from aiotensor._pool import shallow, views
 from aiotensor._pool.originals import (
     COUNTER_BITS,
@@ -323,9 +324,11 @@ class _Receiver:
             return key[0] is None or original_by_key(key[0]) is not None
         if (owner := self._owner(key)) is None:
             return False
-        now = (owner if key[0] is None else vars(owner)).get(key[1], _ABSENT)
+        now = _variables(owner).get(key[1], _ABSENT)
         if now is not (_ABSENT if copy is None else copy.obj) and now is not watched_setattr:
             return True
+        if isinstance(owner, Tensor):  # A backward pass adds to a gradient in place.
+            return now is not _ABSENT and bool(version_of(now))
         return was_assigned(owner, key[1])
 
     def apply(self, keys: list[Key]) -> list[Any]:
@@ -428,14 +431,22 @@ class _Receiver:
             copy.obj = namespace()[name] = value[0]
             _copies[key] = _kept[key] = copy
             return
-        cls = self._find(number)
+        owner = self._find(number)
         if not value:
             with suppress(AttributeError):
-                delattr(cls, name)
+                delattr(owner, name)
         else:
-            set_attribute(cls, name, value[0])
-            _class_attributes.add(name)
-        copy.obj = vars(cls).get(name, _ABSENT)
+            set_attribute(owner, name, value[0])
+            if isinstance(owner, type):
+                _class_attributes.add(name)
+        copy.obj = _variables(owner).get(name, _ABSENT)
+
+
+def _variables(owner: Any) -> Any:
+    """Those of a namespace, a class or a tensor, by name."""
+    if isinstance(owner, Tensor):
+        return views.gradient_of(owner)
+    return vars(owner) if isinstance(owner, type) else owner
 
 
 def _shell(record: Record) -> tuple[bytes, bytes]:

@@ -1,8 +1,9 @@
 """The parent's side of keeping a worker's copies of the script's objects up to date.
 
 The parent numbers each mutable object that it sends, and stamps it with the time at which it was
-last seen to have changed. A global or a class attribute is a *variable*, stamped in the same way.
-A message has a record of everything that its function can reach, so it depends on no earlier one.
+last seen to have changed. A global, a class attribute or a tensor's `.grad` is a *variable*,
+stamped in the same way. A message has a record of everything that its function can reach, so it
+depends on no earlier one.
 
 A worker (`copies`) makes one copy for each number, so whatever shares an object in the parent
 shares its copy, whenever each arrives. A newer record is written into that copy. No write is lost
@@ -49,7 +50,7 @@ from aiotensor._pool.packs import Pack, builtin_members, claims, ids_in
 from aiotensor._pool.shallow import Shallow
 
 Key: TypeAlias = int | tuple[int | None, str]
-"""An object's number, or a variable: its class's number, or None for a global, and its name."""
+"""An object's number, or a variable: its owner's number, or None for a global, and its name."""
 
 COUNTER_BITS = 48
 """A number's bits above these are random, and tell which process gave it."""
@@ -111,7 +112,7 @@ class Route(NamedTuple):
     variable: str | None = None
 
     def to(self, key: Key, holder: str) -> "Route":
-        if type(key) is not tuple:
+        if type(key) is not tuple or (key[0] and not holder):  # A tensor has no name.
             return self
         return Route(holder, key[1]) if key[0] is None else Route(self.user, f"{holder}.{key[1]}")
 
@@ -256,7 +257,7 @@ class Sender:
             parts = shallow.Pickler(refer).value(obj[:1])
         elif (alias := self._alias(original, obj)) is not None:
             parts = shallow.Pickler(refer).parts(alias)
-        elif type(obj) in shallow.CONTAINERS and (packed := self._pack(original, obj, refer)):
+        elif shallow.is_container(obj) and (packed := self._pack(original, obj, refer)):
             parts = packed
         else:
             parts = shallow.take_apart(obj, refer)
@@ -264,9 +265,12 @@ class Sender:
                 name, imports = obj.__qualname__, submodules_used(obj)
                 variables = self.globals_used(obj)
             elif isinstance(obj, type):
-                name, variables = obj.__qualname__, self._attributes(original, obj)
+                name = obj.__qualname__
+                variables = self._attributes(original, take_class_apart(obj)[1])
                 if obj.__module__ in MAIN:
                     variables += self.globals(names_in_annotations(obj), namespace())
+            elif isinstance(obj, Tensor):
+                variables = self._attributes(original, views.gradient_of(obj))
             if name and look_up(name) is obj:  # The worker's own pickling looks for it there.
                 variables += self.globals([name.partition(".")[0]], namespace())
         holds.update(dict.fromkeys(variables))
@@ -308,8 +312,8 @@ class Sender:
             original.packed.forget_contents()
         return parts
 
-    def _attributes(self, original: Original, cls: type) -> list[Key]:
-        _, attributes = take_class_apart(cls)
+    def _attributes(self, original: Original, attributes: dict[str, Any]) -> list[Key]:
+        """These as variables, and as deleted ones those that it had before."""
         keys = [self._variable((original.key, n), value) for n, value in attributes.items()]  # type: ignore[arg-type]
         before = {held.key for held in original.holds if type(held.key) is tuple and held.key[0]}
         return keys + [self._variable(key) for key in before.difference(keys)]

@@ -151,12 +151,12 @@ def _load_once(definition: bytes) -> Any:
     return pickle.loads(zlib.decompress(definition))
 
 
-def for_workers(values: list[Any]) -> tuple[object, object]:
+def for_workers(values: list[Any], user: str) -> tuple[object, object]:
     """What unpickles as `values`, and what to `keep` so that later globals share their objects."""
     sender = originals.Sender()
     keys: list[Key] = [sender.key_of(values)]
-    records = sender.records(keys, "the service or init")
-    return _receiving(records, keys, "the service or init", keep=True), sender.originals[keys[0]]
+    records = sender.records(keys, user)
+    return _receiving(records, keys, user, keep=True), sender.originals[keys[0]]
 
 
 def keep(pool: object, held: object) -> None:

@@ -34,11 +34,17 @@ from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from aiotensor._codec.adapted import reduce_adapted
-from aiotensor._codec.adapters.table import REGISTERED
 from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._codec.class_copies import take_class_apart
 from aiotensor._codec.core import HANDLES
-from aiotensor._codec.namespace import MAIN, annotations_of, globals_of, home_of
+from aiotensor._codec.namespace import (
+    MAIN,
+    annotations_of,
+    globals_of,
+    home_of,
+    is_scripts,
+    module_with,
+)
 from aiotensor._codec.reducers import reduce_own, reduce_special
 from aiotensor._internals.compiled import CACHE_ATTRIBUTE
 from aiotensor._internals.serialization import view_base
@@ -156,8 +162,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return super().reducer_override(obj) if unnamed else NotImplemented
             if cls is not FunctionType:
                 return take_class_apart(obj)[0]
-        if cls in REGISTERED:
-            return reduce_adapted(obj)
+        if (adapted := reduce_adapted(obj)) is not NotImplemented:
+            return adapted
         if special := reduce_operator(obj) or reduce_special(obj) or reduce_own(obj):
             return special
         if cls in (WeakKeyDictionary, WeakValueDictionary):
@@ -213,14 +219,21 @@ def _has_no_reduce(cls: Any) -> bool:
     return cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
 
 
+def is_container(obj: object) -> bool:
+    """A module's globals are none: the receiver has its own."""
+    return type(obj) in CONTAINERS and module_with(obj) is None
+
+
 def take_apart(obj: Any, refer: Refer | None) -> Shallow:
     """`refer` is None for a container of built-in values that has nothing to refer to."""
-    if (cls := type(obj)) in CONTAINERS:
+    if is_container(obj):
         items = _items(obj)
         flat = refer is None or SCALARS.issuperset(map(type, items))
-        return _container(cls, items, None if flat else refer)
+        return _container(type(obj), items, None if flat else refer)
     assert refer is not None
     pickler = Pickler(refer)
+    if home := module_with(obj):
+        return pickler.parts((globals_of, (home,)))
     return pickler.parts(pickler.reduce(obj))
 
 
@@ -360,6 +373,8 @@ def _always(_: object) -> bool:
 
 
 def _is_importable(obj: Any) -> bool:
+    if is_scripts(obj):  # `functools.wraps` may have given it the name of what it replaces.
+        return False
     module: Any = getattr(obj, "__module__", None)
     found: Any = sys.modules.get(module) if module != "__main__" else None
     for name in obj.__qualname__.split("."):

@@ -98,12 +98,27 @@ def reduce_tensor(tensor: Any) -> Any:
     place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     if tensor.is_leaf:
         view = tensor.untyped_storage(), tensor.dtype, *place
-        state = view, tensor.requires_grad, gradient_hooks(tensor), tuple(vars(tensor).items())
+        autograd = tensor.requires_grad, _grad_dtype(tensor), gradient_hooks(tensor)
+        state = view, autograd, tuple(vars(tensor).items())
         return _tensor, (cls,), state, None, None, _fill_tensor
     base = view_base(tensor)
     if base is not None and base.is_leaf and base.dtype is tensor.dtype:
         return _view_with_grad, (base, *place)
     return identity, (Leaf(tensor),)
+
+
+def gradient_of(tensor: Tensor) -> dict[str, Tensor]:
+    """Its `.grad`, by name. That is no part of its contents, since both ends may assign to it."""
+    if not tensor.is_leaf or (grad := tensor.grad) is None:
+        return {}
+    # Assigning to `.data` may leave one behind that no longer fits, and that torch would refuse.
+    fits = grad.dtype == (_grad_dtype(tensor) or grad.dtype) and grad.device == tensor.device
+    return {"grad": grad} if fits and (tensor.is_nested or grad.shape == tensor.shape) else {}
+
+
+def _grad_dtype(tensor: Tensor) -> torch.dtype | None:
+    """None allows any. In torch 2.9 it can't be chosen."""
+    return getattr(tensor, "grad_dtype", tensor.dtype)
 
 
 def bytes_to_hash(leaf: Any) -> Any:
@@ -160,12 +175,14 @@ def _tensor(cls: type[Tensor]) -> Tensor:
     return make_subclass(cls, torch.empty(0))
 
 
-def _fill_tensor(tensor: Tensor, state: tuple[Any, bool, Any, Any]) -> None:
-    (storage, dtype, shape, strides, offset), requires_grad, hooks, attributes = state
+def _fill_tensor(tensor: Any, state: tuple[Any, Any, Any]) -> None:
+    (storage, dtype, shape, strides, offset), (requires_grad, grad_dtype, hooks), attributes = state
     tensor.requires_grad = False
     empty = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.data = empty.set_(storage, offset, shape, strides)
     tensor.requires_grad = requires_grad
+    if _grad_dtype(tensor) != grad_dtype:
+        tensor.grad, tensor.grad_dtype = None, grad_dtype
     set_gradient_hooks(tensor, hooks)
     tensor.__dict__ = dict(attributes)
 

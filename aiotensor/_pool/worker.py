@@ -10,6 +10,7 @@ import atexit
 import gc
 import inspect
 import io
+import logging
 import os
 import signal
 import socket
@@ -18,12 +19,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 
 from aiotensor import _device
 from aiotensor._codec import Codec, adopt_registrations, export_registrations
+from aiotensor._errors import CodecError
 from aiotensor._futures.runtime import run
 from aiotensor._pool import pickling
 from aiotensor._pool.channel import Channel
@@ -31,6 +33,7 @@ from aiotensor._pool.handle import PoolConfig, Workers, services
 from aiotensor._pool.health import Health, devices_work
 from aiotensor._pool.inherited import Inherited
 from aiotensor._pool.logs import Forwarder
+from aiotensor._pool.patches import made_by_script
 from aiotensor._pool.process import INDEX_VARIABLE
 from aiotensor._rpc import Server, Service, serve
 from aiotensor._rpc.loans import HandleCodec
@@ -49,6 +52,34 @@ _LAST_WORDS = 1.0
 _NEVER = 1e9
 """Seconds, for a timeout that is never to expire: about 30 years."""
 
+_log = logging.getLogger("aiotensor")
+_NOT_REPEATED = "the script's %s is not repeated in workers, so set it in init: %s"
+
+
+class _Message(NamedTuple):
+    """An encoded value that owns its parts."""
+
+    body: bytes
+    parts: list[tuple[Any, bool]]
+    """Each part's bytes, and whether they were on a device."""
+
+    @classmethod
+    def of(cls, value: object, codec: Codec) -> Self:
+        body, parts = codec.encode(value)
+        return cls(
+            body, [(p.tensor.cpu().numpy(), p.device is not None) for p in copy_parts(parts)]
+        )
+
+    def open(self, codec: Codec, device: int | None) -> Any:
+        buffers = [
+            torch.from_numpy(data).to(_device.backend.device(device))
+            if on_device and device is not None
+            else memoryview(data)
+            for data, on_device in self.parts
+        ]
+        self.parts.clear()
+        return codec.decode(self.body, buffers, "spawn")
+
 
 @dataclass(frozen=True, eq=False)
 class WorkerSpec:
@@ -56,10 +87,10 @@ class WorkerSpec:
 
     config: PoolConfig
     inherited: Inherited
-    body: bytes
-    parts: list[tuple[Any, bool]]
-    """Each part's bytes, and whether they were on a device."""
+    start: _Message
     registrations: list[bytes]
+    patches: dict[str, _Message]
+    """A worker may have no use for one that can't be sent or loaded, so that is no error."""
 
     @classmethod
     def of(
@@ -69,12 +100,22 @@ class WorkerSpec:
         codec = HandleCodec(trusted=True, max_bytes=sys.maxsize)
         codec.realm = Workers.of(config)
         codec.reducer = pickling.Reducer(codec, parent=True)
+        held, patches = [], {}
+
+        def encode(values: list[Any], user: str) -> _Message:
+            sent, originals = pickling.for_workers(values, user)
+            held.append(originals)
+            return _Message.of(sent, codec)
+
         with default_modes():
-            start, held = pickling.for_workers([service, init, check])
-            body, parts = codec.encode(start)
-            kept = [(p.tensor.cpu().numpy(), p.device is not None) for p in copy_parts(parts)]
+            start = encode([service, init, check], "the service or init")
             registrations = export_registrations(codec)
-        spec = cls(config, Inherited(), body, kept, registrations)
+            for name, patch in made_by_script(init).items():
+                try:
+                    patches[name] = encode(patch, "it")
+                except CodecError as error:
+                    _log.warning(_NOT_REPEATED, name, error)
+        spec = cls(config, Inherited(), start, registrations, patches)
         pickling.keep(spec, held)
         return spec
 
@@ -82,17 +123,16 @@ class WorkerSpec:
         """Those three, with their device tensors on `device`. Imports their modules."""
         self.inherited.apply(int(os.environ[INDEX_VARIABLE]))
         pickling.send_to_children_by_value()
-        buffers = [
-            torch.from_numpy(data).to(_device.backend.device(device))
-            if on_device and device is not None
-            else memoryview(data)
-            for data, on_device in self.parts
-        ]
-        self.parts.clear()
         codec = HandleCodec(trusted=True, max_bytes=sys.maxsize)
         codec.realm = Workers.of(self.config)
-        service, init, check = codec.decode(self.body, buffers, "spawn")
+        service, init, check = self.start.open(codec, device)
         adopt_registrations(codec, self.registrations)
+        for name, patch in self.patches.items():
+            try:
+                repeat, *arguments = patch.open(codec, device)
+                repeat(*arguments)
+            except Exception as error:
+                _log.warning(_NOT_REPEATED, name, error)
         return service if isinstance(service, Service) else service(), init, check
 
 

@@ -216,6 +216,16 @@ def test_what_holds_code_or_a_file_needs_trust(tmp_path):
         Codec([pl.LazyFrame]).decode(wire.dump(forged), [])
 
 
+def test_a_tensordict_that_is_mapped_with_no_file_arrives_as_a_copy_with_trust():
+    sent = TensorDict({"a": torch.arange(3)}, [3]).memmap_()[1:]
+    arrived = carry(sent, trusted=True)
+    assert type(arrived["a"]) is type(sent["a"]) and arrived["a"].tolist() == [1, 2]
+    arrived["a"].zero_()
+    assert sent["a"].tolist() == [1, 2]
+    with pytest.raises(CodecError, match=r"clone.*trusted=True"):
+        carry(sent, allow=[TensorDict])
+
+
 @pytest.mark.parametrize("options", [{"trusted": True}, {"allow": [pd.DataFrame]}])
 def test_frames_that_share_memory_until_written_arrive_apart(options):
     frame = pd.DataFrame({"x": [1.0, 2.0], "n": pd.array([1, 2], "Int64")})

@@ -7,7 +7,8 @@ would arrive apart from their storage, so its entries travel and it is consolida
 import copyreg
 import sys
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,10 +17,12 @@ from aiotensor._codec.adapters.table import (
     POINTER,
     Family,
     adapts,
-    needs_trust,
     package_of,
+    refuse,
     refuse_additions,
 )
+from aiotensor._codec.core import describe_type
+from aiotensor._codec.wire import Refusal
 
 td: Any = sys.modules["tensordict"]
 
@@ -124,10 +127,31 @@ def _stack(
 
 
 def _is_member(cls: Any) -> bool:
-    return cls in (td.TensorDict, *_STACKS) or (
+    return cls in (td.TensorDict, td.MemoryMappedTensor, *_STACKS) or (
         package_of(cls) == "tensordict" and td.is_tensorclass(cls)
     )
 
 
-needs_trust(td.MemoryMappedTensor, why="it stands for a file; send torch.Tensor.clone() of it")
+_FOR_A_FILE = "it stands for a file; send torch.Tensor.clone() of it"
+
+
+def _unmapped(tensor: Any) -> tuple[Any, ...]:
+    with suppress(RuntimeError):  # Raised if it maps memory that has no name.
+        if tensor.filename:
+            refuse(tensor, _FOR_A_FILE)
+    return (tensor.as_subclass(torch.Tensor),)
+
+
+def _never_untrusted(elements: torch.Tensor) -> NoReturn:
+    """Its cost, which only an untrusted receiver asks for: each one keeps a descriptor open."""
+    why = f"{_FOR_A_FILE}, or use trusted=True on both ends"
+    raise Refusal(describe_type(td.MemoryMappedTensor), why)
+
+
+# Only `multiprocessing` can pickle one with no file. One with a file is pickled as its path.
+@adapts(td.MemoryMappedTensor, to_data=_unmapped, cost=_never_untrusted, over_pickle=True)
+def _mapped(cls: Any, elements: torch.Tensor) -> Any:
+    return cls.from_tensor(elements)
+
+
 FAMILIES.append(Family(td.is_tensor_collection, _is_member))

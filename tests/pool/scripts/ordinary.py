@@ -4,11 +4,13 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import html
 import inspect
 import math
 import os
 import pickle
 import random
+import string
 import sys
 import tempfile
 import threading
@@ -20,6 +22,7 @@ from os import environ
 from pathlib import Path
 from random import random as uniform
 
+import numpy as np
 import pydantic
 import torch
 from torch import nn
@@ -136,7 +139,7 @@ weight.register_hook(lambda gradient: gradient * 10)
 optimizer = Counting([weight])
 normed = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))
 identity = nn.Identity()
-handle = [identity.register_forward_hook(lambda _, __, y: y + 1) for _ in range(30)][0]
+handle, *_ = [identity.register_forward_hook(lambda _, __, y: y + 1) for _ in range(30)]
 
 
 @case
@@ -246,9 +249,94 @@ def source():
     return inspect.getsource(mark), inspect.getsourcefile(Net), traceback.extract_stack()[-1]
 
 
+T = typing.TypeVar("T")
+
+
+class Page(pydantic.BaseModel, typing.Generic[T]):
+    item: T
+
+
+pages = Page[int](item=1), Page[Part](item={"size": 1}), pydantic.RootModel[int](1)
+
+
+@pydantic.validate_call  # It holds the script's `globals()`.
+def checked(part: Part):
+    return part
+
+
+@case
+def generic_models():
+    classes = Page[int], Page[Part], pydantic.RootModel[int]
+    return list(map(isinstance, pages, classes)), checked({"size": "1"})
+
+
+hard = np.ma.array([1], hard_mask=True)  # Its own pickling forgets that.
+
+
+@case
+def adapted_global():
+    return hard.hardmask
+
+
+# Patches
+
+lock, softsign = threading.Lock(), nn.functional.softsign
+
+
+@functools.wraps(softsign)
+def shifted(x):
+    return softsign(x) + 1
+
+
+def patch():
+    string.digits = "01"
+    html.entities.html5["mine"] = "!"
+
+
+def patch_here_and_in_init():
+    capwords = string.capwords
+    string.capwords = lambda text: capwords(text) + "!"
+
+
+def init():
+    warnings.simplefilter("ignore")
+    patch_here_and_in_init()
+
+
+def never_called():
+    string.hexdigits = lock
+
+
+nn.functional.softsign = shifted
+setattr(nn.Tanh, "forward", lambda self, x: x * FACTOR)  # noqa: B010
+string.Formatter.twice = staticmethod(lambda x: 2 * x)
+patch()
+patch_here_and_in_init()
+
+
+@case
+def patches():
+    library = string.digits, html.unescape("&mine;"), string.Formatter().twice(1)
+    return nn.Softsign()(ONE), nn.Tanh()(ONE), library, string.capwords("a")
+
+
+nn.modules.module.register_module_forward_hook(
+    lambda module, inputs, output: -output if type(module) is nn.Hardtanh else None
+)
+torch.distributions.Distribution.set_default_validate_args(False)
+torch.serialization.add_safe_globals([Unmentioned])
+torch.set_printoptions(precision=6)
+
+
+@case
+def global_hooks_and_checks():
+    safe = Unmentioned in torch.serialization.get_safe_globals()
+    return nn.Hardtanh()(ONE), torch.distributions.Normal(0, -1).scale, safe, str(ONE / 3)
+
+
 async def main(directory):
     global imported
-    async with at.spawn(1, devices="cpu") as pool:
+    async with at.spawn(1, init=init, devices="cpu") as pool:
         Path(directory, "imported.py").write_text(MODULE)
         sys.path.append(directory)
         import imported

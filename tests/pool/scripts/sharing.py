@@ -627,6 +627,40 @@ def settings():
     )
 
 
+graded = torch.nn.Parameter(torch.zeros(1))
+
+
+def gradient():
+    return graded.grad and graded.grad.item()
+
+
+def add_to_gradient():
+    (graded * 7).sum().backward()
+    return gradient()
+
+
+def own_gradient():
+    graded.grad = None
+    return add_to_gradient()
+
+
+@case
+async def a_gradient_follows_the_parents_until_the_worker_sets_it(first, second, pool):
+    assert await first(gradient) is None
+    for expected in 1, 2:
+        graded.sum().backward()
+        assert await first(gradient) == expected
+    for parents in 3, 4:
+        assert await second(own_gradient) == 7
+        graded.grad = torch.full_like(graded, parents)
+        assert [await first(gradient), await second(gradient)] == [parents, 7]
+    graded.grad = None
+    assert await first(gradient) is None
+    for expected in 8, 15:  # Both add to it in place, and the worker's stays its own.
+        graded.sum().backward()
+        assert await first(add_to_gradient) == expected
+
+
 @case
 async def torchs_settings(first, second, pool):
     assert await first(settings) == settings()
