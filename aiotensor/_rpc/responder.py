@@ -339,7 +339,7 @@ class Responder:
             self.send_error(request.channel, error, meta)
             if timings.on_failure is not None and not request.relays:
                 timings.on_failure(request.header.name or "a function", error)
-        elif isinstance(error, Exception) and not isinstance(error, _EXPECTED):
+        elif isinstance(error, Exception) and not (request.relays or isinstance(error, _EXPECTED)):
             text = format_error(error)  # It may quote the caller.
             _log.warning("a handler failed after its request was cancelled\n%s", text)
         # On the loop an exit may come from a signal. A worker thread's has become a RemoteError.
