@@ -324,12 +324,16 @@ class ServerStream(RequestContext):
             callee.finish(self)
 
     async def _send_all(self, source: Any) -> None:
-        """Send every item of `source`, and close it however this ends."""
+        """Send every item of `source`, and close it however this ends.
+
+        A paused stream lets go of its last item: there may be thousands, and no budget counts them.
+        """
         if isinstance(source, AsyncIterable):
             items: Any = aiter(source)
             try:
                 async for item in items:
                     if not self._send(await waited_for([item]) if is_pending(item) else item):
+                        del item
                         await self._pause()
             finally:
                 self.started = False  # A late cancellation must not cut the cleanup short.
@@ -339,6 +343,7 @@ class ServerStream(RequestContext):
             try:
                 for item in source:
                     if not self._send(await waited_for([item]) if is_pending(item) else item):
+                        del item
                         await self._pause()
             finally:
                 if inspect.isgenerator(source):

@@ -193,7 +193,7 @@ async def test_calls_that_would_be_late_are_refused_and_never_run(local, how):
     peer = (await local(service)).with_options(timeout=5)
     calls = [at.rpc_call(peer, "work", n) for n in range(1500)]  # Half as much again as fits.
     with pytest.raises(at.Overloaded, match="more calls than it can do in time"):
-        await calls[-1]
+        await asyncio.gather(*calls)
     assert await calls[0] is None
     refused = {n for n, call in enumerate(calls) if not call.cancel() and call.exception()}
     assert refused.isdisjoint(ran)
@@ -558,6 +558,27 @@ async def test_a_client_that_is_reading_may_fall_further_behind(local, monkeypat
     peer = await local(make, limits=SMALL)
     replies = await asyncio.gather(*(at.rpc_call(peer, "make", n) for n in range(40)))
     assert all(map(torch.equal, replies, map(reply, range(40))))
+
+
+@pytest.mark.parametrize("how", ["plain", "asynchronous"])
+async def test_a_paused_stream_does_not_keep_its_last_item(local, how):
+    made = []
+
+    def make():
+        made.append(weakref.ref(item := reply(0)))
+        return item
+
+    def plain():
+        while True:
+            yield make()
+
+    async def asynchronous():
+        while True:
+            yield make()
+
+    peer = await local(plain, asynchronous)
+    async with at.rpc_stream(peer.with_options(window=1), how):
+        await until(lambda: made and not any(each() is not None for each in made))
 
 
 async def test_a_client_that_leaves_without_reading_leaves_nothing(local):
