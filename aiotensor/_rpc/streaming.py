@@ -37,9 +37,16 @@ S = TypeVar("S")
 
 # The reading end
 
+_VERDICT = 0.1
+"""Seconds that closing waits to learn whether the callee is stuck. A choice: it takes two round
+trips, unless another call holds the callee's loop."""
+
 
 class StreamCall(Call):
     """A stream's unread items. As a future, it is done when the generator is, or is given up on."""
+
+    verdict: asyncio.Future[None] | None = None
+    """Once it is given up, where calls are routed: done when it is known whether that is stuck."""
 
     def __init__(self, *, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop=loop)
@@ -212,6 +219,9 @@ class RemoteStream(Generic[T]):
             await asyncio.wait(
                 [call], timeout=min(self._timeout if timeout is None else timeout, 1e9)
             )
+            # Until then the callee is avoided, and a `gather` that follows would go without it.
+            if call.done() and call.verdict is not None:
+                await asyncio.wait([call.verdict], timeout=_VERDICT)
         finally:
             call._end()
         error, call.error = call.error, None

@@ -6,6 +6,7 @@ or never. So the callee is under suspicion from that moment, until it has answer
 news that nothing is stuck. A ping follows the cancellation on one socket, so it sees the effect.
 """
 
+import asyncio
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from math import inf
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 from aiotensor._rpc.caller import Call, Caller, Options
 from aiotensor._rpc.client import Target, request
 from aiotensor._rpc.messages import PING
+from aiotensor._rpc.streaming import StreamCall
 
 T = TypeVar("T")
 
@@ -45,6 +47,7 @@ class Suspicion(Target):
         """The channels of the calls that were given up since the last answer."""
         self._clear = 0
         self._ping: Call | None = None
+        self._verdict: asyncio.Future[None] | None = None
         caller.closed.add_done_callback(self._closed, context=Context())
         caller.on_given_up = self._call_given_up
 
@@ -58,6 +61,8 @@ class Suspicion(Target):
         if call._name not in ("ping", "describe"):
             self.given_up.add(call._channel)
             self.raise_doubt()
+        if isinstance(call, StreamCall):
+            call.verdict = self._verdict = self._verdict or self.caller.loop.create_future()
 
     def raise_doubt(self) -> None:
         self._clear = 0 if self._ping is None else -1  # A ping that has left says nothing of this.
@@ -90,6 +95,9 @@ class Suspicion(Target):
             self._set(monotonic())
         else:
             self._set(inf)
+        if self._ping is None and self._verdict is not None:
+            self._verdict.set_result(None)
+            self._verdict = None
 
     def _set(self, since: float) -> None:
         self.since = since

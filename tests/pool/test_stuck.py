@@ -1,6 +1,7 @@
 """Calls whose callers have gone, but whose threads, kernels or loops run on."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import aiotensor as at
+from aiotensor._rpc import streaming
 from aiotensor.testing import SimulatedDevices
 from tests.pool import served
 from tests.pool.support import running, until
@@ -71,6 +73,20 @@ async def test_a_worker_that_is_only_slow_stays(tmp_path):
 
 
 @pytest.mark.usefixtures("forked_workers")
+def endless():
+    while True:
+        yield
+
+
+async def test_leaving_a_stream_early_does_not_take_its_worker_from_the_next_calls(monkeypatch):
+    monkeypatch.setattr(streaming, "_VERDICT", 30)
+    async with at.spawn(2) as pool:
+        async with at.rpc_stream(pool, endless) as items:
+            await anext(items)
+        pids = await asyncio.gather(*(at.rpc_call(pool, os.getpid) for _ in range(4)))
+        assert set(pids) == {worker.pid for worker in pool}
+
+
 async def test_a_call_that_another_worker_gave_up_is_seen_and_does_not_delay_closing(tmp_path):
     flag = tmp_path / "flag"
     pool = await at.spawn(2, served.service)
