@@ -18,11 +18,11 @@ import torch
 from aiotensor._batching.collate import mapping_like
 from aiotensor._codec import dump_rows, elements_of_rows
 from aiotensor._futures.snapshots import ARRAYS, capture_safe, copy_array, pinned_bytes, snapshot
-from aiotensor._internals.pytree import copy_each, registered_node
+from aiotensor._internals.pytree import copy_rows, registered_node
 from aiotensor._internals.storages import held_elsewhere
 from aiotensor._rpc.messages import Captured
 from aiotensor._state import default_modes
-from aiotensor._tree import ATOMS, Tree
+from aiotensor._tree import ATOMS, Tree, is_dense
 
 Build: TypeAlias = Callable[[Sequence[Sequence[Any]]], Sequence[Any]]
 """Is given the rows of each column, and gives each caller's result."""
@@ -233,8 +233,9 @@ class Rows:
 def unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     """A copy of each row."""
     with capture_safe(tensor):
-        if tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1:
-            return copy_each(tensor.unbind())
+        plain = type(tensor) is torch.Tensor and is_dense(tensor) and not tensor.requires_grad
+        if tensor.is_cuda and plain and tensor.numel() and not tensor.is_complex():
+            return copy_rows(tensor)
         return torch.unbind_copy(tensor)  # type: ignore[func-returns-value, return-value]
 
 

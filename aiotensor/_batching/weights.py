@@ -184,6 +184,7 @@ class Walk:
         ends, weights, stale = [], [], False
         for index in self._ends:
             node = self.nodes[index]
+            holder = self.nodes[node.parent].value  # A list may have gained a number, as logs do.
             then = before.get(node.way, _MISSING)
             if index in self._tensors:
                 tensor = self.nodes[self._tensors[index]]
@@ -197,7 +198,7 @@ class Walk:
                 continue
             if then is node.value or then == node.value:
                 ends.append(index)
-            else:
+            elif index in self._tensors or not (then is _MISSING and type(holder) is list):
                 stale |= index in self._tensors or node.name not in self._written
         return None if stale else Paths(self, ends), weights
 
@@ -328,15 +329,16 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The names and keys that some code may read, and those that it may assign or add to."""
     keys = {each for each in code.co_consts if type(each) is str and each.isidentifier()}
     read, written = {*code.co_names, *code.co_freevars, *keys}, set()
-    last: object = None
+    last = ""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
             written.add(instruction.argval)
         elif instruction.opname == "STORE_SUBSCR":
             written |= keys
-        elif instruction.argval in ("append", "extend") and isinstance(last, str):
+        elif instruction.argval in ("append", "extend"):
             written.add(last)
-        last = instruction.argval
+        if isinstance(instruction.argval, str):
+            last = instruction.argval
     for inner in code.co_consts:
         if type(inner) is CodeType:
             read |= _names_in(inner)[0]

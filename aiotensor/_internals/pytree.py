@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from aiotensor._internals import startup_check
+from aiotensor._internals.address_space import INTEGERS
 
 with startup_check("torch's pytrees and foreach operations"):
     from torch.utils._pytree import SUPPORTED_NODES
@@ -24,6 +25,10 @@ def registered_node(value: object) -> Any:
     return SUPPORTED_NODES.get(type(value))
 
 
-def copy_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Copies of floating-point tensors. torch has no `foreach` clone in all supported releases."""
-    return _multiply_each(tuple(tensors), 1)
+def copy_rows(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """A copy of each row of a dense real tensor.
+
+    Not every supported torch has a `foreach` clone. Its integers times 1 keep every bit, NaNs' too.
+    """
+    integers = tensor.resolve_neg().view(INTEGERS[tensor.itemsize])
+    return [row.view(tensor.dtype) for row in _multiply_each(integers.unbind(), 1)]

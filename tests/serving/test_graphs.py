@@ -429,11 +429,15 @@ async def test_objects_among_the_other_arguments(rig):
 
 
 async def test_what_the_function_itself_changes_means_no_new_capture(rig, caplog):
+    log, shapes, note = {"sizes": []}, [], list.append
+
     class Keeping(Scale):
         calls = 0
 
         def forward(self, x):
             self.calls += 1
+            log["sizes"].append(len(x))
+            note(shapes, 1)
             self.attention = x * self.factor
             return self.attention.sum(1)
 
