@@ -14,6 +14,7 @@ import math
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from types import MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
@@ -27,7 +28,7 @@ from aiotensor._batching.warming import warm_up
 from aiotensor._futures.future import Future
 from aiotensor._futures.threads import is_offloaded, offload, queued_work
 from aiotensor._futures.tracebacks import drop_frames
-from aiotensor._futures.wrapper import Finish, Wrapper
+from aiotensor._futures.wrapper import Finish, Wrapper, is_method_call
 from aiotensor._state import hooked_loops, refuse_mode_decorated_async
 from aiotensor._telemetry.otel import API, modules, recorder
 
@@ -43,9 +44,6 @@ Result = TypeVar("Result", covariant=True)
 class Batched(Wrapper):
     """A function whose calls join a queue."""
 
-    # `functools.wraps` copies a `__dict__`: it must get `warm_up` and `reset`, and no queue.
-    __slots__ = ("_busy", "_idle", "_of_object")
-
     def __init__(self, fn: Callable[..., Any], *settings: Any) -> None:
         super().__init__("batched", fn, *settings)
         refuse_mode_decorated_async(fn)
@@ -54,43 +52,23 @@ class Batched(Wrapper):
         self._options = Options(self._name, generates, *settings)
         self._takes_encoded = self._options.pad is not None and self._options.cost in (None, len)
         """For a server: nothing but the collator looks at an item."""
-        self._threaded = None
-        """For graphs: the function, offloaded, since a capture must not hold the loop."""
-        if self._options.graphs and not generates:
-            self._threaded = fn if is_offloaded(fn) else offload(fn) if _blocks(fn) else None
-        self._busy: dict[tuple[Any, int], Batcher] = {}
-        """By loop, and by the id of a method's object."""
-        self._idle: dict[int, list[Batcher]] = {0: []}
-        self._of_object: dict[int, _OfObject] = {}
-        """Those two are by that id, for as long as the object lives."""
-        self.warm_up, self.reset = partial(self._warm_up, ()), partial(self._reset, ())
+        self._queues = _Queues(self)
+        # As attributes, `functools.wraps` passes these on to a decorator above.
+        self.warm_up = partial(self._queues.warm_up, ())
+        self.reset = partial(self._queues.reset, ())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if (known := self._of_object.get(id(instance))) is not None:
+        methods = self._queues.methods
+        if (known := methods.get(id(instance))) is not None:
             return MethodType(known, instance)
         method = super().__get__(instance, owner)
-        if method is self or not self._follow(instance):
+        if method is self or not self._queues.follow(instance):
             return method
-        known = self._of_object.setdefault(id(instance), _OfObject(self, instance))
-        return MethodType(known, instance)
-
-    def _follow(self, instance: object) -> bool:
-        """Keep an object's queues until it is collected, if that can be known."""
-        if id(instance) not in self._idle:
-            try:
-                weakref.finalize(instance, self._forget, id(instance)).atexit = False
-            except TypeError:
-                return False
-            self._idle[id(instance)] = []
-        return True
-
-    def _forget(self, key: int) -> None:
-        self._idle.pop(key, None)
-        self._of_object.pop(key, None)
+        return MethodType(methods.setdefault(id(instance), _OfObject(self, instance)), instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and 0 < len(args) < 3:
-            batcher = self._busy.get((_running_loop(), id(args[0]) if len(args) == 2 else 0))
+            batcher = self._queues.busy.get((_running_loop(), id(args[0]) if len(args) == 2 else 0))
             if batcher is not None and (call := batcher.repeat(args[-1])) is not None:
                 return call
         return self._call_directly(args, kwargs, None)
@@ -99,7 +77,7 @@ class Batched(Wrapper):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Finish | None
     ) -> Any:
         loop = _running_loop() or self._callers_loop()
-        skipped = self._is_method_call(args) if self._classes else False
+        skipped = self._is_method_call(args)
         if len(args) <= skipped:  # The item is given by name.
             bound = inspect.signature(self._fn).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -107,9 +85,7 @@ class Batched(Wrapper):
                 raise TypeError(f"{self._name} needs an item to batch as its first argument")
         if finish is not None and self._options.generates:
             raise TypeError(f"{self._name!r} is a generator: use rpc_stream")
-        batcher = self._busy.get((loop, id(args[0]) if skipped else 0))
-        if batcher is None:
-            batcher = self._wake(loop, args[:skipped])
+        batcher = self._queues.batcher(loop, args[:skipped])
         adopt = None if finish else queued_work.get()
         plain = self._options.rows_on_host and not (finish or adopt) and loop in hooked_loops
         call = HostCall(loop=loop) if plain else BatchedCall(loop=loop)
@@ -126,49 +102,6 @@ class Batched(Wrapper):
             call._fail(error)
         return RowStream(call) if self._options.generates else call
 
-    def _wake(self, loop: asyncio.AbstractEventLoop, objects: tuple[Any, ...]) -> Batcher:
-        """The batcher for a function, or for the one of `objects`, which has none on this loop."""
-        fn, threaded, key = self._fn, self._threaded, 0
-        if objects:
-            fn, key = MethodType(fn, *objects), id(*objects)
-            threaded = threaded and MethodType(threaded, *objects)
-            if not self._follow(*objects) and self._options.graphs:
-                raise TypeError(
-                    f"{self._name} keeps graphs for as long as its object lives, so the object's "
-                    "__slots__ must include '__weakref__'"
-                )
-        if (oldest := next(iter(self._busy), None)) and oldest[0].is_closed():
-            for closed in [each for each in [*self._busy] if each[0].is_closed()]:
-                self._busy.pop(closed, None)
-        idle = self._idle.get(key, [])
-        try:
-            batcher = idle.pop()
-        except IndexError:
-            batcher = Batcher(self._options)
-        self._busy[loop, key] = batcher
-        batcher.wake(loop, fn, threaded, lambda: idle.append(self._busy.pop((loop, key))))
-        return batcher
-
-    async def _warm_up(self, objects: tuple[Any, ...], /, *examples: Any, **kwargs: Any) -> None:
-        if not objects and self._is_method_call(examples):
-            objects, examples = examples[:1], examples[1:]
-        first = next(iter(inspect.signature(self._fn).parameters), None)
-        if not objects and self._classes and first in ("self", "cls"):
-            raise TypeError(f"this {self._name}.warm_up needs `{first}` before the items")
-        if not examples:
-            raise TypeError(f"{self._name}.warm_up needs an item, such as a caller would send")
-        loop = self._callers_loop()
-        key = loop, id(*objects) if objects else 0
-        await warm_up(lambda: self._busy.get(key) or self._wake(loop, objects), examples, kwargs)
-
-    def _reset(self, objects: tuple[Any, ...]) -> None:
-        batchers = [(key, each) for (_, key), each in [*self._busy.items()]]
-        batchers += [(key, each) for key, idle in [*self._idle.items()] for each in idle]
-        for key, batcher in batchers:
-            if not objects or key == id(*objects):
-                for graphs in [*batcher.graphs.values()]:
-                    graphs.reset()
-
 
 class _OfObject(Batched):
     """A bound method passes `warm_up` and `reset` on to its function: this one knows the object."""
@@ -177,18 +110,99 @@ class _OfObject(Batched):
 
     def __init__(self, unbound: Batched, instance: object) -> None:
         self.__dict__, self._unbound, self._object = vars(unbound), unbound, weakref.ref(instance)
-        self._busy, self._idle, self._of_object = unbound._busy, unbound._idle, unbound._of_object
 
     @property
     def warm_up(self) -> Any:  # type: ignore[override]
-        return partial(self._warm_up, (self._object(),))
+        return partial(self._queues.warm_up, (self._object(),))
 
     @property
     def reset(self) -> Any:  # type: ignore[override]
-        return partial(self._reset, (self._object(),))
+        return partial(self._queues.reset, (self._object(),))
 
     def __reduce__(self) -> Any:
         return _OfObject, (self._unbound, self._object())
+
+
+class _Queues:
+    """A function's batchers: one for each loop that uses it, and for a method, each object.
+
+    No cycle runs through it, so a function that is dropped frees its model and its graphs at once.
+    `objects` is the method's object, or is empty.
+    """
+
+    def __init__(self, batched: Batched) -> None:
+        self._batched, self._classes = weakref.ref(batched), batched._classes
+        fn, options = batched._fn, batched._options
+        self._fn, self._options = fn, options
+        self._threaded = None
+        """For graphs: the function, offloaded, since a capture must not hold the loop."""
+        if options.graphs and not options.generates:
+            self._threaded = fn if is_offloaded(fn) else offload(fn) if _blocks(fn) else None
+        self.busy: dict[tuple[Any, int], Batcher] = {}
+        """By loop, and by the id of a method's object."""
+        self.idle: dict[int, list[Batcher]] = {0: []}
+        self.methods: dict[int, _OfObject] = {}
+        """Those two are by that id, for as long as the object lives."""
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._batched(), "_queues")
+
+    def follow(self, instance: object) -> bool:
+        """Keep an object's batchers until it is collected, if that can be known."""
+        if id(instance) not in self.idle:
+            try:
+                weakref.finalize(instance, self._forget, id(instance)).atexit = False
+            except TypeError:
+                return False
+            self.idle[id(instance)] = []
+        return True
+
+    def _forget(self, key: int) -> None:
+        self.idle.pop(key, None)
+        self.methods.pop(key, None)
+
+    def batcher(self, loop: asyncio.AbstractEventLoop, objects: tuple[Any, ...]) -> Batcher:
+        key = loop, id(objects[0]) if objects else 0
+        if (batcher := self.busy.get(key)) is not None:
+            return batcher
+        fn, threaded = self._fn, self._threaded
+        if objects:
+            fn, threaded = MethodType(fn, *objects), threaded and MethodType(threaded, *objects)
+            if not self.follow(*objects) and self._options.graphs:
+                raise TypeError(
+                    f"{self._options.name} keeps graphs for as long as its object lives, so the "
+                    "object's __slots__ must include '__weakref__'"
+                )
+        if any(oldest.is_closed() for oldest, _ in [*islice(self.busy, 1)]):
+            for closed in [each for each in [*self.busy] if each[0].is_closed()]:
+                self.busy.pop(closed, None)
+        idle = self.idle.get(key[1], [])
+        try:
+            batcher = idle.pop()
+        except IndexError:
+            batcher = Batcher(self._options)
+        self.busy[key] = batcher
+        batcher.wake(loop, fn, threaded, lambda: idle.append(self.busy.pop(key)))
+        return batcher
+
+    async def warm_up(self, objects: tuple[Any, ...], /, *examples: Any, **kwargs: Any) -> None:
+        name, loop = self._options.name, asyncio.get_running_loop()
+        if not objects and is_method_call(self._classes, name, examples):
+            objects, examples = examples[:1], examples[1:]
+        first = next(iter(inspect.signature(self._fn).parameters), None) if self._classes else None
+        if not objects and first in ("self", "cls"):
+            raise TypeError(f"this {name}.warm_up needs `{first}` before the items")
+        if not examples:
+            raise TypeError(f"{name}.warm_up needs an item, such as a caller would send")
+        await warm_up(partial(self.batcher, loop, objects), examples, kwargs)
+
+    def reset(self, objects: tuple[Any, ...]) -> None:
+        batchers = [(key, each) for (_, key), each in [*self.busy.items()]]
+        batchers += [(key, each) for key, idle in [*self.idle.items()] for each in idle]
+        for key, batcher in batchers:
+            if not objects or key == id(*objects):
+                for graphs in [*batcher.graphs.values()]:
+                    graphs.reset()
 
 
 def _blocks(fn: Any) -> bool:

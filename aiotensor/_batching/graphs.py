@@ -10,8 +10,10 @@ under `lock`, and each batch's stream waits for that of the one before.
 """
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -55,17 +57,15 @@ class Graphs:
         self.captured_at = 0.0
         """When the last capture ended, by `monotonic`."""
         self._backoff = Backoff(255)
+        self._on_freed = partial(_tell_freed, weakref.ref(self))
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._graphs: OrderedDict[Hashable, Graph | None] = OrderedDict()
         """By size, the least recently used first. None for a size that runs eagerly."""
         self._pool: GraphPool | None = None
-        self._storages = Storages((), self._freed)
+        self._storages = Storages((), self._on_freed)
         self._paths: Paths | None = None
-
-    def _freed(self, _: object) -> None:
-        self.drop("a weight's memory")
 
     def reset(self) -> None:
         """Forget every graph and every failure. A launch that is under way keeps its memory."""
@@ -96,7 +96,7 @@ class Graphs:
         if (graph := graphs.get(size)) is None:
             return None
         if (held := storages.hold()) is None:
-            self._freed(None)
+            self.drop(_MEMORY)
             return None
         graphs.move_to_end(size)
         self._replays += 1
@@ -238,7 +238,7 @@ class Graphs:
         pool = self._pool = self._pool or backend.graph_pool(self._device)
         graph, trace = capture(pool, run, inputs, rows)
         if (held := self._storages.hold()) is None:
-            self._freed(None)
+            self.drop(_MEMORY)
         read = {*(held or ()), *trace.read}
         own, others = self._walks(fn, shared)
         paths, weights = own.paths(before[0], read, trace.made)
@@ -246,7 +246,7 @@ class Graphs:
         if paths is None or graph.arguments is None:
             self._start_afresh()
             raise Uncapturable(_STALE)
-        self._paths, self._storages = paths, Storages([*read, *weights, *more], self._freed)
+        self._paths, self._storages = paths, Storages([*read, *weights, *more], self._on_freed)
         self.order(backend.current_stream(self._device))
         if not graph.agrees(graph.run(inputs, rows), eager):
             raise Uncapturable(_DIFFERS)
@@ -258,6 +258,13 @@ class Graphs:
         return own, Walk(shared, fn, own.names)
 
 
+def _tell_freed(reference: weakref.ref[Graphs], _: object) -> None:
+    """The reference is weak, since a cycle would keep the pool until a collection."""
+    if (graphs := reference()) is not None:
+        graphs.drop(_MEMORY)
+
+
+_MEMORY = "a weight's memory"
 _DIFFERS = "a replay gave another result than an eager run"
 _STALE = "its weights or settings changed while it was captured"
 _MAY_PASS = (_DIFFERS, _STALE, "previous error during capture")

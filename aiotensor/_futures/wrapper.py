@@ -56,14 +56,7 @@ class Wrapper:
         return self if instance is None else MethodType(self, instance)
 
     def _is_method_call(self, args: tuple[Any, ...]) -> bool:
-        """Whether the first argument is the method's object, or a class method's class."""
-        if not (self._classes and args):
-            return False
-        bases = type(args[0]).__mro__
-        for base in (*args[0].__mro__, *bases) if type in bases else bases:
-            if base.__qualname__ in self._classes:
-                return not isinstance(vars(base).get(self._name), staticmethod)
-        return False
+        return bool(self._classes) and is_method_call(self._classes, self._name, args)
 
     def _callers_loop(self) -> asyncio.AbstractEventLoop:
         if (loop := asyncio._get_running_loop()) is not None:
@@ -81,6 +74,17 @@ class Wrapper:
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (type(self), (self._fn, *self._settings))
+
+
+def is_method_call(classes: set[str], name: str, args: tuple[Any, ...]) -> bool:
+    """Whether the first argument is the method's object, or a class method's class."""
+    if not args:
+        return False
+    bases = type(args[0]).__mro__
+    for base in (*args[0].__mro__, *bases) if type in bases else bases:
+        if base.__qualname__ in classes:
+            return not isinstance(vars(base).get(name), staticmethod)
+    return False
 
 
 def is_wrapper(fn: object, kind: type[Wrapper] = Wrapper) -> bool:

@@ -89,7 +89,7 @@ async def test_methods_batch_by_object_and_take_the_item_by_name():
     assert await asyncio.gather(two.apply(1), ten.apply(1), two.apply(xs=2)) == [2, 10, 4]
     assert (two.sizes, ten.sizes) == ([2], [1])
     await asyncio.sleep(0)
-    assert not Scale.apply._busy
+    assert not Scale.apply._queues.busy
 
 
 @dataclasses.dataclass(frozen=True)

@@ -268,7 +268,7 @@ async def test_graphs_are_bounded_and_filler_rows_fit_the_budget(rig, monkeypatc
     for scale in range(8):
         assert await values(run, [3] * 11, scale=scale) == [3 * scale] * 11
     await settle()
-    [[kept]] = [batcher.graphs.values() for batcher in run._idle[0]]
+    [[kept]] = [batcher.graphs.values() for batcher in run._queues.idle[0]]
     assert (len(kept._graphs), shapes) == (3, {(8, 8), (4, 8)})
 
 
@@ -465,3 +465,19 @@ async def test_a_capture_that_runs_out_of_memory_is_tried_again_later(rig):
     for _ in range(20):
         assert await values(run, [1]) == [1]
     assert len(runs) < 8
+
+
+async def test_a_function_that_is_dropped_frees_its_graphs_with_no_collection(rig):
+    weight = rig.tensor([2.0])
+    run = at.batched(2, graphs=True)(lambda x: x.sum(1) * weight)
+    await run.warm_up(torch.ones(1))
+    assert await values(run, [1]) == [2]
+    await settle()
+    [[kept]] = [batcher.graphs.values() for batcher in run._queues.idle[0]]
+    gone = weakref.ref(kept._pool)
+    gc.disable()
+    try:
+        del run, kept
+        assert gone() is None
+    finally:
+        gc.enable()

@@ -294,11 +294,14 @@ async def test_a_method_compares_and_pickles_as_one_and_keeps_no_object_alive():
     assert adder.add == adder.add != Adder().add and len({adder.add, adder.add}) == 1
     assert await cloudpickle.loads(cloudpickle.dumps(adder.add))(torch.ones(3)) == 3
     assert await adder.add(torch.ones(2)) == 2
+    used = torch.no_grad()(at.batched(2)(lambda items: items))
+    await used.warm_up(1)
+    await cloudpickle.loads(cloudpickle.dumps(used)).warm_up(1)
     gone = weakref.ref(adder)
     del adder
     await asyncio.sleep(0.01)
     gc.collect()
-    assert gone() is None and [*Adder.add._idle] == [0]
+    assert gone() is None and [*Adder.add._queues.idle] == [0]
 
 
 @pytest.mark.parametrize("how", ["local", "wait_for", "rpc"])
