@@ -11,6 +11,7 @@ import io
 import pickle
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, MethodType
@@ -181,12 +182,28 @@ class _ChildPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._reducer(value, super().reducer_override(value))
 
 
-def send_to_children_by_value() -> None:
-    """In a worker: a child that `multiprocessing` spawns has no script to import either."""
+def _for_child(value: object) -> bytes:
+    _ChildPickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def send_to_children_by_value(patches: list[list[Any]]) -> None:
+    """In a worker: a child that `multiprocessing` spawns has no script to import either.
+
+    Each of `patches` is a function and its arguments. They are read when the first is spawned.
+    """
 
     global _has_settings
     _has_settings = True
     has_spawned = False  # Until then all its children are forked, and need only names.
+
+    @functools.cache
+    def pickled_patches() -> list[bytes]:
+        pickled = []
+        for patch in patches:
+            with suppress(Exception):  # It may hold a handle, which a child can't use.
+                pickled.append(_for_child(patch))
+        return pickled
 
     def reduce(_: object, value: Any) -> Any:
         nonlocal has_spawned
@@ -194,18 +211,20 @@ def send_to_children_by_value() -> None:
         if not (has_spawned and _is_code(value) and getattr(value, "__module__", None) in MAIN):
             return NotImplemented
         name = getattr(value, "__qualname__", "")
-        _ChildPickler(file := io.BytesIO()).dump(value)
-        return _define, (name if look_up(name) is value else "", file.getvalue(), read_settings())
+        name = name if look_up(name) is value else ""
+        return _define, (name, _for_child(value), read_settings(), pickled_patches())
 
     pickler: Any = ForkingPickler
     pickler.reducer_override = reduce
 
 
-def _define(name: str, pickled: bytes, settings: dict[str, Any]) -> Any:
+def _define(name: str, pickled: bytes, settings: dict[str, Any], patches: list[bytes]) -> Any:
     """A forked child has the script's code already. A spawned one keeps it, as an import would."""
     global _has_settings
     if not _has_settings:
         write_settings(settings)  # As running the script again would have.
+        for repeat, *arguments in map(pickle.loads, patches):
+            repeat(*arguments)
         _has_settings = True
     if name and (own := look_up(name)) is not None:
         return own

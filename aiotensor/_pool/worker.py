@@ -11,6 +11,7 @@ import gc
 import inspect
 import io
 import logging
+import operator
 import os
 import signal
 import socket
@@ -122,15 +123,16 @@ class WorkerSpec:
     def open(self, device: int | None) -> tuple[Service, Hook, Hook]:
         """Those three, with their device tensors on `device`. Imports their modules."""
         self.inherited.apply(int(os.environ[INDEX_VARIABLE]))
-        pickling.send_to_children_by_value()
+        repeated: list[list[Any]] = []
+        pickling.send_to_children_by_value(repeated)
         codec = HandleCodec(trusted=True, max_bytes=sys.maxsize)
         codec.realm = Workers.of(self.config)
         service, init, check = self.start.open(codec, device)
         adopt_registrations(codec, self.registrations)
         for name, patch in self.patches.items():
             try:
-                repeat, *arguments = patch.open(codec, device)
-                repeat(*arguments)
+                operator.call(*(call := patch.open(codec, device)))
+                repeated.append(call)
             except Exception as error:
                 _log.warning(_NOT_REPEATED, name, error)
         return service if isinstance(service, Service) else service(), init, check

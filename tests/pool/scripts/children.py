@@ -10,6 +10,7 @@ import aiotensor as at
 
 torch.set_default_dtype(torch.float64)
 options = {"factor": 3}
+torch.patched_one = lambda: torch.ones(())
 
 
 @dataclasses.dataclass
@@ -23,7 +24,7 @@ class Multiples:
 
     def __getitem__(self, index):
         self.last = index
-        return scale(index).value * torch.ones(())
+        return scale(index).value * torch.patched_one()
 
 
 def scale(number):
