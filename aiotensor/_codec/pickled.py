@@ -209,7 +209,8 @@ def _build_after_preamble(reader: Reader, node: Node, depth: int) -> Any:
 @packs(type, subclasses=True)
 def _pack_class(writer: Writer, cls: type, depth: int) -> Node:
     if not (writer.codec.trusted or is_value(cls)):
-        raise Refusal(f"the class {name_of(cls)}", f"it is not data; send its name, {OR_TRUST}")
+        why = f"it is not data; send its name, at.register the class that holds it, {OR_TRUST}"
+        raise Refusal(f"the class {name_of(cls)}", why)
     return writer.shared(cls, _define, depth)
 
 

@@ -254,9 +254,11 @@ def _agree(value: Any, plan: ClassPlan) -> bool:
         return False
     state = plan.getstate(value)
     if not isinstance(value, torch.Tensor):
-        # `__reduce__` must draw on nothing but what a copy has.
+        # `__reduce__` must draw on nothing but what a copy has. That is only the state, unless a
+        # `__setstate__` makes more of it.
+        remade = plan.setstate is not None and state is not None
         copied = new_instance(cls, plan.base, *contents_of(value, plan))
-        fill(copied, plan, dict(attributes_in(object.__getstate__(value))))
+        fill(copied, plan, dict(attributes_in(object.__getstate__(value) if remade else state)))
         if not same(reduced, _reduce(copied)):
             return False
     make, arguments, *rest = reduced

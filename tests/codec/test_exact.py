@@ -506,3 +506,24 @@ def test_a_tensordicts_edits_survive_a_second_trip():
     arrived["reward"].fill_(5)
     assert carry(arrived, trusted=True)["reward"].tolist() == [5, 5]
     assert carry(loose, allow=[TensorDict])["reward"].tolist() == [0, 0]
+
+
+class Expression:
+    """As in SymPy: its constructor's arguments are all that it pickles."""
+
+    def __new__(cls, term):
+        made = super().__new__(cls)
+        made.term = term
+        return made
+
+    def __getnewargs__(self):
+        return (self.term,)
+
+    def __getstate__(self):
+        return None
+
+
+def test_a_state_that_leaves_out_the_constructors_arguments_is_refused():
+    assert carry(Expression(1), trusted=True).term == 1
+    with pytest.raises(CodecError, match=r"at\.register"):
+        carry(Expression(1), allow=[Expression])
