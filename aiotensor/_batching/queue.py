@@ -97,7 +97,8 @@ class Batcher:
         self._groups: dict[GroupKey, Group] = {}
         self._due = Due()
         self._latest: Group | None = None
-        """The group of the last call, if that had no other arguments."""
+        self._latest_state: State | None = None
+        """The group and the state of the last call, if that had no other arguments."""
         self._plain = False
         """Whether that call needed nothing that `repeat` leaves out."""
         self._queued = self._replays = 0
@@ -173,7 +174,7 @@ class Batcher:
         if (
             group is None
             or not (self._plain and options.rows_on_host)
-            or group.state is not capture()
+            or self._latest_state is not capture()
             or current_request.get() is not None
             or priority.get() != group.priority
             or self._queued >= options.max_queue
@@ -222,7 +223,7 @@ class Batcher:
         if (
             group is None
             or group.layout is not layout
-            or group.state is not state
+            or self._latest_state is not state
             or group.priority != level
             or args
             or kwargs
@@ -233,7 +234,7 @@ class Batcher:
             device = state.placement[0] if state.placement else None
             key = GroupKey(level, layout, others, state.modes, device)
             group = self._groups.get(key) or self._new_group(key, state, args, kwargs)
-            self._latest = group if others is None else None
+            self._latest, self._latest_state = (group, state) if others is None else (None, None)
         call._group = group
         self._due.add(group)
         return group
@@ -328,7 +329,7 @@ class Batcher:
             group.alarm = None
         if not group.running:
             del self._groups[group.key]
-            self._latest = None
+            self._latest = self._latest_state = None
 
     def _ready_batch(self, group: Group) -> list[BatchedCall] | None:
         """The calls to start now. Empty if the group will be woken; None if it is due next turn."""
