@@ -116,6 +116,7 @@ async def check_what_small_parts_keep(echo):
     """The first part uses up the body's room, so the last shares a block with the second."""
     count, small, in_transit = 24, 2 * KiB, 6 * PACK
     kept, sizes = [], (INLINE_BUDGET, PACK - small, small)
+    was_tracing = tracemalloc.is_tracing()
     tracemalloc.start()
     try:
         before = _held()
@@ -124,6 +125,7 @@ async def check_what_small_parts_keep(echo):
             kept.append((await echo([x.numpy() for x in parts] if n % 2 else parts))[-1])
         held = _held() - before
     finally:
-        tracemalloc.stop()
+        if not was_tracing:
+            tracemalloc.stop()
     assert held <= 32 * count * small + in_transit, f"{count} parts keep {held:,} bytes"
     assert [(int(x.min()), int(x.max())) for x in kept] == [(n, n) for n in range(count)]

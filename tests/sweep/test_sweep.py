@@ -6,6 +6,7 @@ Only a view of each value is kept while later traffic passes, and it is compared
 import asyncio
 import itertools
 import ssl
+import tracemalloc
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -168,6 +169,8 @@ async def exchange_objects(place, rank, size, _):
         return (broadcast, all_gather, gather, scatter)[next(turns) // 2 % 4](value)
 
     await sweep(echo, place, COLLECTIVE_SIZES)
+    # For good: to stop it beside Gloo's threads can crash CPython (python/cpython#128679).
+    tracemalloc.start()
     await check_what_small_parts_keep(echo)
     return rank
 
