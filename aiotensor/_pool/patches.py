@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from aiotensor._codec.classes import is_importable
 from aiotensor._codec.namespace import MAIN, codes_in, is_scripts, namespace
 from aiotensor._internals.backend_settings import other_state
+from aiotensor._internals.frame_locals import locals_of
 
 _NOT_REPEATED = ("sys.", "os.environ", "torch.backends.", "aiotensor.", *MAIN)
 """These describe one process, or reach a worker in another way."""
@@ -70,7 +71,7 @@ def made_by_script(init: Callable[..., Any] | None) -> dict[str, list[Any]]:
     codes = {inner for code in inits.seen for inner in codes_in(code)}
     script = _Reader()
     for frame in _running():
-        script.read(frame.f_code, {**frame.f_globals, **frame.f_locals}, frame.f_lasti)
+        script.read(frame.f_code, {**frame.f_globals, **locals_of(frame)}, frame.f_lasti)
     patches = other_state(_names_used(script.seen), _names_used(codes))
     places = script.places | {str(place): place for place in _holding_scripts_code()}
     for name, place in places.items():

@@ -5,6 +5,8 @@ import copy
 import gc
 import os
 import threading
+import types
+import weakref
 from functools import partial
 
 import pytest
@@ -12,6 +14,7 @@ import pytest_asyncio
 import torch
 
 import aiotensor as at
+from aiotensor._pool.patches import made_by_script
 from aiotensor._pool.pool import _device_indices
 from aiotensor.testing import SimulatedDevices
 from tests.pool import served
@@ -176,3 +179,14 @@ async def decorated():
 async def test_bad_arguments_start_nothing(arguments, options, error, text):
     with pytest.raises(error, match=text):
         at.spawn(*arguments, **options)
+
+
+def test_spawning_keeps_none_of_a_scripts_variables():
+    def main():
+        model = torch.nn.Linear(1, 1)
+        gone = weakref.ref(model)
+        made_by_script(None)
+        del model
+        return gone()
+
+    assert types.FunctionType(main.__code__, {**globals(), "__name__": "__main__"})() is None
