@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from aiotensor._internals.storages import coo_indices, coo_values
+from aiotensor._internals.extents import SPARSE_PIECES
 
 T = TypeVar("T")
 
@@ -56,14 +56,6 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _NO_OVERRIDES = torch.nn.Parameter.__torch_function__
 _without_overrides: Any = torch.Tensor.__torch_function__
 
-_SPARSE_PIECES: dict[torch.layout, tuple[Callable[[torch.Tensor], torch.Tensor], ...]] = {
-    torch.sparse_coo: (coo_indices, coo_values),
-    torch.sparse_csr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
-    torch.sparse_bsr: (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values),
-    torch.sparse_csc: (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values),
-    torch.sparse_bsc: (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values),
-}
-
 
 def _contents(item: Any) -> Iterable[Any]:
     """What `item` holds, as the collector sees it: this runs none of the user's code."""
@@ -87,7 +79,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def _memory_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Tensors on the memory of any other. Only dense ones can be recorded on a stream."""
     if tensor.layout is not torch.strided:
-        return [piece(tensor) for piece in _SPARSE_PIECES.get(tensor.layout, ())]
+        return [piece(tensor) for piece in SPARSE_PIECES.get(tensor.layout, ())]
     storage = tensor.untyped_storage()
     if storage.device.type == "meta" or not storage.data_ptr():
         return []

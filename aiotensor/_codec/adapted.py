@@ -76,6 +76,7 @@ def _by_identity(cls: Any) -> bool:
 
 def _new(writer: Writer, value: Any, depth: int) -> Node:
     cls = type(value)
+    writer.ran_code = True
     data = _to_data(value)
     writer.copied(data)
     node = writer.pack(data, depth)

@@ -31,6 +31,7 @@ from aiotensor._codec.core import (
     name_of,
 )
 from aiotensor._codec.errors import pack_raised, raisable, summarize
+from aiotensor._codec.layouts import check_unmoved
 from aiotensor._codec.pickled import pack_pickled
 from aiotensor._codec.pieces import IN_PIECES, read_pieces
 from aiotensor._codec.small import (
@@ -180,6 +181,8 @@ class Codec:
         self, writer: Writer, packer: Packer, value: Any, depth: int
     ) -> tuple[bytes, list[Part]]:
         tree = packer(writer, value, depth)
+        if writer.ran_code:
+            check_unmoved(writer)
         parts = writer.parts
         size = sum(map(_nbytes, parts))
         if self.preamble is not None and (preamble := self.preamble()):

@@ -205,6 +205,8 @@ class Writer:
     """Items of the containers that were taken in bulk."""
     spent = 0
     """Bytes that the walk has copied, and that the message will hold."""
+    ran_code = False
+    """Whether a user's function has run, which may have freed a tensor that was met before."""
     deferred: list[Callable[[], object]] | None = None
 
     def __init__(self, codec: CodecLike) -> None:

@@ -28,8 +28,8 @@ from aiotensor._codec.wire import (
 )
 from aiotensor._errors import CodecError
 from aiotensor._internals.address_space import ADDRESS_SPACE, INTEGERS
+from aiotensor._internals.extents import address_of, shortfall
 from aiotensor._internals.serialization import is_dtensor, is_pending, is_sharded
-from aiotensor._internals.tensor_keys import KEYS, ORDINARY, impl_of
 from aiotensor._tree import find_arrays
 
 DTYPES = {
@@ -53,13 +53,8 @@ _MOST_IN_NUMPY = 32
 def bare_addresses(values: Iterable[Any]) -> list[int]:
     """Where each one's elements are, if it is a host tensor and nothing but those. Otherwise 0."""
     return [
-        address
-        if type(value) is Tensor
-        and KEYS[impl_of(value) >> 3] in ORDINARY
-        and not (value.requires_grad or value.__dict__)
-        and value.is_contiguous()
-        # A storage that has been freed starts at address 0. No element has over 16 bytes.
-        and (address := value.data_ptr()) > 16 * value.storage_offset()
+        address_of(value)
+        if type(value) is Tensor and not (value.requires_grad or value.__dict__)
         else 0
         for value in values
     ]
@@ -74,18 +69,20 @@ def pack_dense(
     """
     dtype = tensor.dtype
     shape = tensor.shape
-    address = tensor.data_ptr()
     nbytes = tensor.nbytes
     device = None
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu:
-        device = _device.backend.device_of(tensor)
+    if type(tensor) is torch.Tensor and (address := address_of(tensor)):
+        simple = placed = True
+    else:
+        address, device = tensor.data_ptr(), _device.backend.device_of(tensor)
         if device is None and not tensor.is_cpu:
             raise Refusal(f"a tensor on {tensor.device}", "no backend drives it; send its .cpu()")
-    simple = tensor.is_contiguous() and not (
-        tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
-    )
+        _check_storage(tensor)
+        simple = tensor.is_contiguous() and not (
+            tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+        )
+        placed = address > tensor.storage_offset() * dtype.itemsize
     key: Any
-    placed = address > tensor.storage_offset() * dtype.itemsize
     if not (placed and share and nbytes):
         if nbytes and not placed and type(tensor) is torch.Tensor:
             raise Refusal("a tensor", "its storage holds no memory; send a materialized one")
@@ -134,6 +131,7 @@ def pack_dense(
 
 
 def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    _check_storage(tensor)  # It may have been deferred.
     return tensor.resolve_conj().resolve_neg()
 
 
@@ -211,8 +209,24 @@ def finished(pending: Any) -> Tensor:
     return result
 
 
+def _check_storage(tensor: Tensor) -> None:
+    if why := shortfall(tensor):
+        raise Refusal("a tensor", why)
+
+
+def check_unmoved(writer: Writer) -> None:
+    """After a walk: refuse the value unless its tensors' memory is still where it was found."""
+    for address, number in writer.at.items():
+        tensor = writer.numbered[number]
+        if address_of(tensor) != address and (tensor.data_ptr() != address or shortfall(tensor)):
+            raise Refusal("a tensor", "its storage was resized while the value was being encoded")
+    for part in writer.parts:
+        if not part.address:
+            _check_storage(part.tensor)
+
+
 def check_whole(tensor: Any) -> None:
-    """Refuse a distributed tensor of which this rank holds only a piece, or a partial sum."""
+    """Refuse a tensor of which this process holds only a piece, or a partial sum."""
     if is_dtensor(tensor):
         mesh = tensor.device_mesh
         spread = (
@@ -229,6 +243,7 @@ def check_whole(tensor: Any) -> None:
             "a ShardedTensor",
             "this rank doesn't hold all of it; .gather() it, or send its .local_tensor()",
         )
+    _check_storage(tensor)
 
 
 # Other layouts, each as a few strided tensors
@@ -243,6 +258,7 @@ def _short(named: object) -> str:
 
 def pack_layout(writer: Writer, tensor: Tensor, depth: int) -> Node:
     """The node of a sparse, nested, quantized, MKL-DNN or meta tensor that needs no gradient."""
+    _check_storage(tensor)
     if tensor.is_quantized:
         writer.spend(tensor.nbytes)  # Its integers are copied, and it may be an `expand`.
     kind, facts, pieces = _take_apart(tensor)

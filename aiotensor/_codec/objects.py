@@ -104,6 +104,7 @@ def refuse_custom_reduce(writer: Writer, value: Any, plan: ClassPlan) -> None:
     """Refuse, unless the attributes of `value` will do in place of its class's `__reduce__`."""
     if writer.codec.trusted:
         raise Refusal(describe_type(type(value)), "it is for pickle")
+    writer.ran_code = True
     check_reduce(value, plan)
 
 
@@ -111,6 +112,8 @@ def pack_state(writer: Writer, value: Any, plan: ClassPlan, depth: int) -> Node:
     """A map of attributes, or a list of the one argument of `__setstate__`."""
     if writer.before_objects:
         writer.meet_object()
+    if plan.getstate is not object.__getstate__:
+        writer.ran_code = True
     try:
         state: Any = plan.getstate(value)
     except Exception as error:

@@ -127,6 +127,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack_pickled(writer: Writer, value: Any, depth: int) -> Node:
+    writer.ran_code = True
     file = _File(writer)
     pickler = _Pickler(file, writer, depth)
     try:

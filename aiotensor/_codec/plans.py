@@ -23,6 +23,7 @@ import torch
 from aiotensor._codec.classes import ALWAYS_ALLOWED
 from aiotensor._codec.core import OR_REGISTER, SCALARS, describe_type, name_of
 from aiotensor._codec.wire import Refusal
+from aiotensor._internals.extents import require_elements
 from aiotensor._internals.serialization import PICKLE_CONSTRUCTORS, is_native, view_base
 
 # For each base that can be extended: the type of its contents, and how they are copied out.
@@ -320,6 +321,8 @@ def same(first: Any, second: Any) -> bool:
         return same(list(first.items()), list(second.items()))
     # A view that `__reduce__` makes shares memory with another attribute. Sent, it would not.
     if isinstance(first, torch.Tensor):
+        require_elements(first)
+        require_elements(second)
         views = view_base(first) is not None or view_base(second) is not None
         return not views and first.dtype == second.dtype and torch.equal(first, second)
     if isinstance(first, np.ndarray) and not (first.flags.owndata and second.flags.owndata):

@@ -54,6 +54,7 @@ def _place(writer: Writer, tensor: Tensor) -> int:
     if not tensor.requires_grad:
         return _NO_GRAD
     if (crossing := writer.codec.crossing) is not None:
+        check_whole(tensor)
         return _CROSSING + crossing.depart(tensor)
     return _LEAF if tensor.is_leaf else _GRAPH
 

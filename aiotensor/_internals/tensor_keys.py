@@ -18,6 +18,19 @@ _SEARCHED = 256
 """Bytes. A choice: more than the 26 words that `TensorImpl.h` allows the class."""
 
 
+def find_field(known: dict[int, int]) -> memoryview:
+    """A view whose item `address >> 3` is one word of the C++ object at `address`.
+
+    `known` has that word for some objects, by their addresses.
+    """
+    for offset in range(8, _SEARCHED, 8):
+        rest = ADDRESS_SPACE[offset - 1 :]
+        words = rest[: len(rest) & -8].cast("Q")
+        if all(words[address >> 3] == word for address, word in known.items()):
+            return words
+    raise ValueError("it is not among the object's fields")
+
+
 def _keys(tensor: torch.Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
 
@@ -37,12 +50,7 @@ def _find() -> tuple[memoryview, frozenset[int]]:
     keys = frozenset(map(_keys, ordinary))
     if not keys.isdisjoint(map(_keys, others)):
         raise ValueError("a tensor that is more than its memory has an ordinary one's keys")
-    for offset in range(8, _SEARCHED, 8):
-        rest = ADDRESS_SPACE[offset - 1 :]
-        words = rest[: len(rest) & -8].cast("Q")
-        if all(words[impl_of(each) >> 3] == _keys(each) for each in ordinary + others):
-            return words, keys
-    raise ValueError("they are not where a tensor's other fields are")
+    return find_field({impl_of(each): _keys(each) for each in ordinary + others}), keys
 
 
 with startup_check("reading a tensor's dispatch keys"):
