@@ -1,14 +1,16 @@
 """Staying awake for what is about to arrive: waking a sleeping process costs a whole small call.
 
-A spin pays only if it catches something, and it harms a peer that needs the same core. So every
-spin is short, and one that missed is followed by an ever longer rest. `Spinner` waits so for
-messages. Its rests are measured in time, so that it is soon back once the machine is quiet again.
+A spin pays only if it catches something, and it harms whoever needs the same core. So every spin
+is short, and one that missed is followed by an ever longer rest. `Spinner` waits so for messages,
+and yields the core to a peer that shares it, which is quicker than sleeping and being woken. Its
+rests are measured in time, so that it is soon back once the machine is quiet again.
 Waits that are far apart, as for a device copy or a collective, count their rests with `Backoff`.
 The event poller sees one stream's kernels again and again, so `PollSchedule` predicts their ends.
 """
 
 import asyncio
 import contextvars
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -32,6 +34,12 @@ _TOLERATED = 3e-6
 _FIRST_REST, _LONGEST_REST = 1e-3, 16e-3
 """Seconds without a spin after a miss, doubling with each. At worst a 40th of the time is then
 wasted on empty windows, and other load slows calls for no longer than that after it has gone."""
+_SWITCH = 3e-6
+"""A yield that took longer let another thread run. A choice: alone, one takes under 1 µs."""
+_ALONE_PAUSE = 100e-6
+"""The most seconds between yields that nobody takes up, which then cost under 1% of the time."""
+_AFTER_LONG_YIELD = 0.1
+"""Seconds without a yield, once other load has taken one for a time slice of a few ms."""
 
 _MOST_POLLED = 8
 """Mailboxes that one spin looks at. A choice: one for each worker of a host with eight GPUs."""
@@ -80,7 +88,7 @@ class Spinner:
     """Keeps one loop turning, and so polling its sockets and running its other work.
 
     It starts only if the last message came within the window, so sparse traffic never spins.
-    A spin that catches little, or has to share its core, may be keeping the peer waiting, and
+    A spin that catches little, or loses its core for long, may be keeping others waiting, and
     counts as a miss.
     """
 
@@ -93,6 +101,7 @@ class Spinner:
         self._since = self._off_core = self._device_at = self._rest = 0.0
         self._next_spin = 0.0
         """The earliest time for one. Infinite during one."""
+        self._next_yield = self._yield_pause = 0.0
         self._window = WINDOW
         self._quick = False
         """Whether the last message came within the window."""
@@ -150,10 +159,26 @@ class Spinner:
                     found()
         finally:
             # Two ends that spin on one core answer each other late, but before either's next turn.
-            if monotonic() - self._since < self._window and self._quick and not at_work:
-                self._call_soon(self._turn, context=self._context)
+            if (now := monotonic()) - self._since < self._window and self._quick and not at_work:
+                turn = self._turn if now < self._next_yield else self._yield
+                self._call_soon(turn, context=self._context)
             else:
                 self._end()
+
+    def _yield(self) -> None:
+        """A turn that first offers the core to others. How long it is away tells who they are."""
+        began = monotonic()
+        os.sched_yield()
+        away = monotonic() - began
+        if away > self._window:
+            self._next_yield = began + _AFTER_LONG_YIELD
+        elif away > _SWITCH:
+            self._yield_pause = 0.0
+            self._off_core += away
+        else:
+            self._next_yield = began + self._yield_pause
+            self._yield_pause = min(2 * self._yield_pause + _SWITCH, _ALONE_PAUSE)
+        self._turn()
 
     def _end(self) -> None:
         polled, self._polled, self.spinning = self._polled, (), False
