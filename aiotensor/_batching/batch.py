@@ -46,6 +46,7 @@ from aiotensor._futures.snapshots import AT_A_RUN, digest, snapshot
 from aiotensor._futures.threads import JobFuture, background, submit
 from aiotensor._futures.tracebacks import drop_frames
 from aiotensor._futures.waiters import downstream
+from aiotensor._internals.extents import require_elements
 from aiotensor._state import default_modes, start_task
 from aiotensor._telemetry.otel import API, modules, recorder
 from aiotensor._tree import ATOMS, Tree
@@ -444,6 +445,8 @@ class Batch:
 
 def _moved(batch: Any, device: torch.device) -> Any:
     tree, index = Tree(batch), _device.backend.index(device)
+    for leaf in tree.leaves:
+        require_elements(leaf)
     with default_modes():
         return tree.rebuild(
             {

@@ -30,6 +30,7 @@ from aiotensor._batching.spare import SpareMemory
 from aiotensor._codec import EncodedItem
 from aiotensor._futures.snapshots import copy_array
 from aiotensor._internals.address_space import ADDRESSED_BYTES, bytes_of
+from aiotensor._internals.extents import address_of, require_elements
 from aiotensor._internals.tensor_guards import guard_like
 from aiotensor._internals.tensor_keys import KEYS, ORDINARY, impl_of
 from aiotensor._state import default_modes
@@ -74,7 +75,9 @@ class Collator:
                 entries: list[Entry] = []
                 key: tuple[Any, ...] = (layout,)
                 for leaf in leaves:
-                    start, nbytes = leaf.data_ptr() - 1, leaf.nbytes
+                    start, nbytes = address_of(leaf) - 1, leaf.nbytes
+                    if start < 0:
+                        require_elements(leaf)
                     key += (nbytes,)
                     entries.append(
                         ADDRESSED_BYTES[start : start + nbytes] if nbytes < _SMALL else leaf
@@ -164,6 +167,7 @@ class Collator:
         return None if isinstance(pad, Mapping) else pad
 
     def _copy(self, tensor: Tensor, private: bool) -> Entry:
+        require_elements(tensor)
         plain = is_plain(tensor)
         if plain and tensor.nbytes < _SMALL:
             if not _is_its_bytes(tensor):

@@ -18,6 +18,7 @@ import torch
 from aiotensor._batching.collate import mapping_like
 from aiotensor._codec import dump_rows, elements_of_rows
 from aiotensor._futures.snapshots import ARRAYS, capture_safe, copy_array, pinned_bytes, snapshot
+from aiotensor._internals.extents import require_elements
 from aiotensor._internals.pytree import copy_rows, registered_node
 from aiotensor._internals.storages import held_elsewhere
 from aiotensor._rpc.messages import Captured
@@ -204,6 +205,8 @@ class Rows:
         if isinstance(column, torch.Tensor):
             return unbind(column)
         if _is_tensordict(column):
+            for leaf in Tree(column).leaves:
+                require_elements(leaf)
             return [row.clone() for row in column.unbind(0)]
         if _is_cache(column):
             return _caches(column, self._count)
@@ -232,6 +235,7 @@ class Rows:
 
 def unbind(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     """A copy of each row."""
+    require_elements(tensor)
     with capture_safe(tensor):
         plain = type(tensor) is torch.Tensor and is_dense(tensor) and not tensor.requires_grad
         if tensor.is_cuda and plain and tensor.numel() and not tensor.is_complex():

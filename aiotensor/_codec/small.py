@@ -26,7 +26,7 @@ from aiotensor._codec.core import TooDeep
 from aiotensor._codec.layouts import DENSE_NAMES, bare_addresses, dense_tensor, host_tensor
 from aiotensor._codec.wire import INLINE_BUDGET, MOST_DIMENSIONS, Node, Part, dump
 from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of
-from aiotensor._internals.tensor_keys import KEYS, ORDINARY, impl_of
+from aiotensor._internals.extents import address_of, shortfall
 from aiotensor._state import default_modes
 
 MARK = 0xC1
@@ -82,16 +82,12 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
                 return small_node(value, seen, parts)
         if value.requires_grad or value.__dict__:
             return DECLINED
-        if KEYS[impl_of(value) >> 3] not in ORDINARY:
+        if not (address := address_of(value)):
             return _device_node(value, seen, parts)
-        address, nbytes, offset = value.data_ptr(), value.nbytes, value.storage_offset()
-        # A storage that has been freed starts at address 0.
-        if address <= (offset and offset * value.itemsize) or address in seen:
-            return DECLINED
-        if not (nbytes and value.is_contiguous() and (name := DENSE_NAMES.get(value.dtype))):
+        if address in seen or not (name := DENSE_NAMES.get(value.dtype)):
             return DECLINED
         seen.append(address)
-        if nbytes > INLINE_BUDGET:
+        if (nbytes := value.nbytes) > INLINE_BUDGET:
             parts.append(Part(value, nbytes, None, address))
             return _PART, name, value.shape
         data = ADDRESS_SPACE[(start := address - 1) : start + nbytes]
@@ -154,7 +150,7 @@ def _device_node(tensor: Tensor, seen: list[Any], parts: list[Part]) -> Node:
     except RuntimeError:  # It wraps another, as inside `vmap`.
         return DECLINED
     placed = address > tensor.storage_offset() * dtype.itemsize
-    if not (nbytes and placed and tensor.is_contiguous()) or address in seen:
+    if not (nbytes and placed and tensor.is_contiguous()) or address in seen or shortfall(tensor):
         return DECLINED
     seen.append(address)
     parts.append(Part(tensor, nbytes, device))

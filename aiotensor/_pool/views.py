@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from aiotensor._codec.arrays import is_cupy_array
 from aiotensor._internals.attachments import gradient_hooks, set_gradient_hooks
+from aiotensor._internals.extents import require_elements
 from aiotensor._internals.serialization import make_subclass, view_base
 
 
@@ -95,6 +96,7 @@ def reduce_tensor(tensor: Any) -> Any:
         return NotImplemented
     if not is_dense(tensor):
         return identity, (Leaf(tensor),)
+    require_elements(tensor)
     place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     if tensor.is_leaf:
         view = tensor.untyped_storage(), tensor.dtype, *place
@@ -126,6 +128,7 @@ def bytes_to_hash(leaf: Any) -> Any:
         return _array_bytes(leaf if leaf.flags.forc else leaf.copy())
     if is_cupy_array(leaf):
         return pickle.dumps(leaf)
+    require_elements(leaf)
     if is_dense(leaf) and leaf.dtype is torch.uint8 and leaf.is_contiguous():
         # Not `numpy()`, after which a storage can never be resized.
         return np.from_dlpack(leaf.cpu()) if leaf.numel() else b""
