@@ -31,6 +31,7 @@ from aiotensor._errors import DeviceError
 from aiotensor._futures.future import Future, ready
 from aiotensor._futures.interop import settle
 from aiotensor._futures.threads import background
+from aiotensor._internals.extents import address_of, require_elements
 from aiotensor._internals.tensor_keys import KEYS, ORDINARY, impl_of
 from aiotensor._state import default_modes
 from aiotensor._tree import Tree
@@ -84,6 +85,8 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
     for tensor in leaves:
         there = tensor.is_cpu if index is None else backend.device_of(tensor) == index
         if not (there or (kept_on_host and id(tensor) in kept_on_host)):
+            if not (type(tensor) is torch.Tensor and address_of(tensor)):
+                require_elements(tensor)
             sources.append(tensor)
             nbytes += tensor.nbytes if _is_plain(tensor) else _NOT_SMALL
     if not sources:

@@ -21,6 +21,7 @@ import torch
 from aiotensor import _device
 from aiotensor._errors import AiotensorError
 from aiotensor._futures.freshness import is_immutable
+from aiotensor._internals.extents import require_elements
 from aiotensor._internals.storages import version_of
 from aiotensor._tree import ATOMS, OPAQUE, Opaque, Tree, is_dense
 
@@ -104,6 +105,7 @@ def copy_array(array: Any) -> Any:
     """A private copy of a tensor or a NumPy array, with a tensor's graph."""
     if not isinstance(array, torch.Tensor):
         return copy.deepcopy(array) if array.dtype.hasobject else array.copy("K")
+    require_elements(array)
     with capture_safe(array):
         return array.clone()
 
@@ -172,6 +174,8 @@ class _Pickler(pickle.Pickler):
             version = version_of(value)
             if version is None and not value.is_cpu:
                 raise TypeError("nothing tells of writes to an inference tensor")
+            if version is None:
+                require_elements(value)
             state = value.flatten().view(torch.uint8).numpy() if version is None else version
             return tuple, ([id(value), state],)
         if isinstance(value, Iterator) and not hasattr(value, "__setstate__"):

@@ -19,6 +19,7 @@ from aiotensor._futures.device_value import DeviceValue
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.work import DeviceWork, when_over
+from aiotensor._internals.extents import require_elements
 from aiotensor._internals.storages import storage_id
 from aiotensor._state import capture, default_modes
 from aiotensor.dist._ordering import IssueQueue, find_group, gate, queue_of
@@ -72,6 +73,7 @@ def _tensors_in(operand: Operand, name: str) -> list[torch.Tensor]:
                 f"{name} takes tensors and lists of them, not a {type(tensor).__name__}; "
                 "other values go through broadcast_object and its kin"
             )
+        require_elements(tensor)
     return tensors
 
 

@@ -22,6 +22,7 @@ from aiotensor._codec import Codec, Part
 from aiotensor._device import Event
 from aiotensor._errors import CodecError
 from aiotensor._internals.address_space import bytes_of
+from aiotensor._internals.extents import require_elements
 from aiotensor._internals.memory_maps import discard_pages
 from aiotensor._tree import Tree
 
@@ -156,6 +157,7 @@ class ReceivedPayload:
 
 
 def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    require_elements(tensor)
     moved = tensor.detach().to(device)
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(moved, tensor.requires_grad)

@@ -252,6 +252,14 @@ async def a_queued_collective_reads_its_input_as_it_was_at_the_call(me):
 
 
 @check(CONCURRENT)
+async def a_collective_refuses_a_tensor_whose_storage_was_shrunk(me):
+    tensor = me.tensor([1.0, 2.0])
+    tensor.untyped_storage().resize_(4)
+    with pytest.raises(RuntimeError, match="storage was shrunk"):
+        await at.dist.all_reduce(tensor, group=me.group)
+
+
+@check(CONCURRENT)
 async def a_queued_collective_refuses_an_output_that_was_freed(me):
     output = me.tensor([1.0])
 
