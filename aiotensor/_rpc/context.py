@@ -67,8 +67,8 @@ class RequestContext(msgspec.Struct, eq=False):
     """The task or future that will give the reply."""
     context: Context | None = None
     """The handler's variables, while `work` is a future."""
-    started: bool = False
-    """`work` may be cancelled now: it is past its first step, and not cleaning up."""
+    interruptible: bool = True
+    """False while `work` is cleaning up, which a cancellation must not cut short."""
     cancelled: bool = False
     """Nobody waits for the reply any more."""
     children: "dict[ref[Future[Any]], _Maker]" = {}
@@ -153,8 +153,7 @@ class RequestContext(msgspec.Struct, eq=False):
         self._leftovers = [*self.children]
         if awaited := awaited_by(self.work):
             self._shielding = any(map(is_shields, callbacks_of(awaited)))
-        # A task that is cancelled before its first step would never get to report its end.
-        if self.started and self.work is not None:
+        if self.interruptible and self.work is not None:
             cancel_alone(self.work)
         self._interrupt_threads()
 

@@ -94,7 +94,6 @@ class Callee(Responder):
             self.loop,
             self._in_default_modes,
             self.message_received,
-            partial(getattr, self, "unstarted"),
             self._refuse_waiting,
         )
         self.account = Account(budget, self)
@@ -204,7 +203,7 @@ class Callee(Responder):
             _record_refusal(kind, header, error)
             return
 
-        # Start it. A plain function runs right here, unless that would overtake a task.
+        # Start it, right here.
         if channel > self._last_started:
             self._last_started = channel
         context = table.context.copy()
@@ -218,19 +217,20 @@ class Callee(Responder):
                 self._records[channel] = timing
         make = ServerStream if kind == STREAM else RequestContext
         request = make(self, channel, deadline, nbytes, header, handler.relays, codec)
+        start: Callable[[RequestContext, Handler, Args, Kwargs], None]
         if kind:
-            self._start_other(kind, request, table, handler, args, kwargs, context)
-        elif handler.is_coroutine or self.unstarted:
-            self.start(request, self.run_in_task(request, handler, args, kwargs), context)
-        elif self._is_in_state():
-            try:
-                context.run(self.run_plain, request, handler, args, kwargs)
-            finally:
-                # One that takes its item encoded runs none of the user's code here.
-                if not (handler.takes_encoded or self._is_in_state()):
-                    switch(current(), self.state)
+            start = partial(self._start_other, kind, table)
         else:
-            context.run(self.state.call, self.run_plain, request, handler, args, kwargs)
+            start = self.run_async if handler.is_coroutine or self.delayed else self.run_plain
+        if not self._is_in_state():
+            context.run(self.state.call, start, request, handler, args, kwargs)
+            return
+        try:
+            context.run(start, request, handler, args, kwargs)
+        finally:
+            # One that takes its item encoded runs none of the user's code here.
+            if not (handler.takes_encoded or self._is_in_state()):
+                switch(current(), self.state)
 
     def _may_start(
         self, message: _Message, nbytes: int, deadline: float, lag: float, waited: bool
@@ -260,27 +260,26 @@ class Callee(Responder):
     def _start_other(
         self,
         kind: int,
-        request: RequestContext,
         table: HandlerTable,
+        request: RequestContext,
         handler: Handler,
         args: Args,
         kwargs: Kwargs,
-        context: Context,
     ) -> None:
         """Start a request that is no CALL."""
         if isinstance(request, ServerStream):
             self.streams[request.channel] = request
-            self.start(request, request.run(handler, args, kwargs, self.streams), context)
+            self.start(request, request.run(handler, args, kwargs, self.streams))
         elif kind == m.CREATE:
             self.objects.free(request.channel)  # A faulty caller may use a channel twice.
             self.objects.tables[request.channel] = None
-            self.start(request, self.create(request, table, handler, args, kwargs), context)
+            self.start(request, self.create(request, table, handler, args, kwargs))
         elif kind == m.RELEASE:
-            self.start(request, self.run_in_task(request, handler, args, kwargs), context)
+            self.run_async(request, handler, args, kwargs)
         elif kind == DESCRIBE:
-            self.start(request, self.run_probe(request, handler, args), context, False)
+            self.start(request, self.run_probe(request, handler, args))
         else:
-            context.run(self.state.call, self.run_plain, request, handler, args, kwargs)
+            self.run_plain(request, handler, args, kwargs)
 
     def _admit(
         self,

@@ -6,7 +6,7 @@ the requests that it must follow. One that can't go on yet takes a `Place` in `L
 its task and one for its object, within its priority. It goes on when it is first in both. A caller
 keeps such lines for requests that wait for credit, and a callee in `RequestOrder`.
 
-That is also where requests queue when plain handlers keep the loop busy. They start in short runs,
+That is also where requests queue when handlers keep the loop busy. They start in short runs,
 so that the loop goes on reading, and those that would start too late are refused. Whole requests
 start in the order of their ranks, which is their tasks' order too, so most need join no line.
 """
@@ -126,28 +126,20 @@ class RequestOrder:
         loop: asyncio.AbstractEventLoop,
         run: Callable[[Callable[[], None]], None],
         start: Callable[..., None],
-        unstarted: Callable[[], int],
         refuse: Callable[[int, str, Exception], None],
     ) -> None:
-        """`run(fn)` calls `fn` in the state in which messages are handled.
-
-        `unstarted()` counts the handlers that `start` has left to take their first step in a task.
-        """
+        """`run(fn)` calls `fn` in the state in which messages are handled."""
         self._lines: Lines[_Arrival] = Lines()
         self.waiting = self._lines.waiting
         """While this is empty, a request that is not late needs no place."""
         self.nbytes = 0
         self._loop, self._run, self._start, self._refuse = loop, run, start, refuse
-        self._unstarted = unstarted
         self._paused: list[_Arrival] = []
         self._candidates: list[tuple[int, int]] = []
         """A heap of the ranks of those that may have become free to start."""
         self._resuming = False
         self._ended = 0.0
         """When the last start ended, if others have been waiting for the loop since then."""
-        self._step = _RUN
-        """The seconds for which each task that the last run made held the loop afterwards."""
-        self._steps_began = 0.0
         self._costs: dict[str | None, Cost] = {}
         self._unknown = Cost("a function")
         self._triage = Triage(self._review)
@@ -235,10 +227,8 @@ class RequestOrder:
         now = monotonic()
         began, self._ended = self._ended or now, 0.0
         # Where the loop's other work takes long, these get as long, or they would hardly move.
-        until, tasks = now + min(max(now - began, _RUN), LATE), 0
-        before = self._unstarted()
-        self._loop.call_soon(self._steps_begin, context=Context())
-        while self._candidates and now + tasks * self._step <= until:
+        until = now + min(max(now - began, _RUN), LATE)
+        while self._candidates and now <= until:
             place = self.waiting.get(heappop(self._candidates)[1])
             if place is None or place.paused or (message := place.message) is None:
                 continue
@@ -246,26 +236,15 @@ class RequestOrder:
                 continue
             self._remove(place)
             self._start(*message)
-            tasks = self._unstarted() - before
             if now < place.deadline:  # Otherwise it was only told that it had expired.
                 place.cost.add(began)
             began = now = monotonic()
-        if tasks > 0:
-            self._loop.call_soon(self._steps_end, tasks, context=Context())
         if self._candidates:
             self._ended = now
             self._resume_soon()
         elif not self.waiting:
             self._costs.clear()
             self._triage.idle()
-
-    # A handler in a task takes its first step in the loop's next turn, between these two.
-
-    def _steps_begin(self) -> None:
-        self._steps_began = monotonic()
-
-    def _steps_end(self, tasks: int) -> None:
-        self._step = (monotonic() - self._steps_began) / tasks if self.waiting else _RUN
 
     def _review(self) -> None:
         """Refuse the requests that the loop won't get to in time."""

@@ -1,7 +1,8 @@
 """Running a handler once, and answering with its result or its error.
 
 A task costs several times more than a quick handler, so a plain function is called at once, and a
-future that it returns is followed by a callback. Only what must be awaited gets a task.
+future that it returns is followed by a callback. Only what must be awaited gets a task, which
+starts at once too. So handlers start in the order in which they are admitted.
 
 Whichever way it takes, a handler runs in the server's torch state and in a context of its
 request's own. It gets one `reply` or `report`, and then one `finish`. A cancelled request stays in
@@ -14,7 +15,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sized
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from math import inf
 from operator import attrgetter
@@ -37,7 +38,8 @@ from aiotensor._rpc.loans import Objects, bind
 from aiotensor._rpc.messages import REPLY, Captured
 from aiotensor._rpc.results import capture_result, flatten, waited_for
 from aiotensor._rpc.service import Handler, HandlerTable
-from aiotensor._state import State, default_modes, start_task
+from aiotensor._state import State, default_modes
+from aiotensor._state.eager import EagerTasks
 from aiotensor._telemetry import timings
 from aiotensor._transport import Copy, Given, Limits, Link
 
@@ -56,10 +58,30 @@ class Responder:
 
     # Past 30 attributes CPython keeps them in a dict, and finds them and the methods more slowly.
     __slots__ = (
-        "__weakref__", "_before_error", "_capture", "_deadlines", "_done", "_draining", "_line",
-        "_nbytes", "_on_reading", "_reading", "_records", "account", "backed_up", "codec",
-        "delayed", "graphs", "link", "loop", "objects", "running", "served", "state", "thread",
-        "unstarted",
+        "__weakref__",
+        "_before_error",
+        "_capture",
+        "_deadlines",
+        "_done",
+        "_draining",
+        "_line",
+        "_nbytes",
+        "_on_reading",
+        "_reading",
+        "_records",
+        "_tasks",
+        "account",
+        "backed_up",
+        "codec",
+        "delayed",
+        "graphs",
+        "link",
+        "loop",
+        "objects",
+        "running",
+        "served",
+        "state",
+        "thread",
     )  # fmt: skip
     account: Account
 
@@ -79,11 +101,10 @@ class Responder:
         self.state = state
         """The torch modes, device and streams from which each handler starts."""
         self.running: dict[int, RequestContext] = {}
-        """Requests that outlasted their first step, until their handlers have really ended."""
+        """Requests that have a task or a future, until their handlers have really ended."""
         self.objects = objects
         self.graphs = KeptGraphs(self.codec, state, limits)
-        self.unstarted = 0
-        """Tasks that have yet to take their first step. No handler may start ahead of them."""
+        self._tasks = EagerTasks(self.loop)
         self.served = 0
         self._done: deque[RequestContext] = deque()
         """Requests whose futures are done, until the loop's next turn answers them."""
@@ -97,7 +118,8 @@ class Responder:
         self._draining = False
         self.backed_up = False
         self.delayed = 0
-        """Handlers that wait for the client to read, and one more while it is backed up."""
+        """Handlers that wait for the client to read, and one more while it is backed up. With any,
+        a plain handler gets a task too, in which it can wait."""
         self._line = asyncio.Lock()
         self._reading = asyncio.Event()
         self._on_reading: list[Callable[[], object]] = []
@@ -111,7 +133,6 @@ class Responder:
     def set_backed_up(self, backed_up: bool) -> None:
         change, self.backed_up = backed_up - self.backed_up, backed_up
         self.delayed += change
-        self.unstarted += change  # So that a plain handler gets a task too, in which it can wait.
         if not backed_up:
             self._reading.set()
             while self._on_reading:
@@ -124,21 +145,23 @@ class Responder:
             callback()
 
     async def wait_for_reader(self, request: RequestContext) -> None:
-        """Before `begin`, if `delayed`. Handlers go on in order, one in each turn of the loop."""
-        if request.cancelled:
-            return
+        """A task's first act, if `delayed`. Handlers go on in order, one in each turn of the loop.
+
+        Raises `CancelledError` if the request is over by then.
+        """
         self.delayed += 1
-        request.started = True
         try:
             async with self._line:
                 while self.backed_up:
                     self._reading.clear()
                     await self._reading.wait()
-        except BaseException:
-            self.unstarted -= 1
-            raise
         finally:
             self.delayed -= 1
+        if monotonic() >= request.deadline:
+            request.interruptible = False
+            self.expire(request)
+        if request.cancelled:
+            raise asyncio.CancelledError
 
     def check_reading(self) -> None:
         """For any thread, before it starts work whose result this client is to be sent."""
@@ -179,20 +202,19 @@ class Responder:
     async def run_in_task(
         self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
     ) -> None:
-        """Run a coroutine function, or any handler that must start after earlier tasks."""
+        """Run a coroutine function, or any handler that may have to wait for the client to read."""
         try:
             if self.delayed:
                 await self.wait_for_reader(request)
-            if self.begin(request):
-                if handler.is_coroutine:
-                    box = [await handler.fn(*args, **kwargs)]
-                elif handler.direct:
-                    box = [self._call_directly(request, handler, args, kwargs)]
-                else:
-                    box = [handler.fn(*args, **kwargs)]
-                if is_pending(box[0]):
-                    await flatten(box)
-                self.reply(request, box.pop(), args, kwargs)
+            if handler.is_coroutine:
+                box = [await handler.fn(*args, **kwargs)]
+            elif handler.direct:
+                box = [self._call_directly(request, handler, args, kwargs)]
+            else:
+                box = [handler.fn(*args, **kwargs)]
+            if is_pending(box[0]):
+                await flatten(box)
+            self.reply(request, box.pop(), args, kwargs)
         except BaseException as error:
             self.report(request, error)
         finally:
@@ -200,10 +222,8 @@ class Responder:
 
     async def run_probe(self, request: RequestContext, handler: Handler, args: Args) -> None:
         """Run a coroutine function of our own, which waits for no other request and holds none."""
-        request.started = True
         try:
-            if not request.cancelled:
-                self.reply(request, await handler.fn(*args))
+            self.reply(request, await handler.fn(*args))
         except BaseException as error:
             self.report(request, error)
         finally:
@@ -222,24 +242,15 @@ class Responder:
         try:
             if self.delayed:
                 await self.wait_for_reader(request)
-            if self.begin(request):
-                created = await table.create(handler, args, kwargs)
-                if not request.cancelled:
-                    self.reply(request, self.objects.add(channel, created))
+            created = await table.create(handler, args, kwargs)
+            if not request.cancelled:
+                self.reply(request, self.objects.add(channel, created))
         except BaseException as error:
             self.report(request, error)
         finally:
             if self.objects.tables.get(channel) is None:
                 self.objects.remove(channel)
             self.finish(request)
-
-    def begin(self, request: RequestContext) -> bool:
-        """Whether a task's request is still wanted: other handlers may have run meanwhile."""
-        self.unstarted -= 1
-        if monotonic() >= request.deadline:
-            self.expire(request)
-        request.started = True
-        return not request.cancelled
 
     def _call_directly(
         self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
@@ -255,11 +266,10 @@ class Responder:
         if isinstance(future, Future):
             self._follow(request, future)
         else:
-            request.started = False
-            self.start(request, self._reply_in_task(request, future), copy_context())
+            self.state.call(self.start, request, self._reply_in_task(request, future))
 
     def _follow(self, request: RequestContext, future: Future[Any]) -> None:
-        request.started, request.context = True, copy_context()
+        request.context = copy_context()
         self.track(request, future)
         future._when_set(request.work_is_set)
 
@@ -387,20 +397,19 @@ class Responder:
 
     # Keeping track
 
-    def start(
-        self,
-        request: RequestContext,
-        coroutine: Coroutine[Any, Any, None],
-        context: Context,
-        in_order: bool = True,
+    def start(self, request: RequestContext, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run the handler in a task, from now. Call it in the request's context and in `state`."""
+        _set_request(request)
+        self._tasks.start(coroutine, self.track, request)
+
+    def run_async(
+        self, request: RequestContext, handler: Handler, args: Args, kwargs: Kwargs
     ) -> None:
-        """Run the handler in a task. One that starts `in_order` must first call `begin`."""
-        self.unstarted += in_order
-        context.run(_set_request, request)
-        self.track(request, start_task(coroutine, self.state, loop=self.loop, context=context))
+        _set_request(request)
+        self._tasks.start(self.run_in_task(request, handler, args, kwargs), self.track, request)
 
     def track(self, request: RequestContext, work: "asyncio.Future[Any]") -> None:
-        """The request outlasts this turn of the loop: count it, and watch its deadline."""
+        """The request may outlast this turn of the loop: count it, and watch its deadline."""
         if request.work is None:
             self._nbytes += request.nbytes
         request.work = work

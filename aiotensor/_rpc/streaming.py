@@ -315,12 +315,11 @@ class ServerStream(RequestContext):
         try:
             if callee.delayed:
                 await callee.wait_for_reader(self)
-            if callee.begin(self):
-                self.deadline = inf  # From here on the caller times each item.
-                box = [handler.fn(*args, **kwargs)]
-                if not isinstance(box[0], AsyncIterable):
-                    await flatten(box)
-                await self._send_all(box.pop())
+            self.deadline = inf  # From here on the caller times each item.
+            box = [handler.fn(*args, **kwargs)]
+            if not isinstance(box[0], AsyncIterable):
+                await flatten(box)
+            await self._send_all(box.pop())
             callee.tell(m.END, self.channel, m.COUNT.pack(self._sent))
         except BaseException as error:
             if self.cancelled and isinstance(error, asyncio.CancelledError):
@@ -345,7 +344,7 @@ class ServerStream(RequestContext):
                         del item
                         await self._pause()
             finally:
-                self.started = False  # A late cancellation must not cut the cleanup short.
+                self.interruptible = False
                 if hasattr(items, "aclose"):
                     await items.aclose()
         elif isinstance(source, Iterable) and iter(source) is source:
