@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from aiotensor import _device
+from aiotensor._internals import memory_maps
 from aiotensor._internals.address_space import bytes_of
 from aiotensor._internals.container import container_memory
 from aiotensor._state import default_modes
@@ -188,3 +189,17 @@ class _Cache:
 
 
 cache = _Cache()
+
+
+def free_unused() -> None:
+    """Give the system what `cache` and `malloc` hold unused, in the background.
+
+    A server's requests, its loop's replies and each thread's lie in separate pools. Each keeps the
+    most that it has held, so floods of different kinds would add up.
+    """
+
+    def free() -> None:
+        cache.trim(0)
+        memory_maps.trim_heaps()
+
+    memory_maps.on_new_thread(free)

@@ -9,7 +9,7 @@
 `os.memfd_create` and the names of its flags are missing from a Python that was built against an old
 glibc, as conda-forge's is, whatever the system it runs on. So that call is made here too.
 
-Only `discard_pages` is used off Linux.
+No call into libc but `discard_pages` is made off Linux.
 """
 
 import _thread
@@ -18,6 +18,7 @@ import fcntl
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -62,6 +63,13 @@ def can_shrink(descriptor: int) -> bool:
     return not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK
 
 
+def is_in_memory(descriptor: int) -> bool:
+    """Whether a file is on a `tmpfs`. Only those can be asked for their seals."""
+    with suppress(OSError):
+        return sys.platform == "linux" and fcntl.fcntl(descriptor, _F_GET_SEALS) >= 0
+    return False
+
+
 def map_file(descriptor: int, size: int, sharing: int) -> int:
     """Map the start of a file for reading and writing, and return the address."""
     return _call(_libc.mmap, 0, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
@@ -82,13 +90,25 @@ def move_over(address: int, size: int, target: int) -> None:
     _call(_libc.mremap, address, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, target)
 
 
-def unmap(address: int, size: int, in_background: bool) -> None:
+def on_new_thread(fn: Callable[..., object], *args: object) -> None:
     """Safe inside the garbage collector: unlike `threading`, `_thread` takes no lock."""
+    try:
+        _start_thread(fn, args)
+    except RuntimeError:
+        fn(*args)
+
+
+def unmap(address: int, size: int, in_background: bool) -> None:
     if in_background:
-        with suppress(RuntimeError):
-            _start_thread(_call, (_munmap, address, size))
-            return
-    _call(_munmap, address, size)
+        on_new_thread(_call, _munmap, address, size)
+    else:
+        _call(_munmap, address, size)
+
+
+def trim_heaps() -> None:
+    """Have glibc give back the free pages in the middle of its heaps, which it otherwise keeps."""
+    if hasattr(_libc, "malloc_trim"):
+        _call(_libc.malloc_trim, 0)
 
 
 def discard_pages(low: int, high: int) -> None:

@@ -2,7 +2,8 @@
 
 A server holds requests until their handlers end, and replies until their clients read them. The
 `Budget` bounds both. It gives each connection's `Account` credit for requests (see `credit`), and
-marks one whose replies pile up as *backed up*, so that no more of its handlers start.
+marks one whose replies pile up as *backed up*, so that no more of its handlers start. Those that
+have started still make theirs, and what the budget has no room for is *spilled* to disk.
 
 A connection may hold twice what is left free: one alone two thirds at most, and many equal shares.
 So there is always room for a newcomer. Nothing may wait for ever, so three things are given beyond
@@ -16,11 +17,16 @@ replies pile up, and on a timer for as long as anybody waits.
 """
 
 import asyncio
+import threading
+from collections.abc import Sequence
 from contextvars import Context
 from time import monotonic
 from typing import Protocol
 
-from aiotensor._errors import CodecError
+from aiotensor._buffers import memory
+from aiotensor._codec import Part
+from aiotensor._errors import CodecError, Overloaded, PeerLost
+from aiotensor._futures.entry import on_loop
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.messages import BYTES, CALLS, FIRST_CREDIT, SMALL
 from aiotensor._transport import Link
@@ -45,7 +51,7 @@ _READING = 16 << 20
 """A client that takes so many bytes within `_IDLE` is reading: it is more than Linux's largest
 default socket buffers, 4 MiB for sending and 6 MiB for receiving, would take in its place."""
 _READERS_BUDGETS = 2
-"""How many more budgets of replies may wait for such a client, before any call of its fails."""
+"""With no room on disk: how many more budgets of replies may wait in memory for such a client."""
 _PATIENCE, _QUICK = 0.25, 512 << 20
 """Before a reply is dropped, the loop is held for a client that takes so many bytes a second. All
 clients together may fall so many seconds behind that. Choices: one may be collecting garbage, and
@@ -62,6 +68,7 @@ class Holder(Protocol):
     """The serving end of a connection."""
 
     link: Link
+    loop: asyncio.AbstractEventLoop
 
     def holds(self) -> tuple[int, int]:
         """Its requests whose handlers have not ended, and their bytes."""
@@ -96,7 +103,9 @@ class _Share:
 class Budget:
     """One server's memory for requests and replies."""
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, disk: int) -> None:
+        self.disk, self.spilled = disk, 0
+        """The most bytes of replies on disk, and those that are there."""
         self.sizes = max(nbytes // SMALL, FIRST_CREDIT[CALLS]), nbytes
         """By lane. A small call is counted, and taken to need `SMALL` bytes."""
         self.totals, self.borrowed = [0, 0], [0, 0]
@@ -109,7 +118,7 @@ class Budget:
         """Those that lack credit for a request or are backed up, the longest waiting first."""
         self._timer: asyncio.TimerHandle | None = None
         self._period = _SOONEST
-        self._rest = 0.0
+        self._rest = self._full_at = 0.0
         self._patience, self._pushed_at = _PATIENCE, 0.0
         """The seconds for which the loop could still be held in vain, as of that time."""
 
@@ -143,6 +152,9 @@ class Budget:
         served = [account.serve() for account in [*self.waiting]]
         self._rest = _REST * (monotonic() - began)
         if self.waiting:
+            if began > self._full_at + memory.IDLE:
+                memory.free_unused()
+            self._full_at = began
             self._arm(_SOONEST if any(served) else min(2 * self._period, _LATEST))
 
 
@@ -153,11 +165,13 @@ class Account:
         self.asked_at = 0.0
         self._budget, self._holder = budget, holder
         self._shares = _Share(CALLS), _Share(BYTES)
-        self._unsent = self._framed = 0
+        self._unsent = self._spilled = self._framed = 0
+        self._no_disk = ""
+        """Why its last reply could not be spilled, for as long as it has been backed up since."""
         self._reading_until = 0.0
         self._too_slow = False
         """It was waited for in vain, and has been backed up ever since."""
-        self._backed_up = False
+        self._backed_up = self._has_waited = False
         budget.accounts.add(self)
 
     @property
@@ -172,14 +186,15 @@ class Account:
 
     def measure(self) -> None:
         link, (calls, nbytes) = self._holder.link, self._holder.holds()
-        self._count(calls, nbytes + link.arriving_bytes, link.unsent_bytes)
+        self._count(calls, nbytes + link.arriving_bytes, link.unsent_bytes, link.spilled_bytes)
         # Large replies are framed only as fast as the socket takes them.
         if link.framed >= self._framed + _READING:
             self._framed, self._reading_until = link.framed, monotonic() + _IDLE
 
-    def _count(self, calls: int, nbytes: int, unsent: int) -> None:
+    def _count(self, calls: int, nbytes: int, unsent: int, spilled: int) -> None:
         self._budget.unsent += unsent - self._unsent
-        self._unsent = unsent
+        self._budget.spilled += spilled - self._spilled
+        self._unsent, self._spilled = unsent, spilled
         for share, held in zip(self._shares, (calls, nbytes + unsent), strict=True):
             share.held = held
             self._recount(share)
@@ -259,14 +274,14 @@ class Account:
 
     def serve(self) -> bool:
         """Give it what it waits for, if there is room now. Returns whether it got anything."""
-        large = self._shares[BYTES]
+        large, self._has_waited = self._shares[BYTES], True
         if large.need and not self._backed_up and monotonic() > self.asked_at + _IDLE:
             large.enough = max(large.enough, 2 * (large.held + large.need))
             large.in_reserve = True
             self.asked_at = monotonic()
         served = [self._grant(share) for share in self._shares if share.need]
         if self._backed_up and not self._has_too_much_unsent():
-            self._backed_up = self._too_slow = False
+            self._backed_up, self._too_slow, self._no_disk = False, False, ""
             self._holder.set_backed_up(False)
             served.append(True)
         if any(served):
@@ -282,7 +297,7 @@ class Account:
         # Its own credit is left out: a client that isn't reading is not using that either.
         share = self._shares[BYTES]
         free = sum(self._free(share)) - share.held
-        if self._unsent > _ENOUGH and self._holder.link.unsent_channels > _FEW:
+        if self._spilled or (self._unsent > _ENOUGH and self._holder.link.unsent_channels > _FEW):
             return True
         return self._unsent > max(2 * free, FIRST_CREDIT[BYTES])
 
@@ -295,18 +310,63 @@ class Account:
             self._budget.waiting[self] = None
             self._budget.look_soon()
 
-    def is_over(self, budgets: int) -> bool:
+    def spills(
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part]
+    ) -> bool:
+        """While backed up, before a result is sent: send it by the disk, if memory is full.
+
+        Raises `Overloaded` if it fits in neither, and has to be dropped.
+        """
+        budget, nbytes = self._budget, len(body) + sum(part.nbytes for part in parts)
+        if nbytes <= SMALL:
+            return False
+        self.measure()
+        if budget.unsent + nbytes <= budget.sizes[BYTES]:
+            return False
+        held = budget.spilled + nbytes
+        try:
+            if self._spilled + nbytes > 2 * (budget.disk - held):
+                raise OSError("this client has used its share of max_spilled_bytes")
+            self._holder.link.send_by_disk(kind, channel, meta, body, parts, held)
+        except PeerLost:
+            raise
+        except OSError as error:
+            self._no_disk = str(error)
+        else:
+            self._no_disk = ""
+            self.measure()
+            return True
+        if not self._makes_room(2):
+            raise self._unread()
+        return False
+
+    def check_reading(self) -> None:
+        """For any thread, before it starts work whose result this client is to be sent."""
+        if self._no_disk and self._is_over(1):
+            raise self._unread()
+        if self._spilled and asyncio._get_running_loop() is None:
+            # A thread can make results faster than the loop spills them.
+            on_loop(self._holder.loop, (turned := threading.Event()).set)
+            turned.wait(_IDLE)
+
+    def _unread(self) -> Overloaded:
+        return Overloaded(
+            "the server is full of replies that this client has yet to read (max_buffered_bytes), "
+            f"and no more can wait on disk: {self._no_disk}"
+        )
+
+    def _is_over(self, budgets: int) -> bool:
         """Whether it is backed up, and the server has that many whole budgets of unsent replies."""
         budgets += _READERS_BUDGETS * (monotonic() < self._reading_until)
         return self._backed_up and self._budget.unsent > budgets * self._budget.sizes[BYTES]
 
-    def makes_room(self, budgets: int) -> bool:
-        """If it `is_over`, let its client read until it is not, or has all. Says if that worked.
+    def _makes_room(self, budgets: int) -> bool:
+        """If it `_is_over`, let its client read until it is not, or has all. Says if that worked.
 
         Many handlers may end in one turn of the loop, and until that is over nothing leaves.
         """
         link = self._holder.link
-        while self.is_over(budgets) and link.unsent_bytes:
+        while self._is_over(budgets) and link.unsent_bytes:
             if self._too_slow:
                 return False
             self._too_slow = not self._budget.push(link)
@@ -323,5 +383,7 @@ class Account:
         self.measure()
 
     def close(self) -> None:
-        self._count(0, 0, 0)
+        self._count(0, 0, 0, 0)
         self._budget.accounts.discard(self)
+        if self._has_waited:
+            memory.free_unused()

@@ -105,12 +105,12 @@ class RequestContext(msgspec.Struct, eq=False):
 
     def check_in_time(self, _: object = None) -> None:
         """For any thread, before it starts work that only this request waits for."""
+        if self.callee.backed_up:
+            self.callee.check_reading()  # First, since it may wait.
         if self.cancelled or monotonic() >= self.deadline:
             raise DeadlineExceeded(
                 "the call's time ran out before its turn came, and it was not run"
             )
-        if self.callee.backed_up:
-            self.callee.check_reading()
 
     def _check_if_awaited(self, future: Future[Any]) -> None:
         """Refuse to start `future` late, if the handler is waiting for it and nobody else is."""
@@ -121,6 +121,8 @@ class RequestContext(msgspec.Struct, eq=False):
             return
         if not has_other_waiters(future, work):
             self.check_in_time()
+            if future.cancelled():
+                raise DeadlineExceeded("the call was cancelled as its turn came, and was not run")
 
     def _follow(self, future: Future[Any], maker: "_Maker") -> None:
         children = self.children

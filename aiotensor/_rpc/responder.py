@@ -14,7 +14,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sized
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from functools import partial
 from math import inf
@@ -50,7 +50,6 @@ _set_request = current_request.set
 _log = logging.getLogger("aiotensor")
 _EXPECTED = DeadlineExceeded, Overloaded, PeerLost
 """How a handler's own calls end under load. They are not logged, once its caller has gone."""
-_UNREAD = "the server is full of replies that this client has yet to read (max_buffered_bytes)"
 
 
 class Responder:
@@ -164,14 +163,7 @@ class Responder:
             raise asyncio.CancelledError
 
     def check_reading(self) -> None:
-        """For any thread, before it starts work whose result this client is to be sent."""
-        if self.backed_up and self.account.is_over(1):
-            raise Overloaded(_UNREAD)
-
-    def check_room(self, body: bytes, parts: Sized) -> None:
-        """While backed up, before a result is sent. If the client won't read, it is dropped."""
-        if (parts or len(body) > m.SMALL) and not self.account.makes_room(2):
-            raise Overloaded(_UNREAD)
+        self.account.check_reading()
 
     # Running a handler
 
@@ -344,11 +336,11 @@ class Responder:
                 self.link.send(REPLY, request.channel, b"", body)  # No torch, so no modes.
                 return
             with default_modes():
-                if self.backed_up:
-                    self.check_room(body, parts)
                 if request.codec is not None:
                     self.graphs.keep(request)
-                elif copy:
+                if self.backed_up and self.account.spills(REPLY, request.channel, b"", body, parts):
+                    return
+                if copy and request.codec is None:
                     held = (args, kwargs or {}) if type(args) is list else ()
                     copy = Given([value], *held)
                     del value

@@ -117,7 +117,7 @@ class Server:
         self._limits = limits
         self._codec = make_codec(allow, trusted, limits)
         self._state = capture()
-        self._budget = Budget(limits.max_buffered_bytes)
+        self._budget = Budget(limits.max_buffered_bytes, limits.max_spilled_bytes)
         context = handlers_context()
         self._table: HandlerTable
         if isinstance(served, Service):

@@ -369,11 +369,10 @@ class ServerStream(RequestContext):
         with default_modes():
             body, parts = self.callee.codec.encode(item)
             places = 1 + sum(part.nbytes for part in parts) // m.WINDOW_UNIT if parts else 1
+            message = m.ITEM, self.channel, m.PLACE.pack(self._sent, places), body, parts
             try:
-                if self.callee.backed_up:
-                    self.callee.check_room(body, parts)
-                place = m.PLACE.pack(self._sent, places)
-                link.send(m.ITEM, self.channel, place, body, parts)
+                if not (self.callee.backed_up and self.callee.account.spills(*message)):
+                    link.send(*message)
             except Overloaded as error:
                 raise m.undelivered(error) from error
         self._sent += 1

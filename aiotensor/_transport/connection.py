@@ -156,9 +156,22 @@ class Link:
         if writer.error:
             raise self._refusal()
 
+    def send_by_disk(
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], held: int
+    ) -> None:
+        """`send`, with the message kept on disk until it leaves: see `Spill.write`."""
+        if self.closed:
+            raise self._refusal()
+        self._outbox.send_by_disk(kind, channel, meta, body, parts, held)
+
+    @property
+    def spilled_bytes(self) -> int:
+        return self._outbox.spill.nbytes
+
     def account(self, piled_up: Callable[[], None], most_arriving: int) -> None:
         """Have `send` call `piled_up`, which must send nothing, while much is unsent."""
         self._piled_up, self._inbox.most_arriving = piled_up, most_arriving
+        self._outbox.lines_up = True
 
     def _report_pile(self) -> None:
         if self._piled_up is not None and self.unsent_bytes > PILED_UP:

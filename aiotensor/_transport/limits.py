@@ -37,6 +37,9 @@ class Limits:
     max_buffered_bytes: int = field(default_factory=lambda: container_memory() // 8)
     """A whole server's arguments of unfinished calls, and unsent replies. Near it, callers wait."""
 
+    max_spilled_bytes: int = 32 * GiB
+    """A whole server's replies that wait on disk for slow readers, or 0 to use no disk."""
+
     max_connections: int = 4096
     """Connections to one server. Past it: `Overloaded`."""
 
@@ -58,5 +61,7 @@ class Limits:
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
+            if each.name == "max_spilled_bytes" and value == 0:
+                continue
             if not isinstance(value, int | float) or not value > 0:
                 raise ValueError(f"Limits.{each.name} must be a positive number, not {value!r}")

@@ -19,7 +19,7 @@ from aiotensor._codec import Part
 from aiotensor._errors import CodecError
 from aiotensor._futures.spin import Spinner
 from aiotensor._transport.blocks import Block
-from aiotensor._transport.frames import DATA, HEADER, INLINE, PACK
+from aiotensor._transport.frames import DATA, HEADER, INLINE, ON_DEVICE, PACK
 from aiotensor._transport.given import Given
 from aiotensor._transport.sender_buffers import SenderBuffers
 from aiotensor._transport.shared_memory import ReceiverBuffers, SharedBuffer, filled
@@ -139,6 +139,11 @@ class Outbound(ABC):
             self._link.writer.gather(header + view)
         else:
             self._link.writer.write_view(header, view)
+
+
+def sizes_of(parts: Sequence[Part]) -> list[int]:
+    """For a message's table."""
+    return [part.nbytes if part.device is None else part.nbytes | ON_DEVICE for part in parts]
 
 
 def data_header(channel: int, nbytes: int) -> bytes:

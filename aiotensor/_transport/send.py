@@ -4,6 +4,10 @@ A large message takes long to send, and must not hold up the others. So each is 
 steps, which yields when it needs a *turn* at the socket or must wait for a copy. A turn is one DATA
 frame, given once the socket has taken the one before, so little can queue ahead of a small message.
 
+Messages that take turns all end late, and the receiver holds them all half received. So beyond a
+few, a callee's wait in a *line*, short ones ahead of long ones. A request can't: its first frame
+keeps its place in program order.
+
 The invariant: a message arrives whole or not at all. One that fails or is withdrawn after its first
 frame is followed by DROP, and the link lives on.
 """
@@ -13,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from heapq import heapify, heappop, heappush
 from time import monotonic
 from traceback import clear_frames
 from typing import Any, NoReturn
@@ -23,12 +28,15 @@ from aiotensor._errors import CodecError, DeviceError, Overloaded
 from aiotensor._transport import frames
 from aiotensor._transport.device_copies import copy_error
 from aiotensor._transport.limits import Limits
-from aiotensor._transport.outbound import Copy, Outbound, SendContext, Steps
+from aiotensor._transport.outbound import Copy, Outbound, SendContext, Steps, sizes_of
 from aiotensor._transport.send_blocks import at_once, capture
+from aiotensor._transport.spill import Spill, Spilled
 
 SLICE = 500e-6
 """Seconds of sending or receiving after which the loop's other work runs. A choice: well under
 the millisecond that is the step of uvloop's timers."""
+_FEW = 4
+"""Messages that take turns while others are in line. A choice: one long one holds up no other."""
 _FAILURES = MemoryError, RuntimeError, CodecError, DeviceError, asyncio.CancelledError
 """What fails one message, and leaves the link alive."""
 
@@ -39,7 +47,7 @@ class _Outgoing:
     channel: int
     opening: bytes
     """The first frame, which is the only one if there are no blocks."""
-    blocks: list[Outbound]
+    blocks: Sequence[Outbound | Spilled]
     nbytes: int
     steps: Steps | None = None
     """Set while this is the message that its channel is sending."""
@@ -57,6 +65,11 @@ class Outbox:
     ) -> None:
         self.channels: dict[int, deque[_Outgoing]] = {}
         self.nbytes = 0
+        """Of memory."""
+        self.spill = Spill(context.writer)
+        self.lines_up = False
+        self._line: list[tuple[int, int, _Outgoing]] = []
+        """A heap, by where in the stream each would have ended if it had been sent at once."""
         self._limits = limits
         self._context = context
         self._writer = context.writer
@@ -94,7 +107,7 @@ class Outbox:
             views = [packing.elements_of(part.tensor) for part in parts]
             opening = frames.whole(kind, channel, meta, body, views)
         else:
-            sizes = [p.nbytes if p.device is None else p.nbytes | frames.ON_DEVICE for p in parts]
+            sizes = sizes_of(parts)
             try:
                 capture(blocks, sizes, parts, copy, self._context)
                 if first and len(blocks) == 1 and (place := blocks[0].place()):
@@ -114,12 +127,8 @@ class Outbox:
             outgoing.defer()
         message = _Outgoing(kind, channel, opening, blocks, nbytes + len(meta) + frames.OVERHEAD)
         queue = self.channels.setdefault(channel, deque())
-        queue.append(message)
-        self.nbytes += message.nbytes
         try:
-            if first:
-                self._advance(message)
-                self.pump()
+            self._enqueue(queue, message, nbytes)
             eager = [outgoing for outgoing in blocks if not outgoing.lazy]
             if eager and queue and queue[-1] is message:
                 for outgoing in eager:
@@ -132,6 +141,28 @@ class Outbox:
                     del self.channels[channel]
             _raise_copy_error(error)
         return False
+
+    def send_by_disk(
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], held: int
+    ) -> None:
+        nbytes = self._measure(body, parts)
+        try:
+            spilled = self.spill.write(kind, channel, meta, body, parts, held)
+        except (MemoryError, RuntimeError) as error:
+            _raise_copy_error(error)
+        message = _Outgoing(kind, channel, b"", [spilled], frames.OVERHEAD)
+        self._enqueue(self.channels.setdefault(channel, deque()), message, nbytes)
+
+    def _enqueue(self, queue: deque[_Outgoing], message: _Outgoing, length: int) -> None:
+        queue.append(message)
+        self.nbytes += message.nbytes
+        if len(queue) > 1:
+            return
+        if self.lines_up and (self._line or len(self._turns) >= _FEW):
+            heappush(self._line, (self._writer.queued + length, id(message), message))
+        else:
+            self._advance(message)
+        self.pump()
 
     def _measure(self, body: bytes, parts: Sequence[Part]) -> int:
         """A message's size. Raises `CodecError` if it is over a limit."""
@@ -151,14 +182,15 @@ class Outbox:
 
     def pump(self) -> None:
         """Give turns while the socket takes them."""
-        writer, until = self._writer, monotonic() + SLICE
-        while self._turns and writer.written >= self._next_turn_at and not writer.error:
+        writer, turns, line, until = self._writer, self._turns, self._line, monotonic() + SLICE
+        while (turns or line) and writer.written >= self._next_turn_at and not writer.error:
             if monotonic() > until:
                 if not self._due:
                     self._due = True
                     self._loop.call_soon(self._continue)
                 return
-            if (message := self._turns.popleft()).steps is not None:
+            message = heappop(line)[-1] if line and len(turns) < _FEW else turns.popleft()
+            if message.blocks:  # Otherwise it has been dropped.
                 self._advance(message)
                 if writer.blocked:
                     self._next_turn_at = writer.queued
@@ -224,7 +256,7 @@ class Outbox:
             self._writer.signal(frames.frame(frames.DROP, message.channel))
         for block in message.blocks:
             block.discard()
-        message.blocks = []
+        message.blocks, message.opening = (), b""
 
     def withdraw(self, channel: int) -> bool:
         """Drop a channel's messages. Those of one frame count as sent, so they go now."""
@@ -234,11 +266,15 @@ class Outbox:
             else:
                 self.nbytes -= message.nbytes
                 self._writer.write(message.opening)
+        if len(self._line) > 2 * len(self.channels):
+            self._line[:] = [entry for entry in self._line if entry[-1].blocks]
+            heapify(self._line)
         return bool(queue)
 
     def close(self) -> None:
         """Drop every message. `channels` keeps its keys, to tell which were cut short."""
         self._turns.clear()
+        self._line.clear()
         for queue in self.channels.values():
             while queue:
                 message = queue.pop()

@@ -26,6 +26,7 @@ from tests.rpc.waiting import until
 
 MiB = 1 << 20
 SMALL = at.Limits(max_buffered_bytes=12 * MiB)
+NO_DISK = at.Limits(max_buffered_bytes=12 * MiB, max_spilled_bytes=0)
 
 
 class Work:
@@ -534,14 +535,14 @@ async def test_handlers_wait_for_a_client_that_is_not_reading(local, how):
     assert made == list(range(40))
 
 
-async def test_replies_of_running_handlers_are_dropped_before_they_fill_the_server(local):
+async def test_with_no_disk_replies_are_dropped_before_they_fill_the_server(local):
     barrier = asyncio.Barrier(40)
 
     async def make(number):
         await barrier.wait()
         return reply(number)
 
-    peer = await local(make, limits=SMALL)
+    peer = await local(make, limits=NO_DISK)
     with not_reading(peer):
         calls = [at.rpc_call(peer, "make", n) for n in range(40)]
         await settled(peer)
@@ -559,7 +560,7 @@ async def test_a_client_that_is_reading_may_fall_further_behind(local, monkeypat
         await barrier.wait()
         return reply(number)
 
-    peer = await local(make, limits=SMALL)
+    peer = await local(make, limits=NO_DISK)
     replies = await asyncio.gather(*(at.rpc_call(peer, "make", n) for n in range(40)))
     assert all(map(torch.equal, replies, map(reply, range(40))))
 
@@ -582,7 +583,7 @@ async def test_clients_that_trickle_share_one_allowance_of_waiting(local, monkey
                 reader.read()
         return [True]
 
-    first = await local(make, limits=SMALL)
+    first = await local(make, limits=NO_DISK)
     async with at.connect(first.server.address) as second:
         peers, poll = (first, second), SimpleNamespace(register=lambda *_: None, poll=trickle)
         monkeypatch.setattr(connection, "select", SimpleNamespace(poll=lambda: poll, POLLOUT=0))
@@ -603,7 +604,7 @@ async def test_a_client_that_reads_keeps_its_replies_beside_one_that_does_not(lo
         async with at.connect(peer.server.address) as other:
             return await asyncio.gather(*(at.rpc_call(other, "make", n, 30) for n in range(30)))
 
-    peer = await local(make, limits=SMALL)
+    peer = await local(make, limits=NO_DISK)
     with not_reading(peer):
         unread = at.rpc_call(peer, "make", 0, 1, 60 * MiB)
         await until(lambda: holds(peer) > 50 * MiB)
@@ -628,7 +629,7 @@ async def test_a_client_that_reads_gets_all_that_one_turn_makes(local, monkeypat
             time.sleep(0.2)
             return await asyncio.gather(*calls)
 
-    peer = await local(make, limits=SMALL)
+    peer = await local(make, limits=NO_DISK)
     replies = await asyncio.to_thread(asyncio.run, client())
     assert all(map(torch.equal, replies, map(reply, range(100))))
     assert max(held) <= 51 * MiB

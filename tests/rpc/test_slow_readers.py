@@ -1,0 +1,209 @@
+"""Handlers that have started go on making replies, however slowly their client reads."""
+
+import asyncio
+import os
+import tempfile
+import threading
+import time
+
+import pytest
+import torch
+
+import aiotensor as at
+from aiotensor._buffers import memory
+from aiotensor._internals import memory_maps
+from aiotensor._transport import spill
+from aiotensor.testing import SimulatedDevices
+from tests.rpc.test_overload import callees, holds, not_reading
+from tests.rpc.waiting import until
+
+KiB, MiB = 1 << 10, 1 << 20
+COUNT = 40
+
+
+def limits(**others):
+    return at.Limits(max_buffered_bytes=2 * MiB, **others)
+
+
+def value(number):
+    """Each way in which a reply's bytes can lie: flat, strided, packed, and in its body."""
+    base = torch.arange(300 * KiB, dtype=torch.int32) + number
+    return [
+        base,
+        {"strided": base[::2], "small": base[:3], "empty": base[:0], "more": base[: 20 * KiB]},
+        str(number) * 20_000,
+        base.view(2, -1).T,
+    ][number % 4]
+
+
+def check(got, number):
+    expected = value(number)
+    if isinstance(expected, str):
+        assert got == expected
+    else:
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+async def together(local, make=value, **others):
+    """A peer whose handlers all end in one turn of the loop."""
+    barrier = asyncio.Barrier(COUNT)
+
+    async def late(number):
+        await barrier.wait()
+        return make(number)
+
+    return await local(late, limits=limits(**others))
+
+
+async def all_answered(peer):
+    await until(lambda: callees(peer)[0].served >= COUNT)
+
+
+@pytest.mark.parametrize("how", ["coroutine", "nested", "batched", "stream"])
+async def test_nothing_is_lost_and_memory_stays_bounded(local, how, monkeypatch):
+    monkeypatch.setattr(spill, "_FILE_BYTES", 4 * MiB)
+    barrier, gate = asyncio.Barrier(COUNT), threading.Event()
+    offloaded = at.offload(value)
+
+    async def coroutine(number):
+        await barrier.wait()
+        return value(number)
+
+    async def nested(number):
+        await barrier.wait()
+        return await offloaded(number)
+
+    @at.batched(max_size=2)
+    @at.offload
+    def batched(numbers):
+        gate.wait()
+        return [*map(value, numbers)]
+
+    async def stream(number):
+        yield await coroutine(number)
+        yield number
+
+    async def read(items):
+        async with items:
+            first, _ = [item async for item in items]
+        return first
+
+    peer = await local(locals()[how], limits=limits())
+    with not_reading(peer):
+        if how == "stream":
+            calls = [read(at.rpc_stream(peer, how, n)) for n in range(COUNT)]
+        else:
+            calls = [at.rpc_call(peer, how, n) for n in range(COUNT)]
+        await until(lambda: how != "batched" or len(callees(peer)[0].running) == COUNT)
+        gate.set()
+        await all_answered(peer)
+        assert holds(peer) < 4 * MiB
+        assert peer.server._budget.spilled > 16 * MiB
+    for number, got in enumerate(await asyncio.gather(*calls)):
+        check(got, number)
+    await until(lambda: not (peer.server._budget.spilled or callees(peer)[0].backed_up))
+
+
+async def test_device_replies_arrive_on_the_device(local):
+    with SimulatedDevices(1, auto=True) as sim:
+        peer = await together(local, lambda n: sim.tensor([float(n)]).repeat(64 * KiB) + 1)
+        with not_reading(peer):
+            calls = [at.rpc_call(peer, "late", n) for n in range(COUNT)]
+            await all_answered(peer)
+            assert peer.server._budget.spilled
+        for number, call in enumerate(calls):
+            assert sim.device_of(got := await call) == 0
+            assert got.cpu().unique().tolist() == [number + 1]
+
+
+async def test_a_thread_waits_for_the_loop_to_spill_its_results(local, monkeypatch):
+    barrier, made, ahead, write = asyncio.Barrier(COUNT), [], [], spill.Spill.write
+
+    @at.offload
+    def make():
+        if not ahead:
+            time.sleep(0.005)
+        made.append(None)
+        return torch.zeros(MiB, dtype=torch.uint8)
+
+    async def nested():
+        await barrier.wait()
+        return await make()
+
+    def slowly(*args):
+        time.sleep(0.003)
+        ahead.append(len(made) - callees(peer)[0].served)
+        return write(*args)
+
+    monkeypatch.setattr(spill.Spill, "write", slowly)
+    peer = await local(nested, limits=limits())
+    with not_reading(peer):
+        calls = [at.rpc_call(peer, "nested") for _ in range(COUNT)]
+        await all_answered(peer)
+    await asyncio.gather(*calls)
+    assert sorted(ahead)[len(ahead) // 2] <= 4
+
+
+@pytest.mark.parametrize("end", ["cancelled", "closed"])
+async def test_the_disk_is_given_back(local, end):
+    peer = await together(local)
+    with not_reading(peer):
+        calls = [at.rpc_call(peer, "late", n) for n in range(COUNT)]
+        await all_answered(peer)
+        files = [file.io for file in callees(peer)[0].link._outbox.spill._files.values()]
+        assert files
+        if end == "closed":
+            callees(peer)[0].abort("the test is over")
+        else:
+            for call in calls:
+                call.cancel()
+        await until(lambda: all(file.closed for file in files))
+    await asyncio.gather(*calls, return_exceptions=True)
+    await until(lambda: not peer.server._budget.spilled)
+
+
+@pytest.mark.parametrize("cause", ["max_spilled_bytes", "free space", "writable disk"])
+async def test_a_reply_that_fits_nowhere_fails_with_the_cause(local, cause, monkeypatch):
+    if cause == "free space":
+        monkeypatch.setattr(os, "fstatvfs", lambda _: os.statvfs_result((1, 1, *[MiB] * 8)))
+    elif cause == "writable disk":
+        monkeypatch.setattr(memory_maps, "is_in_memory", lambda _: True)
+    peer = await together(local, max_spilled_bytes=(3 if "max" in cause else 1000) * MiB)
+    with not_reading(peer):
+        calls = [at.rpc_call(peer, "late", n) for n in range(COUNT)]
+        await all_answered(peer)
+        assert peer.server._budget.spilled <= 2 * MiB
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    errors = [each for each in outcomes if isinstance(each, Exception)]
+    assert errors
+    assert all(cause in str(error) for error in errors)
+
+
+@pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs a tmpfs")
+def test_a_temporary_directory_in_memory_is_passed_over(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    with spill._open() as file:
+        assert os.fstat(file.fileno()).st_dev == os.stat("/var/tmp").st_dev
+
+
+async def test_a_client_with_little_room_gets_replies_a_few_at_a_time(local):
+    server = (await together(local, lambda n: torch.full((MiB // 2,), n).int())).server
+    server._budget.sizes = server._budget.sizes[0], 1000 * MiB
+    async with at.connect(server.address, limits=at.Limits(max_queued_bytes=16 * MiB)) as peer:
+        replies = await asyncio.gather(*(at.rpc_call(peer, "late", n) for n in range(COUNT)))
+    assert [each[-1].item() for each in replies] == [*range(COUNT)]
+
+
+async def test_unused_memory_is_given_back_before_and_after_a_flood(local, monkeypatch):
+    cached = []
+    monkeypatch.setattr(memory_maps, "trim_heaps", lambda: cached.append(memory.cache.nbytes))
+    peer = await together(local)
+    async with at.connect(peer.server.address) as other:
+        with not_reading(other):
+            calls = [at.rpc_call(other, "late", n) for n in range(COUNT)]
+            await until(lambda: cached)
+        await asyncio.gather(*calls)
+        cached.clear()
+        memory.cache.take(64 * MiB)
+    await until(lambda: cached)
+    assert cached[0] < 64 * MiB
