@@ -36,6 +36,7 @@ def step_now(task: "asyncio.Task[Any]", step: Callable[[], object], context: Con
     """Take the first step of `task` inside its creator's, as an eager start does."""
     loop = task.get_loop()
     creator = running_task(loop)
+    _register_task(task)
     if creator is not None:
         _leave_task(loop, creator)
     try:
@@ -73,8 +74,7 @@ def _first_step(task_class: Any, **options: bool) -> Any:
 
 with startup_check("asyncio's task steps"):
     _tasks: Any = asyncio.tasks
-    register_task = _tasks._register_task
-    """What a task's constructor does last, so that `all_tasks` has it."""
+    _register_task = _tasks._register_task
     _enter_task, _leave_task = _tasks._enter_task, _tasks._leave_task
     getattr(asyncio.BaseEventLoop, FINALIZER_HOOK)
 

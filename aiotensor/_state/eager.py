@@ -11,10 +11,13 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from typing import Any
 
-from aiotensor._internals.task_steps import step_now
+from aiotensor._internals.task_steps import running_task, step_now
 from aiotensor._state.loop_hooks import hooked_loops
 from aiotensor._state.runner import isolate
 from aiotensor._state.snapshot import current
+
+_NAME = "aiotensor handler"
+"""Python 3.11 would format a numbered one for each."""
 
 
 class EagerTasks:
@@ -41,7 +44,7 @@ class EagerTasks:
         self._soon = shadowed = attributes.get("call_soon")
         attributes["call_soon"] = self._intercept
         try:
-            task = asyncio.Task(coro, loop=loop, context=context)
+            task = asyncio.Task(coro, loop=loop, name=_NAME, context=context)
         finally:
             if shadowed is None:
                 del attributes["call_soon"]
@@ -49,7 +52,10 @@ class EagerTasks:
                 attributes["call_soon"] = shadowed
             step, self._step, self._context = self._step, None, None
         made(owner, task)
-        step_now(task, step, context)
+        if running_task(loop) is None:
+            context.run(step)
+        else:
+            step_now(task, step, context)
         if hooks is not None and not task.done():
             hooks.switcher.assign(task, current())
 

@@ -27,7 +27,6 @@ from aiotensor._internals.task_steps import (
     PYTHON_STEP,
     RUNNING,
     call_site,
-    register_task,
     running_task,
     step_now,
 )
@@ -205,7 +204,6 @@ class _SharedRunner(StateRunner):
 def _start_eagerly(switcher: StateSwitcher, step: Any, context: Context) -> None:
     """Take a task's first step now. Whatever it does to the state, its creator's stays."""
     runner = StateRunner(capture())
-    register_task(step.__self__)
     try:
         runner.step(step_now, step.__self__, step, context)
     finally:
