@@ -35,18 +35,20 @@ from aiotensor._codec.layouts import check_unmoved
 from aiotensor._codec.pickled import pack_pickled
 from aiotensor._codec.pieces import IN_PIECES, read_pieces
 from aiotensor._codec.small import (
+    ARGUMENT_LEVELS,
     DECLINED,
     LEAST_DEPTH,
     MARK,
     PREFIX,
+    SMALL_CALL,
     build_small,
     call_node,
+    marked,
     parse_small,
     peek_item,
     small_node,
 )
 from aiotensor._codec.wire import (
-    CALL,
     INLINE_BUDGET,
     MAX_BODY,
     PREAMBLE,
@@ -69,7 +71,7 @@ from aiotensor._errors import AiotensorError, CodecError
 from aiotensor._state import default_modes
 from aiotensor._state.snapshot import current, switch
 
-NO_ARGUMENTS = dump([None, CALL])
+NO_ARGUMENTS = dump((SMALL_CALL, ()))
 NONE = dump(None)
 _SPILLED = dump([SPILLED])
 _pack_any, _nbytes = Writer.pack, attrgetter("nbytes")
@@ -152,10 +154,15 @@ class Codec:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], depth: int | None = None
     ) -> tuple[bytes, list[Part]]:
         """`encode((args, kwargs))`."""
-        if not (args or kwargs or (self.preamble and self.preamble())):
-            return NO_ARGUMENTS, []
         parts: list[Part] = []
-        return self._encode(call_node(args, kwargs, parts), parts, (args, kwargs), pack_call, depth)
+        if len(args) == 1 and not kwargs:  # The usual call, without `call_node`'s loop.
+            node = small_node(args[0], [kwargs], parts, ARGUMENT_LEVELS)
+            small = node if node is DECLINED else (SMALL_CALL, (node,))
+        elif args or kwargs or (self.preamble and self.preamble()):
+            small = call_node(args, kwargs, parts)
+        else:
+            return NO_ARGUMENTS, parts
+        return self._encode(small, parts, (args, kwargs), pack_call, depth)
 
     def _encode(
         self, small: Node, parts: list[Part], value: Any, packer: Packer, depth: int | None
@@ -164,7 +171,7 @@ class Codec:
             depth = self.max_depth
         if small is not DECLINED and depth >= LEAST_DEPTH:
             try:
-                body = PREFIX + dump(small)
+                body = dump(small)
             except (OverflowError, UnicodeEncodeError):  # A long integer, or a lone surrogate.
                 pass
             else:
@@ -184,7 +191,7 @@ class Codec:
         if writer.ran_code:
             check_unmoved(writer)
         parts = writer.parts
-        size = sum(map(_nbytes, parts))
+        size = sum(map(_nbytes, parts)) + len(PREFIX)
         if self.preamble is not None and (preamble := self.preamble()):
             tree = [preamble, tree, PREAMBLE]
         if writer.pieces:
@@ -193,10 +200,10 @@ class Codec:
         if writer.deferred:
             for action in writer.deferred:
                 action()
-        if len(body) > MAX_BODY or writer.pieces:
+        if len(body) >= MAX_BODY or writer.pieces:
             parts.append(part_of(body))
             return IN_PIECES if writer.pieces else _SPILLED, parts
-        return bytes(body), parts
+        return PREFIX + body, parts
 
     def _encode_again(
         self, value: Any, packer: Packer, depth: int, error: Exception
@@ -247,17 +254,17 @@ class Codec:
         if depth is None:
             depth = self.max_depth
         try:
-            if body[0] == MARK:
-                return build_small(parse_small(body[1:]), buffers and [*reversed(buffers)], depth)
             if body == NO_ARGUMENTS:
                 return (), {}
+            if body[0] != MARK and not (buffers and body in (_SPILLED, IN_PIECES)):
+                return build_small(parse_small(body), buffers and [*reversed(buffers)], depth)
             reader = Reader(self, buffers, origin, size)
             if buffers and body == _SPILLED:
                 tree = parse_long(reader.take(len(buffers) - 1))
             elif buffers and body == IN_PIECES:
                 tree = read_pieces(reader)
             else:
-                skim(body)
+                skim(body := body[1:])
                 tree = parse(body)
             try:
                 return reader.build(tree, depth)
@@ -315,10 +322,10 @@ class Codec:
 
     def _summary(self, error: BaseException) -> bytes:
         try:
-            return dump(summarize(Writer(self), error, _ERROR_DEPTH))
+            return marked(summarize(Writer(self), error, _ERROR_DEPTH))
         except Exception:
             stand_in = CodecError(f"an exception of type {name_of(type(error))} can't be sent")
-            return dump(summarize(Writer(self), stand_in, _ERROR_DEPTH))
+            return marked(summarize(Writer(self), stand_in, _ERROR_DEPTH))
 
     def decode_error(self, body: bytes | memoryview, buffers: Buffers = ()) -> BaseException:
         """What `encode_raised` or `encode_error` was given, or an error that says why not."""

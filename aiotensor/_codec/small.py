@@ -4,7 +4,7 @@ The general walk numbers each object in case it is mentioned again, and tracks i
 error's sake. For a small value that is most of the cost. This walk does neither: it declines at the
 first thing that is unusual or met twice, and leaves the value to the general one.
 
-A small body is `MARK` and a tree whose arrays begin with their tags. That lets msgspec check every
+A small body is a tree whose arrays begin with their tags. That lets msgspec check every
 type and length as it parses, and copy a tensor's elements straight into the memory that it keeps.
 
 A batched function only copies its callers' tensors into a batch, and its rows into their replies.
@@ -30,12 +30,14 @@ from aiotensor._internals.extents import address_of, shortfall
 from aiotensor._state import default_modes
 
 MARK = 0xC1
-"""The first byte of a small body. MessagePack never uses it."""
+"""MessagePack never uses this byte. It begins the *other* bodies, so that a small one is written
+and parsed with no copy to add or drop it."""
 PREFIX = bytes([MARK])
-_TENSOR, _TUPLE, _LIST, _SCALARS, _BYTES, _CALL, _PART = range(7)
+_TENSOR, _TUPLE, _LIST, _SCALARS, _BYTES, SMALL_CALL, _PART = range(7)
 
 _LEVELS = 3
 """Of containers, with a call's arguments as one. A choice: a list of dicts of tensors fits."""
+ARGUMENT_LEVELS = _LEVELS - 1
 LEAST_DEPTH = _LEVELS + 2
 """The lowest `max_depth` that no small value passes. A call and a tensor take a level each."""
 _MOST = 32
@@ -58,16 +60,16 @@ def call_node(args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[Part]) 
     seen: list[Any] = []
     nodes = []
     for value in args:
-        if (node := small_node(value, seen, parts, _LEVELS - 1)) is DECLINED:
+        if (node := small_node(value, seen, parts, ARGUMENT_LEVELS)) is DECLINED:
             return node
         nodes.append(node)
     if not kwargs:
         for other in seen:
             if other is kwargs:
                 return DECLINED
-        return _CALL, nodes
+        return SMALL_CALL, nodes
     node = small_node(kwargs, seen, parts)
-    return node if node is DECLINED else (_CALL, nodes, node)
+    return node if node is DECLINED else (SMALL_CALL, nodes, node)
 
 
 def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LEVELS) -> Node:
@@ -157,6 +159,11 @@ def _device_node(tensor: Tensor, seen: list[Any], parts: list[Part]) -> Node:
     return _PART, DENSE_NAMES[dtype], tensor.shape
 
 
+def marked(tree: Node) -> bytes:
+    """The body of one of the general walk's trees."""
+    return PREFIX + dump(tree)
+
+
 def has_small_rows(batch: Tensor) -> bool:
     """Whether each of a dense tensor's rows has elements, and would go into a body."""
     return 0 < batch.nbytes <= len(batch) * INLINE_BUDGET
@@ -173,7 +180,7 @@ def dump_rows(like: Tensor, elements: memoryview) -> list[bytes]:
     name, shape = DENSE_NAMES[like.dtype], like.shape[1:]
     starts = range(0, len(elements), step := shape.numel() * like.itemsize)
     last = () if len(shape) == 1 else (shape,)
-    body = PREFIX + dump((_TENSOR, name, elements[:step], *last))
+    body = dump((_TENSOR, name, elements[:step], *last))
     end, rows = len(body) - sum(len(dump(each)) for each in last), bytes(elements)
     head, tail = body[: end - step], body[end:]
     return [head + rows[at : at + step] + tail for at in starts]
@@ -231,13 +238,12 @@ def _value_type(levels: int) -> Any:
 _Value: Any = _value_type(_LEVELS)
 
 
-class _Call(_Node, tag=_CALL):
+class _Call(_Node, tag=SMALL_CALL):
     args: Annotated[list[_Value], _FEW]
     kwargs: Annotated[dict[str | int, _Value], _FEW] | None = None
 
 
 parse_small = msgspec.msgpack.Decoder(_Call | _Value).decode
-"""Takes a body less its `MARK`."""
 _DTYPES = {name: dtype for dtype, name in DENSE_NAMES.items()}
 _NODE_TYPES = frozenset({_Tensor, _Part, _Tuple, _List, _Scalars, _Bytes, dict})
 
@@ -285,7 +291,7 @@ class _Unbuilt(_Node, tag=_TENSOR):
     shape: _Shape | None = None
 
 
-class _OneArgument(_Node, tag=_CALL):
+class _OneArgument(_Node, tag=SMALL_CALL):
     args: tuple[_Unbuilt | Annotated[dict[str, _Unbuilt], _FEW]]
 
 
@@ -318,9 +324,7 @@ class EncodedItem:
 
 def peek_item(body: bytes, decode: Callable[..., Any], origin: str) -> EncodedItem | None:
     """The argument in a call's body, if that is small and has no other."""
-    if not body.startswith(PREFIX):
-        return None
     try:
-        return EncodedItem(_parse_item(body[1:]).args[0], decode, body, origin)
-    except (msgspec.DecodeError, ValueError, RecursionError):  # `decode` will say what is wrong.
+        return EncodedItem(_parse_item(body).args[0], decode, body, origin)
+    except (msgspec.DecodeError, ValueError, RecursionError):  # It is left to `decode`.
         return None

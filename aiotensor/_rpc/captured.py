@@ -19,7 +19,8 @@ from aiotensor._buffers import memory, packing
 from aiotensor._buffers.memory import MAX_KEPT, MiB, size_class
 from aiotensor._codec import MAX_BODY, Part
 from aiotensor._codec.core import Reader, builds
-from aiotensor._codec.wire import CAPTURED, Node, Refusal, dump
+from aiotensor._codec.small import marked
+from aiotensor._codec.wire import CAPTURED, Node, Refusal
 from aiotensor._rpc import fan_out_memory
 from aiotensor._rpc.caller import Caller
 from aiotensor._rpc.fan_out_memory import Segment
@@ -100,7 +101,7 @@ class Capture:
         numbers = [new_id() for _ in blocks]
         nodes = [[n, *b.segment.name, b.spans] for n, b in zip(numbers, blocks, strict=True)]
         shown = None if blocks else self._blocks[0].segment.name
-        body = dump([self._body, nodes, shown, CAPTURED])
+        body = marked([self._body, nodes, shown, CAPTURED])
         if len(body) > MAX_BODY:
             return self._body, self._parts
         for number, block in zip(numbers, blocks, strict=True):

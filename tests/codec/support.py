@@ -7,7 +7,8 @@ from collections import deque
 import numpy as np
 import torch
 
-from aiotensor._codec import MAX_BODY, Codec
+from aiotensor._codec import MAX_BODY, Codec, wire
+from aiotensor._codec.small import PREFIX
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -36,6 +37,12 @@ def carry(value, sender=None, receiver=None, origin="", to_host=False, **both):
     body, parts = (sender or Codec(**both)).encode(value)
     assert type(body) is bytes and len(body) <= MAX_BODY
     return (receiver or Codec(**both)).decode(memoryview(body), land(parts, to_host), origin)
+
+
+def tree_of(body):
+    """The node of a body that the general walk wrote."""
+    assert body.startswith(PREFIX)
+    return wire.parse(body[1:])
 
 
 def size_of(value, **options):

@@ -213,6 +213,6 @@ def test_an_exception_may_be_a_value():
     assert type(error) is KeyError and error.args == ("k",)
 
 
-@pytest.mark.parametrize("body", [b"", b"\x01", b"\x91\x14"])
+@pytest.mark.parametrize("body", [b"", b"\x01", b"\x91\x14", b"\xc1\x91\x14"])
 def test_a_damaged_error_is_returned_as_one(body):
     assert type(Codec().decode_error(body)) is CodecError

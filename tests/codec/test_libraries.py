@@ -18,10 +18,10 @@ import torch
 from aiotensor import CodecError, RemoteError
 from aiotensor._codec import Codec, wire
 from aiotensor._codec.core import name_of
-from aiotensor._codec.small import DECLINED
+from aiotensor._codec.small import DECLINED, marked
 
 from .libraries import LIBRARIES, Message, Role, Tag, TensorDict, invalid
-from .support import carry, land
+from .support import carry, land, tree_of
 from .test_properties import mutate
 
 pd = pytest.importorskip("pandas")
@@ -97,7 +97,7 @@ def test_damage_is_a_codec_error_or_another_value(library, rounds=25, seed=0):
         codec = annotated(hint)
         body, parts = codec.encode(value)
         for _ in range(rounds):
-            damaged = wire.dump(edit(wire.parse(body), rng))
+            damaged = marked(edit(tree_of(body), rng))
             try:
                 arrived = codec.decode(damaged, land(parts))
             except CodecError:
@@ -115,7 +115,7 @@ def adapted(cls, *fields):
 
 def node(value):
     with mock.patch("aiotensor._codec.codec.small_node", return_value=DECLINED):
-        return wire.parse(Codec().encode(value)[0])
+        return tree_of(Codec().encode(value)[0])
 
 
 def image(width, height, pixels):
@@ -179,7 +179,7 @@ CLAIMS = {
 @pytest.mark.parametrize(("tree", "why"), CLAIMS.values(), ids=CLAIMS)
 def test_a_false_claim_is_refused_before_anything_large_is_allocated(tree, why):
     codec = Codec([Image.Image, pd.DataFrame, TensorDict, Tag])
-    body = wire.dump(tree)
+    body = marked(tree)
     tracemalloc.start()
     try:
         with pytest.raises(CodecError, match=why):
@@ -203,7 +203,7 @@ def test_null_rows_are_charged_for_their_width():
     tree = node(pl.Series([None] * 100, dtype=pl.Array(pl.Int64, 2)))
     tree[3][2] = [1 << 20, wire.LIST]
     with pytest.raises(CodecError, match="times the bytes"):
-        Codec([pl.Series]).decode(wire.dump(tree), [])
+        Codec([pl.Series]).decode(marked(tree), [])
 
 
 def test_what_holds_code_or_a_file_needs_trust(tmp_path):
@@ -216,7 +216,7 @@ def test_what_holds_code_or_a_file_needs_trust(tmp_path):
         carry(lazy, allow=[pl.LazyFrame])
     forged = [name_of(pl.LazyFrame), True, None, None, [lazy.__getstate__()], wire.OBJECT]
     with pytest.raises(CodecError, match="came as attributes"):
-        Codec([pl.LazyFrame]).decode(wire.dump(forged), [])
+        Codec([pl.LazyFrame]).decode(marked(forged), [])
 
 
 def test_a_tensordict_that_is_mapped_with_no_file_arrives_as_a_copy_with_trust():
@@ -254,7 +254,7 @@ def test_a_consolidated_tensordict_arrives_as_from_pickle():
 
 def test_a_tensordict_follows_its_tensors_to_the_receivers_device():
     sent = TensorDict({"a": torch.ones(2), "n": {"b": torch.ones(2)}}, [2], "cpu")
-    tree = wire.dump(node(sent)).replace(b"\xa3cpu", b"\xa6cuda:7")
+    tree = marked(node(sent)).replace(b"\xa3cpu", b"\xa6cuda:7")
     assert Codec([TensorDict]).decode(tree, []).device == torch.device("cpu")
 
 

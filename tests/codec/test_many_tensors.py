@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from aiotensor import CodecError
 from aiotensor._codec import Codec, containers, wire
 
-from .support import carry, check, land, picture, sharing
+from .support import carry, check, land, picture, sharing, tree_of
 from .test_properties import damage, quick, tensors, use
 
 FORMS = [list, tuple, lambda items: {str(n): item for n, item in enumerate(items)}]
@@ -75,7 +75,7 @@ def test_it_gives_what_the_general_walk_gives(form, extras, before):
 def test_tied_weights_travel_once_among_the_columns(form):
     items = [plain(n) for n in range(12)]
     body, parts = Codec().encode(form([*items, items[3]]))
-    assert wire.parse(body)[-1] == wire.TENSORS
+    assert tree_of(body)[-1] == wire.TENSORS
     assert [part.address for part in parts] == [t.data_ptr() for t in items if t.nbytes > 4096]
 
 

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 from aiotensor import CodecError
 from aiotensor._codec import Codec, wire
-from aiotensor._codec.small import PREFIX
+from aiotensor._codec.small import PREFIX, marked
 
 from .support import check, land
 from .test_classes import Access, Color, Counted, Key, Point, Request
@@ -167,10 +167,10 @@ BAD = {
     "huge object array": [[2**27], [], wire.OBJECT_ARRAY],
     "huge bytes": [2**30, wire.BYTEARRAY],
     "huge integer": [2**30, wire.BIG_INT],
-    "huge list": b"\xdd\x10\0\0\0",
-    "huge map": b"\xdf\x10\0\0\0",
-    "nested huge lists": b"\xdc\xff\xff" * 500 + bytes(60_000),
-    "deep lists": b"\x91" * 60_000 + b"\0",
+    "huge list": PREFIX + b"\xdd\x10\0\0\0",
+    "huge map": PREFIX + b"\xdf\x10\0\0\0",
+    "nested huge lists": PREFIX + b"\xdc\xff\xff" * 500 + bytes(60_000),
+    "deep lists": PREFIX + b"\x91" * 60_000 + b"\0",
     "extension": msgspec.msgpack.Ext(1, b""),
     "part used twice": [ONE_PART, ONE_PART, wire.LIST],
     "reference to itself": [[0, wire.REF], wire.LIST],
@@ -191,21 +191,21 @@ BAD = {
     "index out of range": layout_node("sparse_coo", [[2], False], [[5]], [1.0]),
     "row out of range": layout_node("sparse_csr", [1, 1], [0, 9], [0], [1.0]),
     "offset out of range": layout_node("jagged", 1, [1.0], [0, 9]),
-    "huge small tensor": PREFIX + wire.dump([0, "float32", b"1234", [2**20, 2**10]]),
-    "negative small sizes": PREFIX + wire.dump([0, "uint8", b"1234", [-2, -2]]),
-    "part of an element": PREFIX + wire.dump([0, "float32", b"12345"]),
-    "huge small list": PREFIX + b"\x92\x02\xdd\x10\0\0\0",
-    "huge small numbers": PREFIX + b"\x92\x03\xdd\x10\0\0\0",
-    "huge small shape": PREFIX + b"\x94\x00\xa4int8\xc4\x01x\xdd\x10\0\0\0",
-    "huge small data": PREFIX + b"\x93\x00\xa4int8\xc6\x10\0\0\0",
-    "deep small lists": PREFIX + b"\x92\x02\x91" * 20_000 + b"\0",
+    "huge small tensor": wire.dump([0, "float32", b"1234", [2**20, 2**10]]),
+    "negative small sizes": wire.dump([0, "uint8", b"1234", [-2, -2]]),
+    "part of an element": wire.dump([0, "float32", b"12345"]),
+    "huge small list": b"\x92\x02\xdd\x10\0\0\0",
+    "huge small numbers": b"\x92\x03\xdd\x10\0\0\0",
+    "huge small shape": b"\x94\x00\xa4int8\xc4\x01x\xdd\x10\0\0\0",
+    "huge small data": b"\x93\x00\xa4int8\xc6\x10\0\0\0",
+    "deep small lists": b"\x92\x02\x91" * 20_000 + b"\0",
     "http": b"GET / HTTP/1.1\r\n\r\n",
 }
 
 
 @pytest.mark.parametrize("body", BAD.values(), ids=BAD)
 def test_a_false_claim_is_refused_before_anything_large_is_allocated(body):
-    body = body if isinstance(body, bytes) else wire.dump(body)
+    body = body if isinstance(body, bytes) else marked(body)
     tracemalloc.start()
     try:
         with pytest.raises(CodecError):

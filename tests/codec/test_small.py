@@ -13,7 +13,7 @@ from aiotensor import CodecError
 from aiotensor._codec import Codec, EncodedItem, codec, dump_rows, elements_of_rows, wire
 from aiotensor._codec.small import DECLINED, LEAST_DEPTH, PREFIX, peek_item, small_node
 
-from .support import bits, carry, check, land, picture, sharing
+from .support import bits, carry, check, land, picture, sharing, tree_of
 from .test_properties import damage, quick, scalars, tensors
 
 values = st.recursive(
@@ -69,7 +69,7 @@ def test_a_function_mode_sees_nothing_of_encoding(size):
 def test_it_takes_the_usual_call(inference):
     with torch.inference_mode(inference):
         call = ([{"ids": torch.arange(5), "mask": torch.ones(2, 3)}], "text"), {"k": (1, None)}
-    assert Codec().encode_call(*call)[0].startswith(PREFIX)
+    assert not Codec().encode_call(*call)[0].startswith(PREFIX)
     check(call, max_depth=LEAST_DEPTH)
 
 
@@ -106,7 +106,7 @@ def test_large_and_device_tensors_are_parts_of_a_small_body(rig):
     host, other = torch.rand(200, 100), rig.tensor(torch.arange(6.0).view(2, 3))
     call = ({"a": other, "b": host},), {"k": other[1] * 2}
     body, parts = Codec().encode_call(*call)
-    assert body.startswith(PREFIX) and host.data_ptr() in [part.address for part in parts]
+    assert not body.startswith(PREFIX) and host.data_ptr() in [part.address for part in parts]
     (fields,), _ = check(call)
     assert fields["a"].device == other.device and fields["b"].is_cpu
     first, second = check((other, other))
@@ -120,7 +120,7 @@ def test_large_and_device_tensors_are_parts_of_a_small_body(rig):
 def test_a_preamble_goes_first():
     sender = Codec(trusted=True)
     sender.preamble = lambda: pickle.dumps(None)
-    assert wire.parse(sender.encode([1])[0])[-1] == wire.PREAMBLE
+    assert tree_of(sender.encode([1])[0])[-1] == wire.PREAMBLE
     assert carry([1], sender, Codec(trusted=True)) == [1]
 
 

@@ -9,8 +9,9 @@ import torch
 
 from aiotensor import CodecError
 from aiotensor._codec import Codec, wire
+from aiotensor._codec.small import marked
 
-from .support import carry, check
+from .support import carry, check, tree_of
 from .test_classes import Color, Counted, Key, Point, Request
 
 
@@ -38,7 +39,7 @@ KINDS = [Request, Point, Slotted, Frozen, lambda first, second: {"a": first, "b"
 def test_records_travel_as_a_table_and_stay_shared(make):
     shared = [1]
     rows = [make(shared if n % 2 else Color.RED, Key(str(n))) for n in range(20)]
-    assert wire.parse(Codec().encode(rows)[0])[-1] == wire.TABLE
+    assert tree_of(Codec().encode(rows)[0])[-1] == wire.TABLE
     table, row, again = check((rows, rows[3], shared), allow=ALLOW)
     assert table == rows and row is table[3] and again == shared
     assert len(set(carry({Key("a"), *(Key(str(n)) for n in range(9))}, allow=ALLOW))) == 10
@@ -77,7 +78,7 @@ def test_rows_that_hold_each_other_leave_the_other_shortcuts_on():
     rows = [{"parent": None}]
     rows += [{"parent": rows[0]} for _ in range(8)]
     value = rows, [1.5] * 100
-    assert wire.parse(Codec().encode(value)[0])[1][-1] == wire.PLAIN
+    assert tree_of(Codec().encode(value)[0])[1][-1] == wire.PLAIN
     arrived, _ = check(value)
     assert arrived[8]["parent"] is arrived[0]
 
@@ -102,10 +103,10 @@ def test_a_tower_of_tables_takes_bytes_for_each_row():
         rows = [{"a": row} for row in rows]
     body, _ = Codec().encode(rows)
     assert len(body) > 20 * 1000 and carry(rows) == rows
-    tree = wire.parse(body)
+    tree = tree_of(body)
     tree[-2] = b""
     with pytest.raises(CodecError, match="not as long"):
-        Codec().decode(wire.dump(tree), [])
+        Codec().decode(marked(tree), [])
 
 
 @pytest.mark.parametrize(("bad", "verb"), [(threading.Lock(), "send"), (Counted(), "receive")])

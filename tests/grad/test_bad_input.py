@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import aiotensor as at
 from aiotensor._codec import Codec
-from aiotensor._codec.wire import FULL_TENSOR, TENSOR, dump
+from aiotensor._codec.small import marked
+from aiotensor._codec.wire import FULL_TENSOR, TENSOR
 from aiotensor._rpc import messages as m
 from aiotensor._rpc.caller import Call
 from aiotensor._rpc.client import request
@@ -179,6 +180,6 @@ def test_fuzzed_requests_are_answered_and_change_nothing_unless_they_are_valid(a
 @pytest.mark.parametrize("place", [-1, 1.5, "3", 3])
 def test_a_tensors_place_in_a_graph_is_checked(place):
     dtype = "int32" if place == 3 else "float32"
-    body = dump([[dtype, [1], bytes(4), None, TENSOR], None, place, {}, FULL_TENSOR])
+    body = marked([[dtype, [1], bytes(4), None, TENSOR], None, place, {}, FULL_TENSOR])
     with pytest.raises(at.CodecError, match=r"autograd is not valid|can't require a gradient"):
         Codec().across(Edges(End())).decode(body, [])

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import aiotensor as at
 from aiotensor._codec import Codec
 from aiotensor._codec.core import packs
+from aiotensor._codec.small import marked
 from aiotensor._codec.wire import CAPTURED, HANDLE, dump
 from aiotensor._rpc import loans
 from aiotensor._rpc import peer as peers
@@ -294,7 +295,7 @@ notices = st.binary(max_size=20) | st.builds(
 @given(nodes)
 def test_a_codec_with_no_connection_refuses_every_handle(node):
     with pytest.raises(at.CodecError):
-        Codec().decode(dump(list(node)), [])
+        Codec().decode(marked(list(node)), [])
 
 
 async def test_fuzzed_handles_and_notices_harm_no_other_connection(peer):
