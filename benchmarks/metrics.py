@@ -122,7 +122,7 @@ async def overhead(address: str, url: str, pid: int) -> None:
             base, ratios = zip(*rounds, strict=True)
             low, middle, high = statistics.quantiles(ratios, n=4)
             spread = f"{low:.2f}x to {high:.2f}x"
-            row(title, f"{statistics.median(base) * 1e6:.1f}", f"{middle:.3f}x", spread, "1.05x")
+            row(title, f"{statistics.median(base) * 1e6:.1f}", f"{middle:.3f}x", spread)
         await turn(True, case)
 
 
@@ -160,7 +160,7 @@ async def answers(address: str, url: str) -> None:
 def main() -> None:
     for workers in 0, 1:
         with served(workers) as (address, url, pid):
-            header(f"--workers {workers}", "timings off, µs", "on", "quartiles", "target")
+            header(f"--workers {workers}", "timings off, µs", "on", "quartiles")
             at.run(overhead(address, url, pid))
             header("Median / worst, ms", "/healthz", "/metrics")
             at.run(answers(address, url))

@@ -25,10 +25,10 @@ from aiotensor._batching.calls import (
     BatchedCall,
     Group,
     Options,
+    answer,
     batch_sizes,
     copy_others,
     still_wanted,
-    woken_per_turn,
 )
 from aiotensor._batching.collate import Layout, flatten
 from aiotensor._batching.generators import Generation
@@ -257,17 +257,10 @@ class Batch:
         on_device = bool(result.devices)
         self._options.rows_on_host = not on_device
         layout = self._group.layout
-        woken = woken_per_turn(layout.host_bytes(1, widths) if layout else 0)
-        # Filler rows are left over.
-        for index, (call, row) in enumerate(zip(calls, rows.finish(), strict=False)):
-            if index and not index % woken:
+        item_bytes = layout.host_bytes(1, widths) if layout else 0
+        for left in answer(calls, rows.finish(), on_device, item_bytes):
+            if left:
                 await asyncio.sleep(0)
-            if isinstance(row, Exception):
-                call._fail(row)
-            elif on_device:
-                call._set_finished_result(row)
-            else:
-                call._set_host_result(row)
         for _ in range(links):  # Those objects stay as they are until the callers have seen them.
             await asyncio.sleep(0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse, islice, zip_longest
@@ -166,9 +166,24 @@ class HostCall(BatchedCall):
 form_of, _is_behind = attrgetter("_form"), attrgetter("behind")
 
 
-def woken_per_turn(item_bytes: int) -> int:
-    """How many callers to answer in one turn of the loop, which they hold if they call again."""
-    return min(_WOKEN, _WOKEN_BYTES // (item_bytes or 1)) or 1
+def answer(
+    calls: Sequence[BatchedCall], rows: Iterable[Any], on_device: bool, item_bytes: int
+) -> Iterator[int]:
+    """Give each call its row or its error, and leave the filler rows. Yields how many are left.
+
+    Each step answers as many as one turn of the loop should, since they hold it if they call again.
+    """
+    most = min(_WOKEN, _WOKEN_BYTES // (item_bytes or 1)) or 1
+    pairs = zip(calls, rows, strict=False)
+    for left in range(len(calls), 0, -most):
+        for call, row in islice(pairs, most):
+            if isinstance(row, Exception):
+                call._fail(row)
+            elif on_device:
+                call._set_finished_result(row)
+            else:
+                call._set_host_result(row)
+        yield max(left - most, 0)
 
 
 def release(calls: Iterable[Any]) -> None:

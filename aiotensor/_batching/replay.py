@@ -24,10 +24,10 @@ from aiotensor._batching.calls import (
     BatchedCall,
     Group,
     Options,
+    answer,
     batch_sizes,
     form_of,
     still_wanted,
-    woken_per_turn,
 )
 from aiotensor._batching.capture import Graph
 from aiotensor._batching.collate import Layout, is_small, pack
@@ -125,9 +125,8 @@ class Replay:
                     if output.dim() != 2:
                         rows = map(Tensor.view, rows, repeat(output.shape[1:]))
                     self._columns[index] = [*rows]
-        self._calls, self._on_host = calls, all(graph.row_bytes)
+        self._calls = calls
         self._arrived = self._staging.view[MOST_BYTES:][: len(calls) * sum(graph.row_bytes)]
-        self._woken = woken_per_turn(sum(map(_size, graph.places)))
 
     def cancelled(self) -> bool:
         """Whether all its callers have gone, so that a kernel which runs on counts as stuck."""
@@ -158,12 +157,7 @@ class Replay:
             return
         finally:
             self._spare.append(self._staging)
-        for start in range(0, len(calls), most := self._woken):
-            for call, row in zip(calls[start : start + most], rows[start : start + most]):  # noqa: B905
-                if self._on_host:
-                    call._set_host_result(row)
-                else:
-                    call._set_finished_result(row)
+        for _ in answer(calls, rows, not all(graph.row_bytes), sum(map(_size, graph.places))):
             yield True
 
 

@@ -48,6 +48,7 @@ few MiB at worst."""
 
 _NUMBER_TYPES = frozenset({type(None), bool, int, float})
 DECLINED: Any = object()
+_name_of = DENSE_NAMES.get
 
 
 # Writing
@@ -86,7 +87,7 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
             return DECLINED
         if not (address := address_of(value)):
             return _device_node(value, seen, parts)
-        if address in seen or not (name := DENSE_NAMES.get(value.dtype)):
+        if address in seen or not (name := _name_of(value.dtype)):
             return DECLINED
         seen.append(address)
         if (nbytes := value.nbytes) > INLINE_BUDGET:

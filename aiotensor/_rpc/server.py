@@ -268,10 +268,6 @@ It is well within the 5 s that `aiotensor inspect` waits by default.
 """
 
 
-class _Relay(Handler):
-    relays = True
-
-
 class RelayTable(HandlerTable):
     """Passes every request on to a target, which checks each name as it would for any caller.
 
@@ -287,7 +283,7 @@ class RelayTable(HandlerTable):
 
     def find(self, kind: int, fn: str | Callable[..., Any]) -> Handler:
         relay = _call if kind == CALL else _stream if kind == STREAM else remote
-        handler = _Relay(partial(relay, self._target, fn))
+        handler = Handler(partial(relay, self._target, fn), relays=True)
         service = self._target._service
         if kind == CALL and service is not None and isinstance(fn, str) and fn in service.handlers:
             self.calls[fn] = handler

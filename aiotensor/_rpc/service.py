@@ -85,14 +85,15 @@ class Handler:
     methods that it inherits from libraries.
     """
 
-    relays = False
-    """It only forwards the request. So its call inherits the deadline, and if that call fails with
-    `PeerLost(maybe_ran=False)`, the request has not run either."""
+    __slots__ = ("__dict__", "direct", "fn", "is_coroutine", "relays", "takes_encoded")
 
-    def __init__(self, fn: Callable[..., Any], sent: bool = False) -> None:
+    def __init__(self, fn: Callable[..., Any], sent: bool = False, relays: bool = False) -> None:
         refuse_mode_decorated_async(fn)
         self._sent = sent
         self.fn = fn
+        self.relays = relays
+        """It only forwards the request. So its call inherits the deadline, and if that call fails
+        with `PeerLost(maybe_ran=False)`, the request has not run either."""
         self.kind = _kind_of(fn)
         self.is_coroutine = self.kind == "coroutine"
         self.direct = is_wrapper(fn)

@@ -111,7 +111,7 @@ class Delivery:
         """Give the receiver a slice of what has arrived, or all of it if this is the `last`."""
         self._writer.burst_ends = 0.0
         arrivals, received = self._inbox.arrivals, self.receiver.message_received
-        if len(arrivals) > 1 and self._first is not None:
+        if sliced := len(arrivals) > 1 and self._first is not None:
             self._slice_ends = inf if last else monotonic() + SLICE / (len(self._all_behind) + 1)
         try:
             with default_modes():
@@ -122,7 +122,7 @@ class Delivery:
                     elif not self._give(arrival, last):
                         self._fall_behind()
                         break
-                    if monotonic() > self._slice_ends and arrivals:
+                    if sliced and monotonic() > self._slice_ends and arrivals:
                         self._fall_behind()
                         break
         except BaseException as error:

@@ -156,7 +156,13 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.turn, self.spun = 1.0, None, 0.0
         monkeypatch.setattr(spin, "monotonic", lambda: self.now)
+        self.yields, self.away = 0, 0.0
         monkeypatch.setattr(spin, "thread_time", lambda: self.spun)
+        monkeypatch.setattr(spin.os, "sched_yield", self.give_way)
+
+    def give_way(self):
+        self.yields += 1
+        self.now += self.away
 
     def call_soon(self, callback, context):
         self.turn = callback
@@ -185,6 +191,22 @@ def test_polling_happens_only_where_it_pays(monkeypatch, gap, shared_core, low, 
     assert low <= clock.spun / (2000 * gap) <= high
     clock.wait(2 * spin.WINDOW)
     assert clock.turn is None
+
+
+@pytest.mark.parametrize(
+    ("away", "least", "most"),
+    [(10e-6, 1900, 2000), (0.0, 1, 450), (3e-3, 1, 1)],
+    ids=["a peer", "nobody", "other load"],
+)
+def test_polling_yields_the_core_to_whoever_gives_it_back(monkeypatch, away, least, most):
+    clock = Clock(monkeypatch)
+    spinner, clock.away = spin.Spinner(clock), away
+    for _ in range(2000):
+        spinner.expect()
+        clock.wait(20e-6)
+        spinner.heard()
+    assert least <= clock.yields <= most
+    assert spinner.spinning
 
 
 def test_polling_is_soon_back_after_a_long_time_on_a_shared_core(monkeypatch):
