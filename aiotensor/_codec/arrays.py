@@ -18,7 +18,7 @@ from aiotensor._codec import wire
 from aiotensor._codec.adapted import pack_adapted
 from aiotensor._codec.adapters.table import adapter_of
 from aiotensor._codec.classes import find_class, is_importable
-from aiotensor._codec.containers import build_items, pack_items
+from aiotensor._codec.containers import build_items, pack_many
 from aiotensor._codec.core import (
     OR_REGISTER,
     OR_TRUST,
@@ -163,7 +163,7 @@ def _new_array(writer: Writer, array: Any, depth: int) -> Node:
         return _pack_elements(writer, array, _COLUMN_MAJOR if by_column else _ROW_MAJOR)
     if not array.flags.forc:  # It may be a broadcast, and is about to be expanded.
         writer.spend(array.nbytes if 0 in array.strides else array.size)
-    items = pack_items(writer, list((array.T if by_column else array).flat), depth)
+    items = pack_many(writer, list((array.T if by_column else array).flat), depth)
     return [array.shape, by_column, strings, items, wire.OBJECT_ARRAY]
 
 

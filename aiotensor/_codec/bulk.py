@@ -1,32 +1,41 @@
 """Shortcuts for long containers, where a Python call for each item would be most of the cost.
 
-There are two beside `plain`: rows of scalars, and tables of records. Each gives what the walk item
-by item would give. Where it can't be sure of that it declines, or has the value encoded again if it
-is too late to decline.
+Beside `plain` and `columns` there are two: rows of tuples, and tables of records. Each gives what
+the walk item by item would give. Where it can't be sure of that it declines, or has the value
+encoded again if it is too late to decline.
 """
 
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from inspect import getattr_static, isdatadescriptor
-from itertools import chain, count, repeat
+from itertools import accumulate, chain, count, repeat
 from operator import countOf, setitem
 from typing import Any
 
 from aiotensor._codec.classes import build_class, pack_class
 from aiotensor._codec.core import (
-    CONTAINERS,
     PACKERS,
     SMALL,
+    Packer,
     Reader,
     Retry,
     RetryByRow,
-    TooDeep,
     Writer,
     builds,
 )
+from aiotensor._codec.plain import may_be_plain, pack_plain
 from aiotensor._codec.plans import ClassPlan, differs, fill, plan_of
-from aiotensor._codec.wire import ROWS, TABLE, Node, Refusal, printable, without_collections
+from aiotensor._codec.wire import (
+    JOINED,
+    PLAIN,
+    ROWS,
+    TABLE,
+    Node,
+    Refusal,
+    printable,
+    without_collections,
+)
 
 BULK = 8
 """The length from which a container is scanned for a shortcut. A scan has a fixed cost."""
@@ -35,29 +44,73 @@ _PADDING = 3
 """Bytes that a table carries for each row. A row's dict takes about 200, so it is no larger beside
 its bytes than a parsed one. Without them, a table whose column is a table would cost no bytes."""
 
-_TUPLE = frozenset({tuple})
+_SHORT = bytes(range(SMALL + 1))
+"""The lengths of the tuples that are not numbered."""
 _flatten = chain.from_iterable
 
+_BY_FIRST: dict[type, Packer] = {}
+"""Shortcuts, by a base class of a list's first item. Each gives None if it declines."""
 
-def pack_rows(writer: Writer, value: list[Any]) -> Node | None:
-    """The node of a list of short, equally long tuples of scalars, if `value` is one."""
-    tuples = _TUPLE.issuperset(map(type, value))
-    if tuples and len(value[0]) <= SMALL and len(set(map(len, value))) == 1:
-        cells = list(_flatten(value))
-        if cells and writer.scalars.issuperset(map(type, cells)):
-            writer.cells += len(cells)
-            return [len(value[0]), cells, ROWS]
-    return None
+
+def packs_lists_of(*types: type) -> Callable[[Packer], Packer]:
+    """Register a shortcut for long lists that begin with an instance of one of these."""
+
+    def add(packer: Packer) -> Packer:
+        _BY_FIRST.update(dict.fromkeys(types, packer))
+        return packer
+
+    return add
+
+
+def pack_bulk(writer: Writer, items: Any, depth: int) -> Node | None:
+    """The node of a list with the items of a long list or tuple, if any shortcut takes them."""
+    if writer.careful:
+        return None
+    if (node := pack_plain(writer, items, depth)) or depth < 0:
+        return node
+    for base in type(items[0]).__mro__:
+        if base in _BY_FIRST and (node := _BY_FIRST[base](writer, items, depth)):
+            return node
+    return pack_table(writer, items, depth)
+
+
+# Rows: a long list of short tuples of plain data, as their lengths and one list of their cells
+
+
+@packs_lists_of(tuple)
+def pack_rows(writer: Writer, rows: Any, depth: int) -> Node | None:
+    if countOf(map(type, rows), tuple) < len(rows) or not may_be_plain(rows[0]):
+        return None
+    try:
+        lengths = bytes(map(len, rows))
+    except ValueError:
+        return None
+    if lengths.translate(None, _SHORT) or not (cells := [*_flatten(rows)]):
+        return None
+    if (node := pack_plain(writer, cells, depth - 1)) is None:
+        return None
+    if writer.in_key:  # It is written at each mention.
+        writer.weight += len(cells)
+        writer.spend(len(cells))
+    writer.numbered.append(cells)
+    return [lengths, node, ROWS]
 
 
 @builds(ROWS)
 def _build_rows(reader: Reader, node: Node, depth: int) -> Any:
-    width, cells = node
-    if not 0 < width <= len(cells):
-        raise ValueError("rows are wider than all their cells")
-    if depth < 0 or not CONTAINERS.isdisjoint(map(type, cells)):
-        raise TooDeep
-    reader.made.append(without_collections(list, zip(*[iter(cells)] * width, strict=True)))
+    lengths, inner = node
+    if type(lengths) is not bytes or inner[-1] not in (PLAIN, JOINED):
+        raise ValueError("the lengths or cells of rows are missing")
+    cells = reader.fresh(inner, depth, list)
+    rows: Iterable[Any]
+    if (width := lengths[0]) and width * lengths.count(width) == len(cells) == width * len(lengths):
+        rows = zip(*[iter(cells)] * width, strict=True)
+    elif sum(lengths) == len(cells):
+        bounds = map(slice, accumulate(lengths, initial=0), accumulate(lengths))
+        rows = map(tuple(cells).__getitem__, bounds)
+    else:
+        raise ValueError("rows are not as long as their cells")
+    reader.made.append(without_collections(list, rows))
     return reader.made[-1]
 
 

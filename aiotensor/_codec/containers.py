@@ -6,12 +6,13 @@ its index or key to the error, which so names the item's place.
 """
 
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from aiotensor._codec import wire
-from aiotensor._codec.bulk import BULK, pack_rows, pack_table
+from aiotensor._codec.bulk import BULK, pack_bulk
 from aiotensor._codec.core import CONTAINERS, MAP, Reader, Writer, builds, packs
 from aiotensor._codec.many_tensors import build_tensors, pack_tensors
 from aiotensor._codec.plain import pack_plain
@@ -19,6 +20,10 @@ from aiotensor._codec.wire import Node, Refusal
 
 _LONG = 4096
 """The length past which a bytes object is worth numbering, and may be a part: one page."""
+
+_MANY = 64
+"""The length from which other containers take a list's shortcuts. A choice: past `SMALL`, so that
+such a tuple is numbered, and enough to repay a scan that fails."""
 
 _STR = frozenset({str})
 _KEY = "[{!r:.60}]"
@@ -40,10 +45,40 @@ def pack_items(writer: Writer, items: Any, depth: int) -> list[Node]:
     return nodes
 
 
+def _pack_spliced(writer: Writer, items: Any, depth: int) -> list[Node] | None:
+    """In place of the nodes of many items: one for a list of them, if that has a shortcut."""
+    if len(items) < _MANY:
+        return None
+    # A key's tuple is not numbered, so what only it holds may yet be met again.
+    if writer.in_key or type(items) not in (list, tuple):
+        items = [*items]
+    if (node := pack_bulk(writer, items, depth)) is None:
+        return None
+    writer.numbered.append(items)
+    return [[node, wire.SPLICED]]
+
+
+def _spliced(nodes: Node) -> Node | None:
+    """The list's node, if `nodes` came from `_pack_spliced`."""
+    if len(nodes) == 1 and type(only := nodes[0]) is list and only[-1] == wire.SPLICED:
+        return only[0]
+    return None
+
+
+def pack_many(writer: Writer, items: Any, depth: int) -> list[Node]:
+    """`pack_items`, with the shortcuts of a list."""
+    return _pack_spliced(writer, items, depth) or pack_items(writer, items, depth)
+
+
 def build_items(reader: Reader, nodes: Node, depth: int) -> list[Any]:
     """Replace each of `nodes` by its value."""
     if type(nodes) is not list:
         raise ValueError("a list of nodes is missing")
+    if whole := _spliced(nodes):
+        if whole[-1] == wire.LIST:  # That would nest, and take no depth.
+            raise ValueError("a list is spliced into a list")
+        nodes[:] = reader.fresh(whole, depth + 1, list)
+        return nodes
     if len(nodes) >= BULK and CONTAINERS.isdisjoint(map(type, nodes)):
         return nodes
     index = 0
@@ -98,24 +133,23 @@ def build_attributes(reader: Reader, node: Node, depth: int) -> dict[str, Any]:
 
 
 def _pack_keys(writer: Writer, keys: Any, depth: int) -> list[Node]:
-    if writer.scalars.issuperset(map(type, keys)):
-        writer.cells += len(keys)
-        return list(keys)
     outer, writer.in_key = writer.in_key, True
-    nodes = pack_items(writer, keys, depth)
+    nodes = pack_many(writer, keys, depth)
     writer.in_key = outer
     return nodes
 
 
 def _build_keys(reader: Reader, keys: Node, depth: int) -> None:
     """`build_items`, for values that are about to be hashed."""
-    if type(keys) is list and _STR.issuperset(map(type, keys)):
+    if type(keys) is list and CONTAINERS.isdisjoint(map(type, keys)):
         return
+    # Of MessagePack's own scalars, under 256 have any one hash.
+    are_scalars = (whole := _spliced(keys)) and whole[-1] in (wire.PLAIN, wire.JOINED)
     outer, reader.in_key = reader.in_key, True
     build_items(reader, keys, depth)
     reader.in_key = outer
     # Many keys of one hash would take quadratic time to insert. Allow 256 probes a key, on average.
-    if len(keys) > 256 and not reader.codec.trusted:
+    if len(keys) > 256 and not (are_scalars or reader.codec.trusted):
         hashes = list(map(hash, keys))
         if len(set(hashes)) < len(keys) - 256:
             steps = sum(n * n for n in Counter(hashes).values())
@@ -139,7 +173,7 @@ def _build_tensors(reader: Reader, node: Node, depth: int) -> Any:
 def _new_tuple(writer: Writer, value: tuple[Any, ...], depth: int) -> Node:
     if len(value) >= BULK and (tensors := _pack_tensors(writer, value, depth)):
         return tensors
-    node = pack_items(writer, value, depth)
+    node = (pack_items if len(value) < _MANY else pack_many)(writer, value, depth)
     node.append(wire.TUPLE)
     return node
 
@@ -150,11 +184,10 @@ def _build_tuple(reader: Reader, node: Node, depth: int) -> Any:
 
 
 def _new_list(writer: Writer, value: list[Any], depth: int) -> Node:
-    if len(value) >= BULK:
-        if whole := pack_plain(writer, value, depth) or _pack_tensors(writer, value, depth):
-            return whole
-        if depth >= 0 and (rows := pack_rows(writer, value) or pack_table(writer, value, depth)):
-            return rows
+    if len(value) >= BULK and (
+        whole := _pack_tensors(writer, value, depth) or pack_bulk(writer, value, depth)
+    ):
+        return whole
     node = pack_items(writer, value, depth)
     node.append(wire.LIST)
     return node
@@ -169,15 +202,27 @@ def _build_list(reader: Reader, node: Node, depth: int) -> Any:
 def _new_dict(writer: Writer, value: dict[Any, Any], depth: int) -> Node:
     if len(value) >= BULK and (plain := pack_plain(writer, value, depth)):
         return plain
-    if not writer.careful and _STR.issuperset(map(type, value)):
-        tensors = len(value) >= BULK and _pack_tensors(writer, value, depth)
-        return tensors or _pack_fields(writer, value, depth, _KEY)
+    is_map = not writer.careful and _STR.issuperset(map(type, value))
+    if is_map and len(value) >= BULK and (tensors := _pack_tensors(writer, value, depth)):
+        return tensors
+    if is_map and len(value) < _MANY:
+        return _pack_fields(writer, value, depth, _KEY)
     try:
         keys = _pack_keys(writer, value, depth)
     except Refusal as refusal:
         refusal.steps.append(".keys()")
         raise
-    return [keys, list(_pack_fields(writer, value, depth, _KEY).values()), wire.DICT]
+    try:
+        return [keys, pack_many(writer, value.values(), depth), wire.DICT]
+    except Refusal as refusal:
+        _name_key(refusal, [*value])
+        raise
+
+
+def _name_key(refusal: Refusal, keys: list[Any]) -> None:
+    """Its last step is an index among a dict's values."""
+    with suppress(ValueError, IndexError):
+        refusal.steps[-1] = wire.printable(_KEY.format(keys[int(refusal.steps[-1][1:-1])]))
 
 
 @builds(MAP)
@@ -190,10 +235,15 @@ def _build_map(reader: Reader, node: Node, depth: int) -> Any:
 def _build_dict(reader: Reader, node: Node, depth: int) -> Any:
     keys, values = node
     _build_keys(reader, keys, depth)
-    value = dict(zip(keys, values, strict=True))
+    try:
+        value = dict(zip(keys, build_items(reader, values, depth), strict=True))
+    except Refusal as refusal:
+        _name_key(refusal, keys)
+        raise
     if len(value) != len(keys):
         raise Refusal("a dict", "two of its keys arrive as one; use other keys")
-    return _build_map(reader, value, depth)
+    reader.made.append(value)
+    return value
 
 
 def _new_set(writer: Writer, value: set[Any] | frozenset[Any], depth: int) -> Node:

@@ -9,7 +9,7 @@ and is never a reference inside a key: hashing nested references would take expo
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from operator import countOf
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 
@@ -450,7 +450,14 @@ def _build_numbered(reader: Reader, node: Node, depth: int) -> Any:
 
 # Types that travel as the plain data which describes them, and that every receiver builds
 
-_FROM_PLAIN: dict[str, tuple[Callable[[Any], Any], type]] = {}
+
+class Description(NamedTuple):
+    to_plain: Callable[[Any], Any]
+    from_plain: Callable[[Any], Any]
+    form: type
+
+
+DESCRIBED: dict[str, Description] = {}
 
 HANDLES: set[type] = set()
 """The types that keep their own packer inside a pickle too."""
@@ -464,7 +471,7 @@ def describe(
     form: type,
 ) -> None:
     """Carry instances of exactly `cls` as `to_plain(instance)`, which is a new `form`."""
-    _FROM_PLAIN[name] = from_plain, form
+    DESCRIBED[name] = Description(to_plain, from_plain, form)
 
     def new(writer: Writer, value: Any, depth: int) -> Node:
         plain = to_plain(value)
@@ -477,7 +484,7 @@ def describe(
 @builds(REGISTERED)
 def _build_registered(reader: Reader, node: Node, depth: int) -> Any:
     name, plain = node
-    if name not in _FROM_PLAIN:
+    if name not in DESCRIBED:
         raise Refusal(f"a {name!r:.200}", "the receiver does not know that type")
-    make, form = _FROM_PLAIN[name]
+    _, make, form = DESCRIBED[name]
     return make(reader.fresh(plain, depth, form))

@@ -9,6 +9,7 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable
 from decimal import Decimal
+from operator import attrgetter
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID, SafeUUID
@@ -17,6 +18,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import torch
 
+from aiotensor._codec import columns  # noqa: F401  (it fills the dispatch tables)
 from aiotensor._codec.adapted import pack_adapted
 from aiotensor._codec.adapters.table import POINTER, adapter_of
 from aiotensor._codec.arrays import is_cupy_array, pack_cupy
@@ -217,12 +219,8 @@ def _add(cls: Any, form: type, to_plain: Callable[[Any], Any], make: Any = None)
 
 def _add_record(cls: Any, *fields: str, make: Any = None) -> None:
     """A class whose constructor takes these attributes, in order."""
-    _add(
-        cls,
-        tuple,
-        lambda value: tuple(getattr(value, field) for field in fields),
-        lambda plain: (make or cls)(*plain),
-    )
+    to_plain = attrgetter(*fields) if fields else lambda _: ()
+    _add(cls, tuple, to_plain, lambda plain: (make or cls)(*plain))
 
 
 def _range(start: int, stop: int, step: int) -> range:

@@ -8,16 +8,16 @@ Such a message's body is `IN_PIECES`. Its last part says where each container's 
 other parts, and has the tree, in which a `JOINED` node stands for each container.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
 from sys import getsizeof
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Generic, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 
 from aiotensor._buffers.memory import CACHE_BYTES, MiB, cache
-from aiotensor._codec.core import CONTAINERS, Reader, Writer
+from aiotensor._codec.core import Reader, Writer
 from aiotensor._codec.wire import (
     JOINED,
     PIECES,
@@ -43,13 +43,18 @@ _MOST_ANCHORS = CACHE_BYTES // MiB
 """A choice: they keep no more than the cache of host buffers may."""
 _LARGEST_IN_ARENA = 512
 """Bytes. `SMALL_REQUEST_THRESHOLD` in CPython's allocator."""
+_FREEING_STEPS = 16
+"""A choice: each step then takes a fiftieth of the time of parsing."""
+_MOST_WAITS = 8
+"""A choice: a handler starts some turns after its request, if that waits in line or gets a task."""
 
 
 class Pieces:
     """One container's pieces, as they are written. They lie in blocks whose pages are there."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.nbytes = 0
+        self._largest = min(_LARGEST_BLOCK, max_bytes)
         self._blocks: list[tuple[memoryview, list[int]]] = []
 
     def add(self, piece: bytearray, expected: float) -> None:
@@ -57,7 +62,7 @@ class Pieces:
         self.nbytes += len(piece)
         block, ends = self._blocks[-1] if self._blocks else (memoryview(b""), [0])
         if ends[-1] + len(piece) > len(block):
-            guess = min(int(len(piece) * expected * 1.125), _LARGEST_BLOCK)
+            guess = min(int(len(piece) * expected * 1.125), self._largest)
             block, ends = cache.take(max(guess, len(piece))), [0]
             self._blocks.append((block, ends))
         ends.append(ends[-1] + len(piece))
@@ -74,10 +79,21 @@ class Pieces:
 _BOUNDED = msgspec.Meta(max_length=4 * PIECE_CELLS)
 _Leaf: TypeAlias = int | float | str | bool | None
 _Flat: TypeAlias = Annotated[list[_Leaf], _BOUNDED] | dict[str, _Leaf]
-_SHALLOW = [
-    msgspec.msgpack.Decoder(form).decode
-    for form in (_Flat, Annotated[list[_Leaf | _Flat], _BOUNDED] | dict[str, _Leaf | _Flat])
-]
+_Item = TypeVar("_Item")
+
+
+class Entries(TypedDict, Generic[_Item]):
+    """A piece of a dict. Two lists spare each end the making of a dict that it would drop."""
+
+    keys: Annotated[list[_Leaf], _BOUNDED]
+    values: Annotated[list[_Item], _BOUNDED]
+
+
+def _parser(item: Any) -> Callable[[memoryview], Any]:
+    return msgspec.msgpack.Decoder(Annotated[list[item], _BOUNDED] | Entries[item]).decode
+
+
+_SHALLOW = [_parser(_Leaf), _parser(_Leaf | _Flat)]
 """Parsers for one level and for two. Their types do the work of `skim` and of `levels_in`."""
 
 
@@ -95,9 +111,10 @@ def _parse_piece(data: memoryview, least: int) -> tuple[Any, int]:
         with suppress(msgspec.ValidationError):
             return without_collections(_SHALLOW[levels - 1], data), levels
     piece = parse_long(data)
-    if type(piece) not in CONTAINERS:
+    lists = [piece["keys"], piece["values"]] if type(piece) is dict else [piece]
+    if any(type(each) is not list for each in lists):
         raise ValueError("a piece is no container")
-    return piece, max(levels_in(piece), least)
+    return piece, max(levels_in(lists[-1]), least)
 
 
 class Joining:
@@ -128,7 +145,10 @@ class Joining:
                 whole = type(piece)() if whole is None else whole
                 if type(piece) is not type(whole):
                     raise ValueError("a piece is not of its container")
-                (whole.extend if type(whole) is list else whole.update)(piece)
+                if type(whole) is list:
+                    whole += piece
+                else:
+                    whole.update(zip(piece["keys"], piece["values"], strict=True))
                 if len(self.anchors) < _MOST_ANCHORS:
                     self.anchors += _anchors_in(piece)
             self.joined[index] = whole, levels
@@ -149,7 +169,7 @@ class Joining:
 
 
 def _anchors_in(piece: Any) -> Iterator[object]:
-    items = piece if type(piece) is list else [*piece]
+    items = piece if type(piece) is list else piece["keys"]
     for n in range(_ANCHORS_A_PIECE):
         level = items[(at := len(items) * n // _ANCHORS_A_PIECE) : at + 2]
         while level and not (found := [*islice(filter(_is_in_arena, level), 1)]):
@@ -193,11 +213,15 @@ def read_pieces(reader: Reader) -> Node:
 
 
 def free_in_steps(box: list[Any]) -> Iterator[None]:
-    """Empty `box`. A list in it that nobody else holds is freed an eighth at a time."""
+    """Empty `box`. A list in it that nobody else holds, or soon will, is freed bit by bit."""
+    waits = _MOST_WAITS
     while box:
-        if type(box[-1]) is list and holders(box[-1:]) == 1:
-            step = len(box[-1]) // 8 + 1
-            while box[-1]:
+        if type(box[-1]) is list:
+            while waits and holders(box[-1:]) > 1:
+                waits -= 1
+                yield
+            step = len(box[-1]) // _FREEING_STEPS + 1
+            while box[-1] and holders(box[-1:]) == 1:
                 del box[-1][-step:]
                 yield
         box.pop()

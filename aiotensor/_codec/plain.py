@@ -8,15 +8,17 @@ A long container is written in *pieces*. Each is checked while it is in the proc
 is a value by itself, so that the receiver can let its loop turn between them: see `pieces`.
 """
 
+from collections.abc import Iterable
 from functools import partial
-from itertools import chain, compress, islice
+from itertools import chain, compress
 from operator import countOf
 from typing import Any
 
 from aiotensor._codec.core import CONTAINERS, SCALARS, Reader, Retry, TooDeep, Writer, builds
-from aiotensor._codec.pieces import PIECE_CELLS, Pieces, levels_in
+from aiotensor._codec.pieces import PIECE_CELLS, Entries, Pieces, levels_in
 from aiotensor._codec.wire import JOINED, MAX_BODY, PLAIN, Node, dump_in
 from aiotensor._internals.references import contents_of, holders
+from aiotensor._internals.scalars import are_scalars
 
 _LEAVES = SCALARS | {bytes}
 _PLAIN = _LEAVES | CONTAINERS
@@ -36,6 +38,8 @@ _FREE_BYTES, _BYTES_A_CELL = 32 << 20, 64
 again, which `dump_within` measures before it is spelled out."""
 _WIDEST = 16
 """A choice: the most fields of a dict that are each worth a check of their own."""
+_PROBED = 32
+"""A choice: the first so many items tell whether a level is worth checking as scalars."""
 
 
 class _Long(Exception):
@@ -43,21 +47,29 @@ class _Long(Exception):
 
 
 def pack_plain(writer: Writer, value: Any, depth: int) -> Node | None:
-    """The node of a list or dict that is not empty, if it is plain."""
+    """The node of a list or dict that is not empty, if it is plain. A tuple passes as a list."""
     first = next(iter(value.values() if type(value) is dict else value))
     if writer.careful or type(first) not in _PLAIN:
         return None
     if len(value) <= _LONG:
         scan = _Scan(writer, depth)
         try:
-            if not scan.passes(value if type(value) is list else [*value, *value.values()]):
+            if not scan.passes([*value, *value.values()] if type(value) is dict else value):
                 return None
         except _Long:
             pass
         else:
             scan.commit()
-            return [value, PLAIN]
+            return _whole(value)
     return _pack_pieces(writer, value, depth)
+
+
+def may_be_plain(items: Iterable[Any]) -> bool:
+    return _PLAIN.issuperset(map(type, items))
+
+
+def _whole(value: Any) -> Node:
+    return [[*value] if type(value) is tuple else value, PLAIN]
 
 
 class _Scan:
@@ -82,7 +94,9 @@ class _Scan:
         depth, width = self.depth, 1
         while True:
             self.cells += len(level)
-            if not level or (copies is not None and _are_scalars(level, width)):
+            if copies is not None:
+                level = _beside_scalars(level, width)
+            if not level:
                 return True
             if (kind := type(level[0])) in _LEAVES and _LEAVES.issuperset(map(type, level)):
                 return True
@@ -126,26 +140,13 @@ def _items_of(containers: list[Any], kinds: set[type]) -> list[Any]:
     return [*_flatten(containers), *_flatten(map(dict.values, dicts))]
 
 
-def _are_scalars(level: list[Any], width: int) -> bool:
-    """Whether, of every `width` items, each is a number or each is a string. False is no answer."""
-    if not 0 < width <= min(_WIDEST, len(level)):
-        return False
-    columns = [level] if width == 1 else (level[at::width] for at in range(width))
-    return _LEAVES.issuperset(map(type, level[:width])) and all(map(_are_alike, columns))
-
-
-def _are_alike(column: list[Any]) -> bool:
-    """Whether items that MessagePack has taken are all strings, or all numbers.
-
-    Adding numbers up takes half the time of asking their types. Only their subclasses add up to a
-    number too, and those have contents. Joining strings would let a key of `numpy.str_` through.
-    """
-    if type(column[0]) is str:
-        return countOf(map(type, column), str) == len(column)
-    try:
-        return not contents_of(*column) and type(sum(column)) in (int, float)
-    except (TypeError, ArithmeticError):
-        return False
+def _beside_scalars(level: list[Any], width: int) -> list[Any]:
+    """What is left of rows of `width` items, without those columns that hold only scalars."""
+    if _LEAVES.issuperset(map(type, level[:_PROBED])):
+        return [] if len(level) <= _PROBED or are_scalars(level) else level
+    if not 1 < width <= _WIDEST:
+        return level
+    return [*_flatten([_beside_scalars(level[at::width], 1) for at in range(width)])]
 
 
 def _note_unnumbered(writer: Writer, ids: set[int]) -> None:
@@ -166,20 +167,17 @@ def _count_inner(value: Any, writer: Writer) -> None:
 
 
 def _pack_pieces(writer: Writer, value: Any, depth: int) -> Node | None:
-    scan, pieces = _Scan(writer, depth), Pieces()
+    scan, pieces = _Scan(writer, depth), Pieces(writer.codec.max_bytes)
     start, step = 0, _GROWTH
-    is_list = type(value) is list
-    keys: Any
-    values: Any
-    keys, values = ((), ()) if is_list else (iter(value), iter(value.values()))
+    is_dict = type(value) is dict
+    keys, values = ([*value], [*value.values()]) if is_dict else ([], value)
     while start < len(value):
-        items: Any = (
-            value[start : start + step]
-            if is_list
-            else dict(zip(islice(keys, step), values, strict=False))
-        )
+        items = values[start : start + step]
+        if type(items) is tuple:
+            items = [*items]
+        names = keys[start : start + step]
         try:
-            piece = dump_in(items, _PIECE_ROOM)
+            piece = dump_in(Entries(keys=names, values=items) if is_dict else items, _PIECE_ROOM)
         except (OverflowError, UnicodeEncodeError, MemoryError):
             raise
         except Exception:  # It is not data, holds itself, or has run a user's code that failed.
@@ -188,11 +186,9 @@ def _pack_pieces(writer: Writer, value: Any, depth: int) -> Node | None:
             if step == 1:
                 return None
             step = 1
-            if not is_list:
-                keys, values = islice(value, start, None), islice(value.values(), start, None)
             continue
         before = scan.cells
-        if not (scan.passes(items, 1) if is_list else scan.passes(contents_of(items), 2)):
+        if not scan.passes(items, 1 + is_dict) or (is_dict and not scan.passes(names, 2)):
             return None
         pieces.add(piece, (len(value) - start) / min(step, len(value) - start))
         most = _FREE_BYTES + _BYTES_A_CELL * (writer.cells + scan.cells)
@@ -205,7 +201,7 @@ def _pack_pieces(writer: Writer, value: Any, depth: int) -> Node | None:
     if scan.uncounted:
         writer.before_objects += (partial(_count_inner, value),)
     if pieces.nbytes <= MAX_BODY:
-        return [value, PLAIN]
+        return _whole(value)
     writer.cells -= scan.cells
     return pieces.node(writer)
 

@@ -65,7 +65,11 @@ Buffers: TypeAlias = Sequence[memoryview | torch.Tensor]
     PIECES,
     JOINED,
     TENSORS,
-) = range(38)
+    SPLICED,
+    MEMBERS,
+    NUMPY_SCALARS,
+    RECORDS,
+) = range(42)
 
 INLINE_BUDGET = 48 << 10
 """The most bytes of tensors, arrays and long bytes objects that are copied into one body.

@@ -109,6 +109,7 @@ def test_an_item_that_messagepack_would_change_is_noticed(tiny, odd):
         for at in 6, 7:
             items = [odd if n == at else usual for n in range(12)]
             check([items, set()], allow=ALLOW)
+            check([[[usual] * 40 + items, *range(7)], set()], allow=ALLOW)
             check([{"a": n, "b": item} for n, item in enumerate(items)], allow=ALLOW)
     with suppress(TypeError):  # It may not be a key.
         for usual in 1, "a":
@@ -240,6 +241,13 @@ def test_damage_is_a_codec_error_or_another_value(tiny):
         except CodecError:
             refused += 1
     assert refused > 50
+
+
+def test_a_list_that_is_let_go_a_little_later_is_freed_in_steps_too():
+    held = [[1] * 100]
+    steps = free_in_steps(box := [*held])
+    next(steps), next(steps), held.clear(), next(steps)
+    assert 0 < len(box[0]) < 100
 
 
 def test_only_a_list_that_nobody_holds_is_emptied():

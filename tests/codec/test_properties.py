@@ -82,6 +82,8 @@ def samples():
     yield from ([make(n, Key("k")) for n in range(8)] for make in (Request, Point))
     yield [{"a": (n,), "b": {"c": dense[0] * n}} for n in range(8)]
     yield [tuple(range(40))] * 2
+    yield from (tuple(range(64)), {(n,): (n,) * (n % 3) for n in range(64)}, [Color.RED, None] * 4)
+    yield from ([*np.arange(8)], [complex(n) for n in range(8)])
     yield ({"a": dense, 1: dense[1].bfloat16()}, [*range(9)]), {"k": (b"b", [dense.sum()])}
     yield [[{"a": n} for n in range(9)], [(n, n) for n in range(9)], dense, dense]
 
@@ -98,7 +100,7 @@ def mutate(tree, rng):
         key = rng.choice([*tree])
         return tree | {key: mutate(tree[key], rng)}
     if not isinstance(tree, list) or not tree or rng.random() < 0.1:
-        return rng.choice([*JUNK, rng.randrange(wire.TENSORS + 1)])
+        return rng.choice([*JUNK, rng.randrange(wire.RECORDS + 1)])
     at = rng.randrange(len(tree))
     middle = rng.choices([[mutate(tree[at], rng)], [], [tree[at]] * 2], [8, 1, 1])[0]
     return tree[:at] + middle + tree[at + 1 :]
