@@ -38,6 +38,9 @@ _ENOUGH = 256 << 20
 a queue. But calls may be waiting for each other, so it doubles while none of them ends."""
 _FEW = 4
 """So many messages are enough too, whatever their size."""
+_SPARE = 32
+"""Whoever asks for bytes gets one part in this many of those that are free, since asking costs half
+as much as a call. A choice: so many connections are then promised half of the budget."""
 _MOST_CALLS = 2048
 """The most credit for calls that is given at once. A choice: a ping waits in the socket behind so
 many at most, and it still allows 10,000 calls a second over a round trip of 100 ms."""
@@ -240,7 +243,8 @@ class Account:
         size, need = self._budget.sizes[share.index], share.need
         free, lent = self._free(share)
         room = min(2 * (free + lent) // 3, share.enough) - share.held
-        credit = max(min(share.window, room), _ALWAYS[share.index] - share.held)
+        window = max(share.window, min(free // _SPARE, _ENOUGH // 4) if share.index == BYTES else 0)
+        credit = max(min(window, room), _ALWAYS[share.index] - share.held)
         alone = share.held <= size // 8 and share.held < free
         if need <= credit:
             share.in_reserve &= not need

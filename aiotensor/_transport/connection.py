@@ -12,6 +12,7 @@ everything, and the receiver hears of it once, after its last message.
 
 import asyncio
 import logging
+import os
 import select
 import socket
 from collections.abc import Callable, Sequence
@@ -40,8 +41,18 @@ CONGESTED = 8 << 20
 """Unsent bytes past which `drain` waits. A choice: eight of the largest DATA frames."""
 PILED_UP = 1 << 20
 """Unsent bytes past which a link says so after each message. A choice: the largest DATA frame."""
+_FEW_CORES = 4
+"""A large copy takes up to so many threads: see `packing`."""
 
 _pack = HEADER.pack
+
+
+def _shares_cores(sock: Socket) -> bool:
+    """Whether the peer is on this host, and a large copy would leave it no core."""
+    if isinstance(sock, socket.socket) and (os.cpu_count() or 1) <= _FEW_CORES:
+        with suppress(OSError):
+            return sock.family == socket.AF_UNIX or sock.getpeername()[0] == sock.getsockname()[0]
+    return False
 
 
 class Link:
@@ -72,7 +83,9 @@ class Link:
         self._receiver_buffers = ReceiverBuffers(writer, local, receive_device)
         spinner = Spinner.of(self._loop)
         context = SendContext(writer, sender_buffers, self._receiver_buffers, Staging(), spinner)
-        self._outbox = Outbox(limits, context, self._progress, self._send_failed)
+        self._outbox = Outbox(
+            limits, context, self._progress, self._send_failed, _shares_cores(sock)
+        )
         self._inbox = Inbox(
             limits,
             sender_buffers,

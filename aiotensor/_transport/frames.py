@@ -9,6 +9,7 @@ The sizes here are part of the protocol: both ends must agree on them.
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from aiotensor._errors import CodecError
@@ -59,8 +60,13 @@ def frame(type_: int, channel: int = 0, payload: bytes = b"", kind: int = 0) -> 
     return HEADER.pack(len(payload), type_, kind, 0, channel) + payload
 
 
+@lru_cache(64)
+def _sizes(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}Q")
+
+
 def _table(sizes: list[int]) -> bytes:
-    return struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes)
+    return _COUNT.pack(count := len(sizes)) + _sizes(count).pack(*sizes)
 
 
 def begin(kind: int, channel: int, meta: bytes, body: bytes, sizes: list[int]) -> bytes:
@@ -87,7 +93,7 @@ def whole(kind: int, channel: int, meta: bytes, body: bytes, parts: list[memoryv
     )
 
 
-def read_whole(payload: bytes) -> tuple[bytes, list[memoryview]]:
+def read_whole(payload: bytes | memoryview) -> tuple[bytes, list[memoryview]]:
     """The body, and private copies of the parts, in what follows a WHOLE frame's meta."""
     rest, sizes = read_table(payload)
     parts = []
@@ -99,13 +105,13 @@ def read_whole(payload: bytes) -> tuple[bytes, list[memoryview]]:
     return bytes(rest), parts
 
 
-def read_table(payload: bytes, at: int = 0) -> tuple[memoryview, Sequence[int]]:
+def read_table(payload: bytes | memoryview, at: int = 0) -> tuple[memoryview, Sequence[int]]:
     """What follows the table of sizes that starts `at` a byte of `payload`, and the sizes."""
     try:
         (count,) = _COUNT.unpack_from(payload, at)
         if not 0 < count <= MAX_PARTS:
             raise damaged(f"a message of {count} parts")
-        sizes = struct.unpack_from(f"<{count}Q", payload, at := at + _COUNT.size)
+        sizes = _sizes(count).unpack_from(payload, at := at + _COUNT.size)
     except struct.error:
         raise damaged("a table of parts is cut short") from None
     return memoryview(payload)[at + 8 * count :], sizes

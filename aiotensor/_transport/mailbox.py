@@ -26,8 +26,8 @@ import weakref
 from aiotensor._internals import memory_maps
 from aiotensor._transport import segments
 
-_SIZE = 16 << 10
-"""A choice: the socket's own time for a larger message is more than its system calls'."""
+_SIZE = 68 << 10
+"""Room for the largest message that needs no segment. Pages take no memory until they are used."""
 _POSTED, _SLOT = 64, 72
 """Offsets. Each end's word has a cache line of its own, and a frame begins in the writer's."""
 CAPACITY = _SIZE - _SLOT

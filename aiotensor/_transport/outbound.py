@@ -94,8 +94,12 @@ class Outbound(ABC):
     def defer(self) -> None:  # noqa: B027
         """The block won't leave at once. `send` calls this before anything else is enqueued."""
 
+    def borrows(self) -> bool:
+        """Whether it has yet to read parts that may change once `send` has returned."""
+        return False
+
     def stop_borrowing(self, push: Callable[[], None]) -> None:  # noqa: B027
-        """The last thing that `send` does, unless the block is lazy. `push` feeds the socket."""
+        """The last thing that `send` does, if it `borrows`. `push` feeds the socket."""
 
     @abstractmethod
     def steps(self, channel: int) -> Steps:
@@ -138,7 +142,7 @@ class Outbound(ABC):
         if len(view) <= INLINE:
             self._link.writer.gather(header + view)
         else:
-            self._link.writer.write_view(header, view)
+            self._link.writer.write_views(header, view)
 
 
 def sizes_of(parts: Sequence[Part]) -> list[int]:

@@ -1,7 +1,7 @@
 """The reading half of a socket, and of its mailbox.
 
-Most reads bring one small message and nothing else. If nothing earlier is unfinished, that goes
-straight to the receiver. All other bytes take the longer way:
+Most reads bring one message of one frame and nothing else. If nothing earlier is unfinished, that
+goes straight to the receiver. All other bytes take the longer way:
 
     Parser -> Inbox -> Delivery -> Receiver
 
@@ -17,11 +17,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+from aiotensor._codec.pieces import IN_PIECES
 from aiotensor._futures.spin import Spinner
 from aiotensor._state.snapshot import read_modes
 from aiotensor._transport import mailbox, segments
 from aiotensor._transport.delivery import Delivery
-from aiotensor._transport.frames import HEADER, INLINE, MAILBOX, RELEASE, Parser, damaged, frame
+from aiotensor._transport.frames import (
+    HEADER,
+    INLINE,
+    MAILBOX,
+    RELEASE,
+    SHARED,
+    WHOLE,
+    Parser,
+    damaged,
+    frame,
+)
 from aiotensor._transport.heartbeat import PeerMonitor
 from aiotensor._transport.receive import Inbox
 from aiotensor._transport.send import SLICE
@@ -33,12 +44,20 @@ READ = INLINE + 4096
 """Bytes asked of the socket at once: the largest body, with room for its header and meta."""
 _SHORT_READ = 1024
 """After a read of fewer bytes the socket is taken to be empty, which saves a system call."""
+_STREAMING = 48 << 10
+"""After so much of a long message at once, the loop stays awake for the rest: a sender that has to
+wake it is slowed by that. A choice: a network that needs no such help brings less at a time."""
 ASK_AFTER = 64
 """Reads that spins have caught, before the peer is asked for a mailbox. A choice: making and
 mapping one costs about as much as it would have saved on these."""
 
 _unpack = HEADER.unpack_from
 _NO_MAILBOX = mailbox.blank()
+
+
+def _has_parts(type_: int, data: bytes) -> bool:
+    """Whether a frame is a whole message with parts, which needs no slices to be parsed."""
+    return type_ in (SHARED, WHOLE) and not data.endswith(IN_PIECES)
 
 
 class FrameReader:
@@ -112,16 +131,20 @@ class FrameReader:
         except struct.error:
             self._read_frames(data)
             return
-        lone = not type_ and length + 16 == len(data) and meta_length <= length <= self._largest
-        if not (lone and self._clear) or read_modes().default_modes:
+        lone = length + 16 == len(data) and meta_length <= length and self._clear
+        plain = _has_parts(type_, data) if type_ else length <= self._largest
+        if not (lone and plain) or read_modes().default_modes:
             self._read_frames(data)
             return
         writer, spinner, split = self._writer, self._spinner, 16 + meta_length
         writer.heard_at, writer.burst_ends = spinner.heard(), 0.0
         try:
-            self._delivery.receiver.message_received(
-                kind, channel, data[16:split], data[split:], ()
-            )
+            if type_:
+                self._give_with_parts(type_, kind, channel, data, split)
+            else:
+                self._delivery.receiver.message_received(
+                    kind, channel, data[16:split], data[split:], ()
+                )
         except BaseException as error:
             self._delivery.failed(error)
         self._monitor.heard = True
@@ -132,13 +155,20 @@ class FrameReader:
         elif spinner.spinning and self._may_poll:
             self._start_polling()
 
+    def _give_with_parts(self, type_: int, kind: int, channel: int, data: bytes, at: int) -> None:
+        body, outcome = self._inbox.unpack(type_, memoryview(data)[at:])
+        if isinstance(outcome, list):
+            self._delivery.receiver.message_received(kind, channel, data[16:at], body, outcome)
+        else:
+            self._delivery.receiver.message_refused(kind, channel, outcome)
+
     def _read_frames(self, data: bytes | None) -> None:
         """Feed the parser until a message is whole, the socket is empty, or `SLICE` is up.
 
         `data` is the first read's, if that has been made.
         """
         parser, sock, inbox, delivery = self.parser, self._sock, self._inbox, self._delivery
-        self._clear, until = False, 0.0
+        self._clear, until, before, news = False, 0.0, self._taken, False
         if data is None and delivery.behind and delivery.is_full():
             self._monitor.heard = True
             if type(sock) is TlsSocket and sock.pending():
@@ -161,7 +191,7 @@ class FrameReader:
                     return
                 self._monitor.heard = True
                 self._taken += nbytes
-                if inbox.arrivals or nbytes < _SHORT_READ:
+                if (news := inbox.has_news) or nbytes < _SHORT_READ:
                     break
                 if monotonic() > (until := until or monotonic() + SLICE):
                     break
@@ -175,14 +205,22 @@ class FrameReader:
         except Exception as error:
             self._lose(str(error), error)
             return
-        if inbox.arrivals or inbox.held:
-            self._writer.heard_at = self._spinner.heard()
-            if inbox.arrivals and not delivery.behind:
+        spinner = self._spinner
+        if news or inbox.held:
+            self._writer.heard_at = spinner.heard()
+            if news and not delivery.behind:
                 delivery.hand_over()
-        busy = delivery.behind or inbox.held or parser.mid_frame
+        elif self._taken - before >= _STREAMING:
+            spinner.heard()
+            spinner.expect()
+        busy = delivery.behind or inbox.arrivals or inbox.held or parser.mid_frame
         self._clear = self._open and not busy and type(sock) is not TlsSocket
-        if self._polled and self._clear:
+        if not self._clear:
+            return
+        if self._polled:
             self._mailbox.ready[0] = self._taken
+        elif news and spinner.spinning and self._may_poll:
+            self._start_polling()
 
     def read_release(self) -> bool:
         """Take the socket's next frame if it is a RELEASE. That is safe inside `Link.send`."""

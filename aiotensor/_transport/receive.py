@@ -22,7 +22,19 @@ from aiotensor._errors import CodecError, DeviceError, Overloaded
 from aiotensor._transport import frames
 from aiotensor._transport.blocks import Block, lay_out
 from aiotensor._transport.device_copies import ReceiveDevice, copy_error
-from aiotensor._transport.frames import BEGIN, DENY, DROP, FILLED, GRANT, RELEASE, RETURN, WANT
+from aiotensor._transport.frames import (
+    BEGIN,
+    DENY,
+    DROP,
+    FILLED,
+    GRANT,
+    PLACE,
+    RELEASE,
+    RETURN,
+    SHARED,
+    WANT,
+    WHOLE,
+)
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.sender_buffers import SenderBuffers
 from aiotensor._transport.shared_memory import BufferSpec, ReceiverBuffers, SharedBuffer
@@ -103,12 +115,14 @@ class Inbox:
         self._finish(_Incoming(kind, channel, meta, body, [], [], error=self._too_large(len(body))))
 
     def frame(self, type_: int, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
-        if type_ == frames.SHARED:
-            self._shared(kind, channel, meta, payload)
-        elif type_ == frames.WHOLE:
-            body, parts = frames.read_whole(payload)
-            error = self._too_large(len(body) + sum(map(len, parts)))
-            self._finish(_Incoming(kind, channel, meta, body, list(parts), [], error=error))
+        if type_ in (SHARED, WHOLE):
+            body, outcome = self.unpack(type_, payload)
+            if not self.held:
+                self.arrivals.append((kind, channel, meta, body, outcome))
+            elif isinstance(outcome, list):
+                self._finish(_Incoming(kind, channel, meta, body, outcome, []))
+            else:
+                self._finish(_Incoming(kind, channel, meta, body, [], [], error=outcome))
         elif type_ == BEGIN:
             self._begin(kind, channel, meta, payload)
         elif type_ == FILLED:
@@ -133,6 +147,12 @@ class Inbox:
         elif type_ == frames.MAILBOX:
             self.mailbox_frame(bool(kind), payload)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether `arrivals` has more than a beginning, which matters only to later ones."""
+        arrivals = self.arrivals
+        return len(arrivals) > 1 or (bool(arrivals) and arrivals[0][4] is not True)
+
     def _too_large(self, nbytes: int) -> CodecError | None:
         if nbytes <= (limit := self._most_bytes):
             return None
@@ -141,9 +161,15 @@ class Inbox:
             f"Limits.max_message_bytes of {limit:,}"
         )
 
-    def _shared(self, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
-        body, sizes = frames.read_table(payload, frames.PLACE.size)
-        number, passed_back = frames.PLACE.unpack_from(payload)
+    def unpack(
+        self, type_: int, payload: bytes | memoryview
+    ) -> tuple[bytes, list[Any] | CodecError]:
+        """A WHOLE or SHARED frame's body, and its buffers or why there are none."""
+        if type_ == WHOLE:
+            body, parts = frames.read_whole(payload)
+            return body, self._too_large(len(body) + sum(map(len, parts))) or parts
+        rest, sizes = frames.read_table(payload, PLACE.size)
+        number, passed_back = PLACE.unpack_from(payload)
         blocks, _, _, size, nbytes, on_device = lay_out(sizes)
         if on_device or len(blocks) > 1:
             raise frames.damaged("a shared buffer that does not suit its block")
@@ -151,11 +177,8 @@ class Inbox:
             view = self._sender_buffers.passed_back(number, size)
         else:
             view = self._receiver_buffers.lease(self._receiver_buffers.claim(number, size), size)
-        error, parts = self._too_large(len(body) + nbytes), memory.split(view, blocks[0].spans)
-        if error or self.held:
-            self._finish(_Incoming(kind, channel, meta, bytes(body), [*parts], [], error=error))
-        else:
-            self.arrivals.append((kind, channel, meta, bytes(body), parts))
+        parts = [view] if nbytes and len(sizes) == 1 else memory.split(view, blocks[0].spans)
+        return bytes(rest), self._too_large(len(rest) + nbytes) or parts
 
     def _begin(self, kind: int, channel: int, meta: bytes, payload: bytes) -> None:
         if channel in self._arriving:

@@ -14,10 +14,11 @@ frame is followed by DROP, and the link lives on.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from heapq import heapify, heappop, heappush
+from itertools import chain
 from time import monotonic
 from traceback import clear_frames
 from typing import Any, NoReturn
@@ -29,14 +30,18 @@ from aiotensor._transport import frames
 from aiotensor._transport.device_copies import copy_error
 from aiotensor._transport.limits import Limits
 from aiotensor._transport.outbound import Copy, Outbound, SendContext, Steps, sizes_of
-from aiotensor._transport.send_blocks import at_once, capture
+from aiotensor._transport.send_blocks import at_once, capture, frames_of
 from aiotensor._transport.spill import Spill, Spilled
+from aiotensor._transport.writer import counters
 
 SLICE = 500e-6
 """Seconds of sending or receiving after which the loop's other work runs. A choice: well under
 the millisecond that is the step of uvloop's timers."""
 _FEW = 4
 """Messages that take turns while others are in line. A choice: one long one holds up no other."""
+_QUICK, _PATIENCE = 3e9, 500e-6
+"""Bytes a second from which a socket is fed in place of a copy, and the seconds by which it may
+fall behind. Choices: half of what loopback takes, and the time of a few DATA frames."""
 _FAILURES = MemoryError, RuntimeError, CodecError, DeviceError, asyncio.CancelledError
 """What fails one message, and leaves the link alive."""
 
@@ -62,7 +67,10 @@ class Outbox:
         context: SendContext,
         progress: Callable[[], None],
         failed: Callable[[int, int, Exception], None],
+        shares_cores: bool,
     ) -> None:
+        """`shares_cores` says that the threads of a large copy would take the peer's core."""
+        self._shares_cores = shares_cores
         self.channels: dict[int, deque[_Outgoing]] = {}
         self.nbytes = 0
         """Of memory."""
@@ -106,6 +114,9 @@ class Outbox:
         elif nbytes - len(body) <= frames.INLINE and all(map(_is_on_host, parts)):
             views = [packing.elements_of(part.tensor) for part in parts]
             opening = frames.whole(kind, channel, meta, body, views)
+        elif first and self._is_one_turn(parts, nbytes - len(body)):
+            self._write_through(frames_of(kind, channel, meta, body, parts), nbytes - len(body))
+            return True
         else:
             sizes = sizes_of(parts)
             try:
@@ -121,7 +132,7 @@ class Outbox:
                     outgoing.discard()
                 _raise_copy_error(error)
         if rest is not None:
-            self._writer.write(opening + rest)
+            self._writer.write_message(opening + rest)
             return True
         for outgoing in blocks:
             outgoing.defer()
@@ -129,11 +140,13 @@ class Outbox:
         queue = self.channels.setdefault(channel, deque())
         try:
             self._enqueue(queue, message, nbytes)
-            eager = [outgoing for outgoing in blocks if not outgoing.lazy]
-            if eager and queue and queue[-1] is message:
-                for outgoing in eager:
-                    outgoing.stop_borrowing(self._push)
-                self._writer.detach()
+            if eager := [outgoing for outgoing in blocks if outgoing.borrows()]:
+                if self._shares_cores:
+                    self._feed(message)
+                if queue and queue[-1] is message:
+                    for outgoing in eager:
+                        outgoing.stop_borrowing(self._push)
+                    self._writer.detach()
         except BaseException as error:
             if queue and queue[-1] is message:
                 self._drop(queue.pop())
@@ -141,6 +154,32 @@ class Outbox:
                     del self.channels[channel]
             _raise_copy_error(error)
         return False
+
+    def _is_one_turn(self, parts: Sequence[Part], nbytes: int) -> bool:
+        """Whether the socket is the parts' only way, and will most likely take them all now."""
+        if nbytes > frames.CHUNK or self._context.sender_buffers.shares:
+            return False
+        return not (self._writer.blocked or self._turns) and all(map(_is_on_host, parts))
+
+    def _write_through(self, each: Iterable[tuple[bytes, bytes | memoryview]], nbytes: int) -> None:
+        try:
+            self._writer.write_views(*chain.from_iterable(each))
+        except (MemoryError, RuntimeError) as error:
+            _raise_copy_error(error)
+        finally:
+            self._writer.detach()
+        counters["socket_bytes"] += nbytes
+
+    def _feed(self, message: _Outgoing) -> None:
+        """Hold the loop to send a message, for as long as that is nearly as quick as copying it."""
+        writer, turns, until = self._writer, self._turns, monotonic() + _PATIENCE
+        while len(turns) == 1 and turns[0] is message and not writer.error:
+            before = writer.written
+            self._push()
+            until += (writer.written - before) / _QUICK
+            if (now := monotonic()) > until:
+                return
+            until = min(until, now + _PATIENCE)
 
     def send_by_disk(
         self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], held: int

@@ -9,7 +9,7 @@ the socket reads it in its own time, and a shared buffer that the peer filled go
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -17,9 +17,9 @@ from aiotensor._buffers import memory, packing
 from aiotensor._codec import Part
 from aiotensor._futures.freshness import is_fresh
 from aiotensor._transport.blocks import lay_out
-from aiotensor._transport.frames import CHUNK, INLINE, PACK, PLACE
+from aiotensor._transport.frames import CHUNK, DATA, HEADER, INLINE, MESSAGE, PACK, PLACE, begin
 from aiotensor._transport.given import Given
-from aiotensor._transport.outbound import Copy, Outbound, SendContext, Steps, data_header
+from aiotensor._transport.outbound import Copy, Outbound, SendContext, Steps, data_header, sizes_of
 from aiotensor._transport.send_device import DeviceOutbound
 from aiotensor._transport.shared_memory import SharedBuffer, filled
 from aiotensor._transport.writer import counters
@@ -64,6 +64,37 @@ def at_once(blocks: "list[Outbound]", channel: int) -> bytes | None:
         if not block.is_ready():
             return None
     return b"".join([block.only_frame(channel) for block in blocks])
+
+
+def frames_of(
+    kind: int,
+    channel: int,
+    meta: bytes,
+    body: bytes,
+    parts: Sequence[Part],
+    download: Callable[[Part], Part] | None = None,
+) -> Iterator[tuple[bytes, bytes | memoryview]]:
+    """In place of `capture`: a message's frames, each in two pieces, which may borrow the parts.
+
+    Device parts need `download`, which gives any part's elements on the host.
+    """
+    if not parts:
+        yield HEADER.pack(len(meta) + len(body), MESSAGE, kind, len(meta), channel) + meta, body
+        return
+    layout, at = lay_out(sizes := sizes_of(parts)), 0
+    yield begin(kind, channel, meta, body, sizes), b""
+    ordered = parts if layout.sent is None else [parts[index] for index in layout.sent]
+    for block in layout.blocks:
+        members = ordered[at : (at := at + len(block.spans))]
+        if download is not None:
+            members = [*map(download, members)]
+        if len(members) == 1 and members[0].nbytes and members[0].tensor.is_contiguous():
+            view = packing.elements_of(members[0].tensor)
+        else:
+            packing.pack_host(view := memory.cache.take(block.size), members, block.spans)
+        for start in range(0, block.size, CHUNK):
+            chunk = view[start : start + CHUNK]
+            yield HEADER.pack(len(chunk), DATA, 0, 0, channel), chunk
 
 
 class HostOutbound(Outbound):
@@ -201,6 +232,9 @@ class HostOutbound(Outbound):
     def _pack(self, target: memoryview) -> None:
         packing.pack_host(target, self._parts, self._spans)
         self._parts = ()
+
+    def borrows(self) -> bool:
+        return not (self._owned or self.lazy)
 
     def stop_borrowing(self, push: Callable[[], None]) -> None:
         if not self._owned and self._rest is None:

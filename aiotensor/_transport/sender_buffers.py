@@ -33,6 +33,8 @@ class SenderBuffers:
     def __init__(self, writer: FrameWriter, local: bool, read_release: Callable[[], bool]) -> None:
         self.awaited = 0
         """Descriptors that may be on their way here."""
+        self.shares = local and segments.available()
+        """Whether the peer may have segments to give."""
         self._writer = writer
         self._read_release = read_release
         self._loop = asyncio.get_running_loop()
@@ -47,7 +49,7 @@ class SenderBuffers:
         self._owned: Counter[BufferSpec] = Counter()
         self._descriptors: dict[bytes, int] = {}
         self._ask_from = {
-            False: 0.0 if local and segments.available() else float("inf"),
+            False: 0.0 if self.shares else float("inf"),
             True: 0.0 if local else float("inf"),
         }
         self._waiters: list[asyncio.Future[None]] = []

@@ -12,7 +12,7 @@ import errno
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
@@ -22,10 +22,9 @@ from aiotensor._codec import Part
 from aiotensor._errors import CodecError
 from aiotensor._futures.fork import close_in_children
 from aiotensor._internals import memory_maps
-from aiotensor._transport import frames
-from aiotensor._transport.blocks import lay_out
-from aiotensor._transport.frames import CHUNK, DATA, HEADER, MESSAGE
-from aiotensor._transport.outbound import Steps, sizes_of
+from aiotensor._transport.frames import HEADER
+from aiotensor._transport.outbound import Steps
+from aiotensor._transport.send_blocks import frames_of
 from aiotensor._transport.writer import FrameWriter, counters
 
 _FILE_BYTES = 256 << 20
@@ -110,34 +109,11 @@ class Spill:
         if held > disk.f_bavail * disk.f_frsize:
             raise OSError(errno.ENOSPC, "they take half of the disk's free space")
         ends = [file.size]
-        for pieces in _frames(kind, channel, meta, body, parts):
+        for pieces in frames_of(kind, channel, meta, body, parts, _on_host):
             for piece in pieces:
                 file.append(piece)
             ends.append(file.size)
         return Spilled(file, ends, self._writer)
-
-
-def _frames(
-    kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part]
-) -> Iterator[list[bytes | memoryview]]:
-    """A message's frames, each in pieces."""
-    if not parts:
-        yield [HEADER.pack(len(meta) + len(body), MESSAGE, kind, len(meta), channel) + meta + body]
-        return
-    sizes = sizes_of(parts)
-    yield [frames.begin(kind, channel, meta, body, sizes)]
-    layout = lay_out(sizes)
-    ordered = iter(parts if layout.sent is None else [parts[index] for index in layout.sent])
-    for block in layout.blocks:
-        members = [_on_host(next(ordered)) for _ in block.spans]
-        first = members[0]
-        if len(members) == 1 and first.nbytes and first.tensor.is_contiguous():
-            view = packing.elements_of(first.tensor)
-        else:
-            packing.pack_host(view := memory.cache.take(block.size), members, block.spans)
-        for start in range(0, block.size, CHUNK):
-            chunk = view[start : start + CHUNK]
-            yield [HEADER.pack(len(chunk), DATA, 0, 0, channel), chunk]
 
 
 def _on_host(part: Part) -> Part:

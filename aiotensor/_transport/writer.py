@@ -113,7 +113,7 @@ class FrameWriter:
         self.burst_ends = monotonic() + BURST
 
     def post(self, data: bytes) -> None:
-        """`write` a MESSAGE frame, by the peer's mailbox if the peer is looking at it.
+        """`write` a whole message, by the peer's mailbox if the peer is looking at it.
 
         One that died while it did seems to look for ever. So it must just have been heard from: the
         socket would tell of its death, and that the message was not sent.
@@ -134,6 +134,17 @@ class FrameWriter:
             self.signal(frame(BEAT))
         self.burst_ends = now + BURST
 
+    def write_message(self, data: bytes) -> None:
+        """`post` if there is a mailbox and no burst, with the frames that are gathered."""
+        if self.burst_ends or self.mailbox is None:
+            self.write(data)
+            return
+        if self._gathered:
+            self.queued -= len(before := b"".join(self._gathered))
+            self._gathered.clear()
+            data = before + data
+        self.post(data)
+
     def soon(self) -> None:
         """Have what is gathered leave by the loop's next turn."""
         if self._gathered and not self._due:
@@ -151,12 +162,11 @@ class FrameWriter:
         self.queued += len(data)
         self._gathered.append(data)
 
-    def write_view(self, header: bytes, view: memoryview) -> None:
-        """Send a frame whose payload stays borrowed until it is written, or `detach` is called."""
-        self.gather(header)
-        self.queued += len(view)
+    def write_views(self, *pieces: bytes | memoryview) -> None:
+        """Send frames whose payloads stay borrowed until they are written, or until `detach`."""
+        self.queued += sum(map(len, pieces))
         self._borrowing = True
-        self.flush(view)
+        self.flush(*filter(None, pieces))
 
     def write_descriptor(self, data: bytes, descriptor: int) -> None:
         """Send a frame with a descriptor. The frame arrives even if the descriptor can't."""
@@ -175,14 +185,13 @@ class FrameWriter:
                     bytes(item) if isinstance(item, memoryview) else item for item in self._backlog
                 )
 
-    def flush(self, last: bytes | memoryview | None = None) -> None:
+    def flush(self, *last: bytes | memoryview) -> None:
         """Offer the socket all that is queued, and then `last`. Watch it while it is full."""
         with self._lock:
             if gathered := b"".join(self._gathered):
                 self._backlog.append(gathered)
             self._gathered.clear()
-            if last is not None:
-                self._backlog.append(last)
+            self._backlog += last
             self._drain()
         self.burst_ends = 0.0
         if self._open and self.blocked != bool(self._backlog):
@@ -230,7 +239,9 @@ class FrameWriter:
                 if isinstance(head, _WithDescriptor):
                     offered, sent = len(head), self._send_descriptor(head)
                 else:
-                    run = list(takewhile(_is_plain, islice(backlog, _MAX_IOVECS)))
+                    run = [*islice(backlog, _MAX_IOVECS)]
+                    if self.descriptors:
+                        run = [*takewhile(_is_plain, run)]
                     offered, sent = sum(map(len, run)), self._sock.sendmsg(run)
                 self.written += sent
                 full = sent < offered

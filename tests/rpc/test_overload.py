@@ -462,6 +462,15 @@ async def test_a_long_gather_comes_in_windows_and_asks_once_for_each(local, work
     assert 30 < len(asks) < 120
 
 
+async def test_large_calls_to_a_server_with_room_seldom_ask(local, work, monkeypatch):
+    asks, asked = [], budget.Account.asked
+    monkeypatch.setattr(budget.Account, "asked", lambda *args: asks.append(asked(*args)))
+    peer = await local(work.service, limits=at.Limits(max_buffered_bytes=1024 * MiB))
+    for _ in range(50):
+        await at.rpc_call(peer, "echo", torch.ones(MiB // 8))
+    assert len(asks) <= 3
+
+
 async def test_an_idle_clients_credit_goes_to_one_that_needs_it(local, work, monkeypatch):
     monkeypatch.setattr(budget, "_IDLE", 0.01)
     work.gate.set()

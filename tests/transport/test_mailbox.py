@@ -10,7 +10,7 @@ import pytest
 from aiotensor._errors import PeerLost
 from aiotensor._futures import spin
 from aiotensor._transport import mailbox, reader, writer
-from aiotensor._transport.frames import MAILBOX, frame
+from aiotensor._transport.frames import INLINE, MAILBOX, frame
 from tests.transport.peers import noise, until
 
 pytestmark = pytest.mark.skipif(not mailbox.available(), reason="needs memfd and x86")
@@ -54,7 +54,7 @@ async def test_posted_and_written_messages_arrive_in_their_order(net, spinner):
     await talk_until_polled(*ends)
     for turn in range(300):
         sender, receiver = ends[turn % 2], ends[1 - turn % 2]
-        sizes = dice.choices([0, 9, 9, 9, mailbox.CAPACITY - 16, mailbox.CAPACITY - 15], k=3)
+        sizes = dice.choices([0, 9, 9, 9, INLINE - 1, INLINE], k=3)
         bodies = [dice.randbytes(size) for size in sizes[: dice.choice([1, 1, 1, 2, 3])]]
         for body in bodies:
             if dice.random() < 0.1:
@@ -151,3 +151,18 @@ async def test_a_faulty_peer_loses_its_link(net, spinner, fault):
     else:
         sender.link._writer.signal(frame(MAILBOX, kind=fault == "an unasked answer"))
     assert "damaged" in str(await receiver.lost)
+
+
+@pytest.mark.parametrize("nbytes", [INLINE, 4 * INLINE])
+async def test_a_message_with_parts_is_posted_with_the_releases_before_it(net, spinner, nbytes):
+    ends, posts = await net.pair(), 0
+    await talk_until_polled(*ends)
+    for turn in range(40):
+        sender, receiver = ends[turn % 2], ends[1 - turn % 2]
+        sender.send(sent := noise(nbytes, turn))
+        posts += is_posted(receiver)
+        (got,) = await receiver.tensors()
+        assert got.equal(sent)
+        del got  # Its RELEASE is due when the answer leaves.
+    assert posts > 20
+    assert sender.link._sender_buffers._owned.total() <= 3

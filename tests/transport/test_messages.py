@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import socket
 import struct
 import tracemalloc
 
@@ -287,3 +288,25 @@ async def test_damaged_frames_end_in_a_clear_error_and_no_large_allocation(net):
     finally:
         tracemalloc.stop()
     assert CodecError in causes
+
+
+@pytest.mark.parametrize("nbytes", [100 * KiB, MiB])
+async def test_what_a_socket_does_not_take_of_a_short_message_is_copied(net, nbytes):
+    sender, receiver = await net.pair("tcp://127.0.0.1:0")
+    sender.link._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * KiB)
+    tensors = [noise(nbytes - 9000), noise(2000, 1)[::2], noise(0), noise(8000, 2)]
+    expected = [raw(each) for each in tensors]
+    sender.send(*tensors)
+    assert sender.link._writer.blocked
+    assert not sender.link.unsent(1)
+    for each in tensors:
+        each.zero_()
+    assert [*map(torch.equal, await receiver.tensors(), expected)] == [True] * 4
+
+
+async def test_a_sender_that_feeds_its_socket_gives_up_when_the_peer_stops_reading(net):
+    sender, receiver = await net.pair("tcp://127.0.0.1:0")  # On one loop, so it can't read now.
+    sender.link._outbox._shares_cores = True
+    sender.send(tensor := noise(24 * MiB))
+    tensor.zero_()
+    assert (await receiver.tensors())[0].equal(noise(24 * MiB))
