@@ -1,4 +1,4 @@
-"""A shorter format for what most calls carry: a few scalars and tensors, in plain containers.
+"""A shorter format for what most calls carry: a few scalars, tensors and arrays, in containers.
 
 The general walk numbers each object in case it is mentioned again, and tracks its place for an
 error's sake. For a small value that is most of the cost. This walk does neither: it declines at the
@@ -17,6 +17,8 @@ from typing import Annotated, Any, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
+from numpy import dtype as numpy_dtype
+from numpy import ndarray
 from torch import Tensor, frombuffer, strided
 from torch.overrides import has_torch_function_unary
 
@@ -28,12 +30,13 @@ from aiotensor._codec.wire import INLINE_BUDGET, MOST_DIMENSIONS, Node, Part, du
 from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of
 from aiotensor._internals.extents import address_of, shortfall
 from aiotensor._state import default_modes
+from aiotensor._tree import identity
 
 MARK = 0xC1
 """MessagePack never uses this byte. It begins the *other* bodies, so that a small one is written
 and parsed with no copy to add or drop it."""
 PREFIX = bytes([MARK])
-_TENSOR, _TUPLE, _LIST, _SCALARS, _BYTES, SMALL_CALL, _PART = range(7)
+_TENSOR, _TUPLE, _LIST, _SCALARS, _BYTES, SMALL_CALL, _PART, _ARRAY = range(8)
 
 _LEVELS = 3
 """Of containers, with a call's arguments as one. A choice: a list of dicts of tensors fits."""
@@ -47,6 +50,8 @@ _LONGEST = 4096
 few MiB at worst."""
 
 _NUMBER_TYPES = frozenset({type(None), bool, int, float})
+_ARRAY_DTYPES = {code: numpy_dtype(code) for code in "?bBhHiIlLqQefdFD"}
+"""NumPy's booleans and numbers, by their one-letter codes."""
 DECLINED: Any = object()
 _name_of = DENSE_NAMES.get
 
@@ -125,6 +130,8 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
         return value
     if kind is bytes and len(value) <= _LONGEST:
         return _BYTES, value
+    if kind is ndarray:
+        return _array_node(value, seen)
     if kind is _device.backend.tensor_type:
         with default_modes():
             return _device_node(value, seen, parts)
@@ -138,6 +145,18 @@ def _are_scalars(items: list[Any]) -> bool:
     if type(items[0]) is not str:
         return _NUMBER_TYPES.issuperset(map(type, items))
     return countOf(map(type, items), str) == len(items) and sum(map(len, items)) <= INLINE_BUDGET
+
+
+def _array_node(array: Any, seen: list[Any]) -> Node:
+    """The node of a small array of numbers that lie in order."""
+    dtype, key = array.dtype, identity(array)  # In `seen`, an array would be compared by element.
+    # Another byte order, or metadata, makes a dtype another object.
+    if _ARRAY_DTYPES.get(code := dtype.char) is not dtype or key in seen:
+        return DECLINED
+    if not (0 < array.nbytes <= INLINE_BUDGET and array.flags.c_contiguous):
+        return DECLINED
+    seen.append(key)
+    return _ARRAY, code, array.data, array.shape
 
 
 def _device_node(tensor: Tensor, seen: list[Any], parts: list[Part]) -> Node:
@@ -206,6 +225,12 @@ class _Tensor(_Node, tag=_TENSOR):
     """None for one dimension."""
 
 
+class _Array(_Node, tag=_ARRAY):
+    dtype: str
+    data: bytearray
+    shape: _Shape
+
+
 class _Part(_Node, tag=_PART):
     """A tensor whose elements are the message's next part."""
 
@@ -231,7 +256,7 @@ class _Bytes(_Node, tag=_BYTES):
 
 def _value_type(levels: int) -> Any:
     """An alias can't mention itself, so maps inside maps are spelled out."""
-    value: Any = _Tensor | _Part | _Tuple | _List | _Scalars | _Bytes
+    value: Any = _Tensor | _Array | _Part | _Tuple | _List | _Scalars | _Bytes
     value |= int | float | bool | str | None
     return value | Annotated[dict[str | int, _value_type(levels - 1)], _FEW] if levels else value  # type: ignore[misc]
 
@@ -246,7 +271,7 @@ class _Call(_Node, tag=SMALL_CALL):
 
 parse_small = msgspec.msgpack.Decoder(_Call | _Value).decode
 _DTYPES = {name: dtype for dtype, name in DENSE_NAMES.items()}
-_NODE_TYPES = frozenset({_Tensor, _Part, _Tuple, _List, _Scalars, _Bytes, dict})
+_NODE_TYPES = frozenset({_Tensor, _Array, _Part, _Tuple, _List, _Scalars, _Bytes, dict})
 
 
 def build_small(node: Any, parts: Any, depth: int) -> Any:
@@ -274,6 +299,11 @@ def build_small(node: Any, parts: Any, depth: int) -> Any:
         for key, item in node.items():
             node[key] = build_small(item, parts, depth - 1)
         return node
+    if kind is _Array:
+        array: Any = ndarray(node.shape, _ARRAY_DTYPES[node.dtype], node.data)
+        if array.nbytes != len(node.data):  # NumPy refuses only too few.
+            raise ValueError(f"an array of shape {node.shape!r:.80} came with other bytes")
+        return array
     if kind is _Part:
         if not parts:
             raise ValueError("a part is missing")
