@@ -3,11 +3,13 @@
 A node for each tensor costs a dozen Python calls between the two ends, which is more than copying
 16 KiB. The columns take the tensors that are nothing but their elements, and that have not been met
 before. The container's other items are packed as usual after them, so a tied weight is a reference.
+
+Asking each tensor for its traits is most of what is left. So for a container that comes again and
+again, one guard compares them all with those that were found before.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, count, repeat
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, frombuffer
@@ -17,13 +19,47 @@ from aiotensor._codec.core import Reader, TooDeep, Writer
 from aiotensor._codec.layouts import DENSE, DENSE_NAMES, bare_addresses, host_tensor
 from aiotensor._codec.wire import LIST, MOST_DIMENSIONS, TENSORS, TUPLE, Node, Part
 from aiotensor._internals.address_space import ADDRESS_SPACE
+from aiotensor._internals.extents import addresses_of
+from aiotensor._internals.tensor_guards import guard_like
 
 _LARGEST_INLINE = 4096
 """Bytes, unless all fit. A choice: the body's room goes to those that cost most as parts."""
 _TRAITS = 6
 """About so many cells for each tensor."""
 
-_nbytes, _dtype, _shape = attrgetter("nbytes"), attrgetter("dtype"), attrgetter("shape")
+_SIGHTINGS = 8
+"""In a row, before a guard is made. A choice: making one takes as long as two checks without it."""
+_MOST_KINDS, _MOST_TENSORS = 16, 4096
+"""A choice: what is remembered then takes some tens of MiB at worst."""
+
+
+class _Traits:
+    """The columns that don't change from one step's `state_dict` to the next one's."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.names = [DENSE_NAMES[each.dtype] for each in tensors]
+        self.shapes = [each.shape for each in tensors]
+        self.sizes = [each.nbytes for each in tensors]
+        self.sightings = 1
+        self.are_alike: Callable[..., bool] | None = None
+        """Whether other tensors have these traits, and would pass `bare_addresses` as these did."""
+
+
+_latest: dict[int, _Traits] = {}
+"""By the number of tensors."""
+
+
+def _learn(tensors: Sequence[Tensor]) -> _Traits:
+    traits, before = _Traits(tensors), _latest.get(len(tensors))
+    if before is not None and before.shapes == traits.shapes and before.names == traits.names:
+        before.sightings += 1
+        if before.sightings == _SIGHTINGS:
+            before.are_alike = guard_like(tensors, [None] * len(tensors))
+    elif len(tensors) <= _MOST_TENSORS:
+        if len(_latest) >= _MOST_KINDS:
+            _latest.clear()
+        _latest[len(tensors)] = traits
+    return traits
 
 
 def pack_tensors(
@@ -35,7 +71,11 @@ def pack_tensors(
     """
     is_dict = type(value) is dict
     tensors = [*value.values()] if is_dict else value
-    addresses, others = bare_addresses(tensors), {}
+    traits, others = _latest.get(len(tensors)), {}
+    if traits and traits.are_alike and traits.are_alike(*tensors) and not any(map(vars, tensors)):
+        addresses = addresses_of(tensors, traits.sizes)
+    else:
+        addresses, traits = bare_addresses(tensors), None
     numbers = dict(zip(addresses, count(len(writer.numbered))))
     if len(numbers) < len(tensors) or 0 in numbers or not numbers.keys().isdisjoint(writer.at):
         chosen, met = [], {0}
@@ -48,18 +88,20 @@ def pack_tensors(
         if len(tensors) < BULK:
             return None
         numbers = dict(zip(addresses, count(len(writer.numbered))))
+        traits = _Traits(tensors)
+    traits = traits or _learn(tensors)
     writer.at |= numbers
     writer.numbered += tensors
     writer.cells += _TRAITS * len(tensors)
-    names = [*map(DENSE_NAMES.__getitem__, map(_dtype, tensors))]
-    first, data = len(writer.parts), _place(writer, tensors, addresses)
+    first, data = len(writer.parts), _place(writer, tensors, addresses, traits.sizes)
     form = [*value] if is_dict else TUPLE if type(value) is tuple else LIST
-    return [form, names, [*map(_shape, tensors)], data, first, pack_others(others), TENSORS]
+    return [form, traits.names, traits.shapes, data, first, pack_others(others), TENSORS]
 
 
-def _place(writer: Writer, tensors: Sequence[Tensor], addresses: list[int]) -> list[Node]:
+def _place(
+    writer: Writer, tensors: Sequence[Tensor], addresses: list[int], sizes: list[int]
+) -> list[Node]:
     """Each tensor's elements if they go into the body, and None if it has become the next part."""
-    sizes: list[int] = [*map(_nbytes, tensors)]
     parts = map(Part, tensors, sizes, repeat(None), addresses)
     largest = writer.room if sum(sizes) <= writer.room else _LARGEST_INLINE
     data: list[Node] = [None] * len(sizes)

@@ -54,11 +54,14 @@ def pack_plain(writer: Writer, value: Any, depth: int) -> Node | None:
     if len(value) <= _LONG:
         scan = _Scan(writer, depth)
         try:
-            if not scan.passes([*value, *value.values()] if type(value) is dict else value):
+            if type(value) is dict and not _LEAVES.issuperset(map(type, value)):
+                return None
+            if not scan.passes([*value.values()] if type(value) is dict else value):
                 return None
         except _Long:
             pass
         else:
+            scan.cells += len(value) * (type(value) is dict)
             scan.commit()
             return _whole(value)
     return _pack_pieces(writer, value, depth)

@@ -14,6 +14,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterator, MappingView
 from functools import lru_cache
 from io import IOBase
+from itertools import repeat
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, cast
 
@@ -165,8 +166,7 @@ def set_contents(value: Any, base: Any, contents: Any, setting: Any) -> None:
     elif base is defaultdict:
         defaultdict.__init__(value, setting, contents)
     elif base is OrderedDict:
-        for key, item in contents.items():
-            OrderedDict.__setitem__(value, key, item)
+        deque(map(OrderedDict.__setitem__, repeat(value), contents, contents.values()), maxlen=0)
     else:
         base.__init__(value, contents)
         if setting and base is dict:

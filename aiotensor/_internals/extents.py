@@ -47,6 +47,13 @@ def address_of(tensor: Tensor) -> int:
     return 0
 
 
+def addresses_of(tensors: Sequence[Tensor], sizes: list[int]) -> list[int]:
+    """`address_of` each, for ordinary and contiguous host tensors of so many bytes."""
+    rooms = [_SIZES[_STORAGES[each._cdata >> 3] >> 3] for each in tensors]
+    fill_them = rooms == sizes and not any(map(Tensor.storage_offset, tensors))
+    return [*map(Tensor.data_ptr if fill_them else address_of, tensors)]
+
+
 def shortfall(tensor: Tensor) -> str | None:
     """Why a tensor of any kind can't be read, and what to do about it. None if it can."""
     if type(tensor) is Tensor:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiotensor import CodecError
-from aiotensor._codec import Codec, containers, wire
+from aiotensor._codec import Codec, containers, many_tensors, wire
 
 from .support import carry, check, land, picture, sharing, tree_of
 from .test_properties import damage, quick, tensors, use
@@ -69,6 +69,50 @@ def test_it_gives_what_the_general_walk_gives(form, extras, before):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(containers, "pack_tensors", lambda *_: None)
         assert by_column == outcome(value)
+
+
+def shrunk(tensor):
+    tensor.untyped_storage().resize_(tensor.nbytes - 1)
+    return tensor
+
+
+def past_its_end(like):
+    tensor = torch.ones(like.numel() + 1)[1:].view(like.shape)
+    tensor.untyped_storage().resize_(like.nbytes)
+    return tensor
+
+
+UNLIKE = [
+    *ODD,
+    lambda items: items[2] + 1,
+    lambda items: items[2].int(),
+    lambda items: items[2].T.contiguous().T,
+    lambda items: torch.arange(1401.0)[1:].view(2, 700),
+    lambda items: items[2].clone().requires_grad_(),
+    lambda items: torch._neg_view(items[2].clone()),
+    lambda items: items[6],
+    lambda items: shrunk(items[2]),
+    lambda items: past_its_end(items[2]),
+    lambda items: setattr(items[2], "note", "kept") or items[2],
+]
+
+
+def test_a_guard_changes_nothing(monkeypatch):
+    def outcome_with(odd):
+        items = [plain(n) for n in range(10)]
+        items[2] = odd(items)
+        try:
+            return outcome([None, items])
+        except CodecError as error:
+            return str(error)
+
+    for odd in UNLIKE:
+        monkeypatch.setattr(many_tensors, "_latest", {})
+        expected = outcome_with(odd)
+        for _ in range(many_tensors._SIGHTINGS):
+            Codec().encode(usual := [plain(n) for n in range(10)])
+        assert many_tensors._latest[10].are_alike(*usual)
+        assert outcome_with(odd) == expected
 
 
 @pytest.mark.parametrize("form", FORMS)
