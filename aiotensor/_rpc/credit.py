@@ -12,7 +12,7 @@ by priority, and in program order within one.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from heapq import heappop, heappush
 from math import inf
@@ -49,6 +49,7 @@ class _Held(Place):
 
     free = False
     """It is first in its lines, and so in one of `SendQueue`'s heaps."""
+    _parts: Sequence[Part] = ()
     _borrowed: tuple[Borrowed, ...] = ()
 
     def __init__(
@@ -60,12 +61,16 @@ class _Held(Place):
         parts: list[Part],
         copy: bool | None,
         nbytes: int,
+        lines: "Lines[_Held]",
     ) -> None:
-        super().__init__(kind, channel, m.decode_header(meta))
-        self.kind, self.nbytes = kind, nbytes
-        self._meta, self._body, self._parts, self._state = meta, body, parts, capture()
-        if parts and copy is not None:
-            self._parts = [self._keep(part, copy) for part in parts]
+        header = m.decode_header(meta)
+        # A request that needs no bytes leaves by its rank, and none of a later rank passes it.
+        lined = nbytes > SMALL or header.object != 0 or lines.has_task_of(header)
+        Place.__init__(self, kind, channel, header, lined)
+        self.kind, self.nbytes, self._meta, self._body = kind, nbytes, meta, body
+        if parts:
+            self._state = capture()
+            self._parts = parts if copy is None else [self._keep(part, copy) for part in parts]
 
     def _keep(self, part: Part, copy: bool) -> Part:
         if not copy and part.nbytes > PACK and (borrowed := borrow(part.tensor)):
@@ -74,6 +79,9 @@ class _Held(Place):
         return m.copy_parts([part])[0]
 
     def send(self, link: Link) -> None:
+        if not self._parts:
+            link.send(self.kind, self.channel, self._meta, self._body)
+            return
         if any(borrowed.changed() for borrowed in self._borrowed):
             raise CodecError(
                 "a tensor was changed while copy=False had it borrowed, so the call was not made: "
@@ -177,14 +185,14 @@ class SendQueue:
             raise Overloaded(f"{self._nbytes:,} bytes wait here for {what} (max_queued_bytes)")
         if len(self.held) >= limits.max_calls:
             raise Overloaded(f"{len(self.held):,} calls wait here for {what} (max_calls)")
-        held = _Held(kind, channel, meta, body, parts, copy, nbytes)
+        held = _Held(kind, channel, meta, body, parts, copy, nbytes, self._lines)
         self._lines.join(held)
         self.floor = inf
         self._nbytes += nbytes
         self._offer(held)
 
     def _offer(self, held: _Held) -> None:
-        if not held.free and self._lines.is_first(held):
+        if not held.free and (not held.follows or self._lines.is_first(held)):
             held.free = True
             heappush(self._free[(held.kind < m.PING) + (held.nbytes > SMALL)], held.rank)
 
@@ -228,7 +236,9 @@ class SendQueue:
         self.floor = inf if link is None or self.held else self.calls.low
 
     def _next(self) -> _Held | None:
-        probe, small, large = map(self._first, self._free)
+        probes, smalls, larges = self._free
+        probe = self._first(probes) if probes else None
+        small, large = self._first(smalls), self._first(larges) if larges else None
         if probe or not (first := small or large):
             return probe
         if small and large and large.rank < small.rank:
