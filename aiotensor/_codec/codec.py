@@ -176,7 +176,7 @@ class Codec:
                 pass
             else:
                 room = self.max_bytes - sum(map(_nbytes, parts)) if parts else self.max_bytes
-                if INLINE_BUDGET >= len(body) <= room and not (self.preamble and self.preamble()):
+                if MAX_BODY >= len(body) <= room and not (self.preamble and self.preamble()):
                     return body, parts
         with default_modes():
             try:

@@ -95,7 +95,7 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
         if address in seen or not (name := _name_of(value.dtype)):
             return DECLINED
         seen.append(address)
-        if (nbytes := value.nbytes) > INLINE_BUDGET:
+        if (nbytes := value.nbytes) > _LONGEST and not _takes_room(nbytes, seen):
             parts.append(Part(value, nbytes, None, address))
             return _PART, name, value.shape
         data = ADDRESS_SPACE[(start := address - 1) : start + nbytes]
@@ -136,6 +136,17 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
         with default_modes():
             return _device_node(value, seen, parts)
     return DECLINED
+
+
+def _takes_room(nbytes: int, seen: list[Any]) -> bool:
+    """Whether a tensor still fits in the body. If so, `seen` gets its place there, as a range."""
+    start = 0
+    for other in seen:
+        if type(other) is range:
+            start = other.stop
+    if fits := start + nbytes <= INLINE_BUDGET:
+        seen.append(range(start, start + nbytes))
+    return fits
 
 
 def _are_scalars(items: list[Any]) -> bool:
