@@ -13,22 +13,39 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from cupy.cuda import runtime
 
 from aiotensor._internals import gpu_calls
 from aiotensor._internals.gpu_calls import RelaxedCapture
-from aiotensor._internals.storage_keeper import weak_storage
 
 _HANDLE = struct.Struct("<16sQ32s64s")  # our name for the memory, size, PCI bus id, CUDA's handle
 _FREEING = "aiotensor-free"
 _EXIT_WAIT = 5.0
 """Seconds. Freeing waits for kernels, and a stuck one must not keep the process from exiting."""
 
-_own: dict[bytes, Callable[[], torch.UntypedStorage | None]] = {}
-"""CUDA refuses to open a handle in the process that made it."""
+
+class _Memory:
+    """An allocation or a mapping, which ends with the last storage that holds it."""
+
+    def __init__(self, pointer: int, nbytes: int, device: int, free: Callable[[int], None]) -> None:
+        self._where = pointer, torch.device("cuda", device), nbytes
+        weakref.finalize(self, _free_later, os.getpid(), free, pointer, device).atexit = False
+
+    def tensor(self) -> torch.Tensor:
+        """The memory as `device`'s, wherever it lies: `as_tensor` might copy it there instead."""
+        storage = gpu_calls.storage_at(*self._where)
+        storage.memory = self
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+_own: weakref.WeakValueDictionary[bytes, _Memory] = weakref.WeakValueDictionary()
+"""CUDA refuses to open a handle in the process that made it.
+
+No weak reference to a storage would do, on torch 2.9: Python's may give one that is being
+destroyed, and torch's keeps its finalizers from running.
+"""
 
 
 @contextmanager
@@ -38,17 +55,6 @@ def _calling(device: int) -> Iterator[None]:
             yield
     except runtime.CUDARuntimeError as error:
         raise OSError(f"CUDA IPC is not available: {error}") from error
-
-
-def _storage(pointer: int, nbytes: int, device: int, free: Callable[[int], None]) -> Any:
-    """The memory as `device`'s, wherever it lies: `as_tensor` might copy it there instead."""
-    storage = gpu_calls.storage_at(pointer, torch.device("cuda", device), nbytes)
-    weakref.finalize(storage, _free_later, os.getpid(), free, pointer, device).atexit = False
-    return storage
-
-
-def _tensor(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _free_later(pid: int, free: Callable[[int], None], pointer: int, device: int) -> None:
@@ -77,11 +83,9 @@ def share(nbytes: int, device: int) -> tuple[torch.Tensor, bytes]:
     name = secrets.token_bytes(16)
     with _calling(device):
         pointer = runtime.malloc(nbytes)
-        storage = _storage(pointer, nbytes, device, runtime.free)
-        _own[name] = weak_storage(storage)
-        weakref.finalize(storage, _own.pop, name).atexit = False
+        memory = _own[name] = _Memory(pointer, nbytes, device, runtime.free)
         bus = runtime.deviceGetPCIBusId(device).encode()
-        return _tensor(storage), _HANDLE.pack(name, nbytes, bus, runtime.ipcGetMemHandle(pointer))
+        return memory.tensor(), _HANDLE.pack(name, nbytes, bus, runtime.ipcGetMemHandle(pointer))
 
 
 def attach(handle: bytes, active: Sequence[int]) -> torch.Tensor:
@@ -93,11 +97,11 @@ def attach(handle: bytes, active: Sequence[int]) -> torch.Tensor:
     if len(handle) != _HANDLE.size:
         raise OSError("not a handle of shared CUDA memory")
     name, nbytes, bus, theirs = _HANDLE.unpack(handle)
-    if (own := _own.get(name)) and (storage := own()) is not None:
-        return _tensor(storage)
+    if (memory := _own.get(name)) is not None:
+        return memory.tensor()
     with _calling(active[0]):
         buses = {runtime.deviceGetPCIBusId(device).encode(): device for device in active}
     device = buses.get(bus.rstrip(b"\0"), active[0])
     with _calling(device):
         pointer = runtime.ipcOpenMemHandle(theirs)  # CuPy asks for lazy peer access.
-        return _tensor(_storage(pointer, nbytes, device, runtime.ipcCloseMemHandle))
+        return _Memory(pointer, nbytes, device, runtime.ipcCloseMemHandle).tensor()

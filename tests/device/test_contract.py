@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from aiotensor import _device
 
@@ -135,6 +136,30 @@ def test_shared_memory_is_the_same_memory_or_refused(rig):
     assert backend.attach(handle).tolist() == [4] * 16
     with pytest.raises(OSError):
         backend.attach(b"nonsense")
+
+
+def test_shared_memory_ends_with_its_last_view(rig):
+    backend = rig.backend
+    if backend.name not in ("cupy", "simulated"):
+        pytest.skip("the backend can't share memory")
+    memory, handle = backend.share(16, 0)
+    memory.fill_(4)
+    view = backend.attach(handle)[1:]
+    del memory
+    assert backend.attach(handle).tolist() == [4] * 16
+    del view
+    with pytest.raises(OSError):
+        backend.attach(handle)
+
+
+def test_shared_memory_that_is_being_freed_is_not_revived(sim_devices):
+    """torch 2.9 destroys a storage's Python object last. `dying` holds that moment open."""
+    memory, handle = sim_devices.share(16, 0)
+    dying = StorageWeakRef(memory.untyped_storage())
+    del memory
+    assert dying.expired()
+    with pytest.raises(OSError):
+        sim_devices.attach(handle)
 
 
 def test_the_host_backend_has_nothing_pending():
