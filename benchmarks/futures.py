@@ -200,33 +200,45 @@ def throughput() -> None:
 
 
 def chain() -> None:
-    x, count = torch.ones(4, device="cuda"), 1500
+    """Both sides run each callback on a pooled stream, and order the consumer after the last.
 
-    async def with_ours(fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    Ours also learns when each future's work has ended, which every 32nd turn waits for.
+    """
+    x, count = torch.ones(4, device="cuda"), 1000
+
+    async def with_ours(fn: Callable[[torch.Tensor], torch.Tensor], links: int) -> None:
         for n in range(count):
             future: at.Future[torch.Tensor] = at.Future(devices=["cuda:0"])
-            child = future.then(fn)
+            child = future
+            for _ in range(links):
+                child = child.then(fn)
             future.set_result(x)
             result = await child.ordered()
             if n % 32 == 0:
                 await child
         assert torch.equal(result, fn(x))
 
-    async def with_torch(fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    async def with_torch(fn: Callable[[torch.Tensor], torch.Tensor], links: int) -> None:
         for _ in range(count):
             future: torch.futures.Future[Any] = torch.futures.Future(devices=["cuda:0"])
-            child = future.then(lambda done: fn(done.value()))
+            child = future
+            for _ in range(links):
+                child = child.then(lambda done: fn(done.value()))
             future.set_result(x)
             result = child.wait()
         assert torch.equal(result, fn(x))
 
     header("Create, `then`, set, consume", "µs", "`torch.futures.Future`, µs", "Times as fast")
-    for name, fn in (
-        ("`then` gives its value", lambda x: x),
-        ("`then` launches a kernel", torch.neg),
+    for name, fn, links in (
+        ("`then` gives its value", lambda x: x, 1),
+        ("`then` launches a kernel", torch.neg, 1),
+        ("Three `then`s, a kernel each", torch.neg, 3),
     ):
         runs = [
-            [at.run(timed(partial(way, fn))) / count * 1e6 for way in (with_ours, with_torch)]
+            [
+                at.run(timed(partial(way, fn, links))) / count * 1e6
+                for way in (with_ours, with_torch)
+            ]
             for _ in range(RUNS + 1)
         ]
         mine, theirs = zip(*runs[1:], strict=True)

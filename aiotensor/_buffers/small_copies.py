@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from aiotensor import _device
+from aiotensor._device.position import footprint_of
 from aiotensor._errors import DeviceError
 from aiotensor._futures.device_value import NOTHING, DeviceValue, record_value
 from aiotensor._futures.poller import poller_of
@@ -35,7 +36,6 @@ _SPARE = 4
 """How many of each size are kept. A choice: torch's allocator caches the rest, a little dearer."""
 _SEARCHED = 16
 """The oldest buffers in use, that are searched for abandoned ones. It bounds the search's cost."""
-_CPU = torch.device("cpu")
 
 _spare: defaultdict[int, list[tuple[Tensor, memoryview]]] = defaultdict(list)
 _device.on_change.append(_spare.clear)
@@ -124,7 +124,9 @@ def upload(
             backend.copy_bytes(target, 0, buffer.memory, start, stop, stream)
         start = stop
     events = {stream: backend.record(stream)}
-    work = DeviceValue(targets, backend.placement(), {device: targets}, events)
+    work = DeviceValue(
+        targets, backend.placement(), footprint_of(False, device), {device: targets}, events
+    )
     buffer.release_after(work, loop)
     return work
 
@@ -148,10 +150,7 @@ def download(
             backend.copy_bytes(buffer.memory, start, source, 0, size, stream)
         start += size
     work = record_value(value, True, None)
-    targets = [
-        torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=_CPU)
-        for each in sources
-    ]
+    targets = [backend.host_like(source) for source in sources]
 
     def arrived(fault: DeviceError | None) -> None:
         start = 0

@@ -32,7 +32,7 @@ from aiotensor._futures.future import Future, ready
 from aiotensor._futures.interop import settle
 from aiotensor._futures.threads import background
 from aiotensor._internals.extents import address_of, require_elements
-from aiotensor._internals.tensor_keys import KEYS, ORDINARY, impl_of
+from aiotensor._internals.tensor_keys import KEYS, impl_of
 from aiotensor._state import default_modes
 from aiotensor._tree import Tree
 
@@ -85,10 +85,12 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
     for tensor in leaves:
         there = tensor.is_cpu if index is None else backend.device_of(tensor) == index
         if not (there or (kept_on_host and id(tensor) in kept_on_host)):
-            if not (type(tensor) is torch.Tensor and address_of(tensor)):
-                require_elements(tensor)
             sources.append(tensor)
-            nbytes += tensor.nbytes if _is_plain(tensor) else _NOT_SMALL
+            if type(tensor) is torch.Tensor and index is not None and address_of(tensor):
+                nbytes += tensor.nbytes
+            else:
+                require_elements(tensor)
+                nbytes += tensor.nbytes if _is_plain(tensor) else _NOT_SMALL
     if not sources:
         return ready(tree)
     future: Future[T] = Future()
@@ -186,9 +188,9 @@ def _copying_on(device: int | None) -> AbstractContextManager[None]:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is nothing but strided elements, on the host or one of our devices."""
-    if type(tensor) is torch.Tensor and KEYS[impl_of(tensor) >> 3] in ORDINARY:
-        return True
     backend = _device.backend
+    if type(tensor) is torch.Tensor and KEYS[impl_of(tensor) >> 3] in backend.dense_keys:
+        return True
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter, backend.tensor_type)
         and tensor.layout is torch.strided

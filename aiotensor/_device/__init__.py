@@ -14,7 +14,8 @@ import torch
 
 from aiotensor._device.accelerator import AcceleratorBackend
 from aiotensor._device.cuda import CudaBackend
-from aiotensor._device.interface import Backend, Event, HostBackend, Placement, Stream
+from aiotensor._device.interface import Backend, Event, HostBackend
+from aiotensor._device.position import Placement, Stream
 
 __all__ = [
     "Backend",

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from aiotensor._device.interface import Backend, Event, Placement, Stream
+from aiotensor._device.interface import Backend, Event
+from aiotensor._device.position import Placement, Stream
 from aiotensor._errors import DeviceError
 from aiotensor._internals import gpu_calls
 from aiotensor._internals.leak import leak_all_tensors
@@ -160,15 +161,18 @@ class AcceleratorBackend(Backend):
             self.move(now, placement or (0, tuple((0, index, kind) for _, index, kind in now[1])))
 
     def move(self, now: Placement, placement: Placement) -> None:
+        for call in self.prepare_move(now, placement):
+            call()
+
+    def prepare_move(self, now: Placement, placement: Placement) -> list[Callable[[], object]]:
         calls = self._moves.get((now, placement))
         if calls is None:
             if len(self._moves) >= _MOVES:
                 self._moves.clear()
-            calls = self._moves[now, placement] = self.prepare_move(now, placement)
-        for call in calls:
-            call()
+            calls = self._moves[now, placement] = self._plan_move(now, placement)
+        return calls
 
-    def prepare_move(self, now: Placement, placement: Placement) -> list[Callable[[], object]]:
+    def _plan_move(self, now: Placement, placement: Placement) -> list[Callable[[], object]]:
         if now is None or placement is None or self._forked:
             return [partial(self.place, placement)]
         calls: list[Callable[[], object]] = []

@@ -6,13 +6,13 @@ promises: no stream that it makes has another user, and its queries ruin no CUDA
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from aiotensor._device.accelerator import AcceleratorBackend, CaptureError, stream_key
-from aiotensor._device.interface import Event, GraphPool, Launch, Placement, Stream, readings
+from aiotensor._device.interface import Event, GraphPool, Launch, readings
+from aiotensor._device.position import Placement, Stream
 from aiotensor._internals import cuda_graphs, gpu_calls
 from aiotensor._internals.gpu_calls import STARTED, TORCH_CUDA, RelaxedCapture
 
@@ -24,6 +24,7 @@ class CudaBackend(AcceleratorBackend):
 
     name = "torch.cuda"
     captures_graphs = True
+    capture_safe = RelaxedCapture
     signal_types: tuple[type, ...] = (torch.Event, torch.Stream, torch.cuda.Event)
 
     def __init__(self) -> None:
@@ -78,9 +79,6 @@ class CudaBackend(AcceleratorBackend):
             torch.cuda.mem_get_info(device)  # On a new thread, this gives the driver its context.
             return stream_key(torch.cuda.ExternalStream(gpu_calls.create_stream(flags), device))
 
-    def capture_safe(self) -> AbstractContextManager[object]:
-        return RelaxedCapture()
-
     def _record(self, stream: Stream) -> Event:
         if stream == self.current_stream(stream[1]) and torch.cuda.is_current_stream_capturing():
             raise CaptureError
@@ -104,11 +102,16 @@ class CudaBackend(AcceleratorBackend):
         return None
 
     def record_stream(self, array: Any, stream: Stream) -> None:
-        if stream[2] < 0 or not isinstance(array, torch.Tensor):
-            self._record_foreign_stream(array, stream)
-            return
         try:
-            array.record_stream(self._objects.get(stream) or self.public_stream(stream))
+            array.record_stream(self._objects[stream])
+        except (KeyError, AttributeError):  # A stream's first time, or not torch's.
+            if stream[2] < 0 or not isinstance(array, torch.Tensor):
+                self._record_foreign_stream(array, stream)
+            elif stream in self._objects:
+                raise
+            else:
+                self.public_stream(stream)
+                self.record_stream(array, stream)
         except RuntimeError as error:
             # cudaMallocAsync's allocator refuses memory that isn't its own. The default one
             # passes over it.

@@ -21,7 +21,8 @@ import torch
 from cupy.cuda import runtime
 
 from aiotensor._device.accelerator import CaptureError, default_stream
-from aiotensor._device.interface import Backend, Event, Stream
+from aiotensor._device.interface import Backend, Event
+from aiotensor._device.position import Stream
 from aiotensor._errors import DeviceError
 
 
@@ -117,6 +118,6 @@ class CupyStreams:
         with suppress(IndexError), self._backend.on_active_device():
             while True:
                 entry = self.freed.popleft()
-                if runtime.eventQuery(entry[0].handle):
+                if runtime.eventQuery(entry[0]):
                     self.freed.appendleft(entry)
                     return

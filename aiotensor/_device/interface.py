@@ -10,21 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import cycle, repeat, starmap
+from itertools import cycle, islice, repeat, starmap
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import torch
 
+from aiotensor._device.position import POSITIONS, Footprint, Placement, Position, Stream
 from aiotensor._errors import DeviceError
-
-Stream: TypeAlias = tuple[int, int, int]
-"""A stream as torch names it inside: its id, its device's index, its device's type.
-
-The type is negative for a stream that is not torch's.
-"""
-
-Placement: TypeAlias = tuple[int, tuple[Stream, ...]] | None
-"""The current device and each device's current stream. None: no device is in use yet."""
 
 Event: TypeAlias = Any
 """A recorded event, leased until its last reference goes. Only its backend can look inside."""
@@ -51,6 +43,7 @@ _KERNEL_STREAMS = 8
 _COPY_STREAMS = 4
 """A choice: a device has only a few copy engines, so more streams would not copy more at once."""
 
+_CPU = torch.device("cpu")
 _CURRENT = -1
 """Stands for the index of a device that was named by its type alone."""
 _SPELLINGS = 256
@@ -72,10 +65,15 @@ class Backend(ABC):
     """The class of an ordinary tensor on these devices."""
 
     def __init__(self) -> None:
+        self.dense_keys: set[int] = set()
+        """The dispatch keys of those dense tensors that have been found to be on its devices."""
+        self.side_streams: set[Stream] = set()
+        """All that `side_stream` deals out."""
         self._side_streams: dict[int, Iterator[Stream]] = {}
         self._copy_streams: dict[int, Iterator[Stream]] = {}
         self._torch_devices: dict[int, torch.device] = {}
         self._indices: dict[object, int | None] = {}
+        self._positions: dict[Placement, Position] = {}
         self._branches: dict[Stream, dict[Stream, int]] = {}
         """For each stream that was forked from: its branches, and how many use each now."""
         self._branch_streams: set[Stream] = set()
@@ -146,6 +144,16 @@ class Backend(ABC):
     def placement(self) -> Placement:
         """This thread's device and streams. Cheap, and creates no device context."""
 
+    def here(self) -> Position:
+        """This thread's placement, nearly always as the same object."""
+        placement = self.placement()
+        position = self._positions.get(placement)
+        if position is None:
+            if len(self._positions) >= POSITIONS:
+                self._positions.clear()
+            position = self._positions[placement] = Position(placement)
+        return position
+
     @abstractmethod
     def place(self, placement: Placement) -> None:
         """Make `placement` current on this thread. None means device 0 and default streams.
@@ -165,7 +173,7 @@ class Backend(ABC):
         return readings(self.placement), placement
 
     def prepare_move(self, now: Placement, placement: Placement) -> list[Callable[[], object]]:
-        """The calls that `move` would make, for many uses."""
+        """The calls that `move` would make, for many uses. Others may share the list."""
         return [partial(self.move, now, placement)]
 
     def with_streams(self, around: Placement, device: int, streams: Iterable[Stream]) -> Placement:
@@ -193,10 +201,11 @@ class Backend(ABC):
 
     def side_stream(self, device: int) -> Stream:
         """A pooled stream for callbacks' kernels: other work may be on it."""
-        return next(
-            self._side_streams.get(device)
-            or self._fill(self._side_streams, device, _KERNEL_STREAMS)
-        )
+        pool = self._side_streams.get(device)
+        if pool is None:
+            pool = self._fill(self._side_streams, device, _KERNEL_STREAMS)
+            self.side_streams.update(islice(pool, _KERNEL_STREAMS))
+        return next(pool)
 
     def copy_stream(self, device: int) -> Stream:
         """A pooled stream for short copies. Never make it wait for a kernel: it is shared."""
@@ -237,9 +246,23 @@ class Backend(ABC):
     def public_stream(self, stream: Stream) -> Any:
         """The stream object that users know."""
 
-    def working_streams(self, device: int, arrays: Sequence[Any] = ()) -> list[Stream]:
-        """The streams on which this thread's work on `arrays` is enqueued."""
+    def working_streams(self, device: int, foreign: bool = False) -> list[Stream]:
+        """The streams on which this thread's work is enqueued. `foreign`: on CuPy's arrays too."""
         return [self.current_stream(device)]
+
+    def find_streams(self, here: Position, footprint: Footprint, covering: bool) -> list[Stream]:
+        """The entry that `here.covering` or `here.own` lacks, which is added if it will last."""
+        devices, placement = footprint.devices, here.placement
+        lasts = placement is not None
+        if covering and placement is not None and placement[0] not in devices:
+            lasts = placement[0] in self.active_devices()  # If not, it may yet get a context.
+            devices = (placement[0], *devices) if lasts else devices
+        streams = [
+            each for index in devices for each in self.working_streams(index, footprint.foreign)
+        ]
+        if lasts and all(each[2] >= 0 for each in streams):
+            (here.covering if covering else here.own)[footprint] = streams
+        return streams
 
     def all_working_streams(self) -> Sequence[Stream]:
         """`working_streams` of every device, for a value that is not known yet."""
@@ -316,6 +339,10 @@ class Backend(ABC):
         """Device memory with the shape, dtype and memory format of `tensor`."""
         return torch.empty_like(tensor, device=self.device(device))
 
+    def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same in pageable host memory."""
+        return torch.empty_like(tensor, device=_CPU)
+
     def pinned(self, nbytes: int) -> torch.Tensor:
         """Flat uint8 page-locked host memory. A size not seen before may block for a while.
 
@@ -388,6 +415,10 @@ class HostBackend(Backend):
 
     name = "host"
     type = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.here = repeat(Position(None)).__next__  # type: ignore[method-assign]
 
     def device_count(self) -> int:
         return 0

@@ -6,7 +6,7 @@ is told that they use the memory. Without the first a consumer reads too early; 
 the memory is reused under it. Recording makes no context on a device that has none.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -14,24 +14,32 @@ from torch import Tensor
 
 from aiotensor import _device
 from aiotensor._device import Event, HostBackend, Placement, Stream
-from aiotensor._tree import find_arrays, is_dense
+from aiotensor._device.position import Footprint, footprint_of
+from aiotensor._internals.tensor_keys import KEYS, impl_of
+from aiotensor._state import State
+from aiotensor._tree import find_arrays
+
+NOTHING: dict[Any, Any] = {}
+NOWHERE = footprint_of(False)
 
 
 class DeviceValue:
     """What a future holds from *set* on. Futures may share it: its events fire for all."""
 
-    __slots__ = ("arrays", "events", "placement", "since", "value")
+    __slots__ = ("arrays", "events", "footprint", "placement", "since", "value")
 
     def __init__(
         self,
         value: Any,
         placement: Placement,
+        footprint: Footprint,
         arrays: dict[int, list[Any]],
         events: dict[Stream, Event],
         since: float = 0.0,
     ) -> None:
         self.value = value
         self.placement = placement
+        self.footprint = footprint
         self.arrays = arrays
         """The value's tensors and arrays, by device."""
         self.events = events
@@ -47,70 +55,74 @@ class DeviceValue:
 
     def hand_over(self, wait: bool) -> None:
         """Make the value safe to free on the current streams and, with `wait`, to use on them."""
-        backend, by_device = _device.backend, self.arrays
-        events = self.events if wait else NOTHING
-        for device in self._devices(backend.current_device()) if events else by_device:
-            arrays = by_device.get(device, ())
-            for stream in backend.working_streams(device, arrays):
-                for source in events:
-                    if source != stream:
-                        backend.wait(stream, events[source])
-                for array in arrays:
-                    backend.record_stream(array, stream)
+        backend, footprint = _device.backend, self.footprint
+        here = backend.here()
+        if wait and (events := self.events):
+            streams = here.covering.get(footprint) or backend.find_streams(here, footprint, True)
+        else:
+            events = NOTHING
+            streams = here.own.get(footprint) or backend.find_streams(here, footprint, False)
+        for stream in streams:
+            for source in events:
+                if source != stream:
+                    backend.wait(stream, events[source])
+            for array in self.arrays.get(stream[1], ()):
+                backend.record_stream(array, stream)
 
-    def _devices(self, current: int) -> Collection[int]:
-        """Those with the value's memory or work, and `current` if it has a context."""
-        devices: Collection[int] = self.arrays
-        for stream in self.events:
-            if stream[1] not in devices:
-                devices = (*devices, stream[1])
-        if current not in devices and current in _device.backend.active_devices():
-            devices = (*devices, current)
-        return devices
-
-    def side_placement(self, around: Placement) -> Placement:
+    def side_state(self, around: State, first: bool) -> State:
         """Where a callback runs: on the device of *set*, and pooled streams where there is work.
 
-        Other devices keep the streams of `around`.
+        It has the modes of `around`, and its streams on other devices. The value's `first` taker
+        goes on with the pooled stream that it came from, where it has nothing to wait for.
         """
-        origin = self.placement or around
+        backend, devices = _device.backend, self.footprint.devices
+        if around.placement is None or around.backend is not backend:
+            around = around.placed(self.placement)
+        origin = self.placement or around.placement
         if origin is None and not self.events:
-            return None
-        backend = _device.backend
-        device = origin[0] if origin is not None else next(iter(self.events))[1]
-        sides = map(backend.side_stream, self._devices(device))
-        return backend.with_streams(around or origin, device, sides)
+            return around
+        current = devices[0] if origin is None else origin[0]
+        for device in devices:
+            if device != current:
+                around = around.on(backend.side_stream(device))
+        if first and self.placement and (own := self.placement[1][current]) in backend.side_streams:
+            return around.on(own)
+        if current in devices or current in backend.active_devices():
+            return around.on(backend.side_stream(current))
+        return around.placed(backend.with_streams(around.placement, current, ()))
 
     def extended(self, streams: Iterable[Stream]) -> "DeviceValue":
         """This value, and what is now enqueued on `streams`."""
         later = {stream: _device.backend.record(stream) for stream in streams}
-        return DeviceValue(self.value, self.placement, self.arrays, self.events | later)
+        devices = {*self.footprint.devices, *(stream[1] for stream in later)}
+        footprint = footprint_of(self.footprint.foreign, *sorted(devices))
+        return DeviceValue(self.value, self.placement, footprint, self.arrays, self.events | later)
 
 
-NOTHING: dict[Any, Any] = {}
-
-
-def _by_device(value: object) -> tuple[dict[int, list[Any]], bool]:
-    """The arrays of `value` that are on devices, and whether it has any others."""
-    on_host, device_of = False, _device.backend.device_of
-    if type(value) is Tensor and is_dense(value):
-        device = device_of(value)
-        return (NOTHING, True) if device is None else ({device: [value]}, False)
+def _by_device(value: object) -> tuple[dict[int, list[Any]], Footprint, bool]:
+    """The arrays of `value` that are on devices, where those are, and whether it has any others."""
     arrays: dict[int, list[Any]] = {}
+    on_host = foreign = False
+    backend = _device.backend
     for array in find_arrays(value):
-        device = device_of(array)
+        device = backend.device_of(array)
         if device is None:
             on_host = True
-        elif device in arrays:
+            continue
+        if array is value and type(value) is Tensor:
+            backend.dense_keys.add(KEYS[impl_of(value) >> 3])
+        foreign = foreign or not isinstance(array, Tensor)
+        if device in arrays:
             arrays[device].append(array)
         else:
             arrays[device] = [array]
-    return arrays, on_host
+    return arrays, footprint_of(foreign, *sorted(arrays)) if arrays else NOWHERE, on_host
 
 
 def finished_value(value: Any) -> DeviceValue:
     """The `DeviceValue` for a value whose device work is known to be done."""
-    return DeviceValue(value, _device.backend.placement(), _by_device(value)[0], NOTHING)
+    arrays, footprint, _ = _by_device(value)
+    return DeviceValue(value, _device.backend.placement(), footprint, arrays, NOTHING)
 
 
 def record_value(
@@ -122,9 +134,17 @@ def record_value(
     to the host names no device.
     """
     backend = _device.backend
-    if type(backend) is HostBackend:
-        return DeviceValue(value, None, NOTHING, NOTHING)
-    arrays, on_host = _by_device(value) if value is not None else (NOTHING, False)
+    if type(value) is Tensor and KEYS[impl_of(value) >> 3] in backend.dense_keys:
+        device = value.get_device()
+        arrays, footprint = {device: [value]}, footprint_of(False, device)
+    elif type(backend) is HostBackend:
+        return DeviceValue(value, None, NOWHERE, NOTHING, NOTHING)
+    else:
+        arrays, footprint, on_host = (
+            (NOTHING, NOWHERE, False) if value is None else _by_device(value)
+        )
+        if covers_stream and (on_host or not arrays):
+            footprint = footprint_of(footprint.foreign, *backend.active_devices())
     if allowed is not None:
         for device in arrays:
             if device not in allowed:
@@ -133,23 +153,19 @@ def record_value(
                     f"the value has a tensor on {backend.device(device)}, "
                     f"but the future was declared for {declared or 'no device'}"
                 )
-    devices: Collection[int] = arrays
-    if covers_stream and (on_host or not arrays):
-        devices = backend.active_devices()
-    placement = backend.placement()
-    if covers_stream and devices is arrays and placement is not None:
-        current = placement[0]
-        if current not in arrays and current in backend.active_devices():
-            devices = (current, *arrays)
+    here = backend.here()
+    streams = (here.covering if covers_stream else here.own).get(footprint)
+    if streams is None:
+        streams = backend.find_streams(here, footprint, covers_stream)
     events, since = {}, perf_counter()
-    for device in devices:
-        for stream in backend.working_streams(device, arrays.get(device, ())):
-            events[stream] = backend.record(stream)
-    return DeviceValue(value, placement, arrays, events, since)
+    for stream in streams:
+        events[stream] = backend.record(stream)
+    return DeviceValue(value, here.placement, footprint, arrays, events, since)
 
 
 def capture_signal(signal: object) -> DeviceValue:
     """The `DeviceValue` that waits for a user's event or stream."""
     backend = _device.backend
     device, event = backend.adopt(signal)
-    return DeviceValue(None, backend.placement(), NOTHING, {(id(event), device, -1): event})
+    events = {(id(event), device, -1): event}
+    return DeviceValue(None, backend.placement(), footprint_of(False, device), NOTHING, events)

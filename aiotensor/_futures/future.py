@@ -17,12 +17,13 @@ from types import BuiltinMethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
+from torch import Tensor
 
 from aiotensor import _device
 from aiotensor._device import HostBackend, Placement
 from aiotensor._errors import DeviceError
 from aiotensor._futures import interop
-from aiotensor._futures.device_value import DeviceValue, record_value
+from aiotensor._futures.device_value import record_value
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.streams import Context
@@ -30,6 +31,7 @@ from aiotensor._futures.waiters import Unshared
 from aiotensor._internals.task_steps import running_task
 from aiotensor._state import State, capture, hooked_loops
 from aiotensor._state.loop_hooks import LoopHooks
+from aiotensor._state.snapshot import current, switch
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -135,7 +137,7 @@ class Future(Promise[T]):
         if device_value is None or self.done():
             return self.result()
         self._handed_on = True
-        device_value.hand_over(wait=True)
+        device_value.hand_over(True)
         value: T = device_value.value
         return value
 
@@ -159,7 +161,7 @@ class Future(Promise[T]):
                 "then's context comes from aiotensor.current_context() or a future's .context, "
                 f"and can't be a {type(context).__module__}.{type(context).__name__}"
             )
-        child: Future[Any] = Future(loop=self._loop)
+        child: Future[Any] = Future(None, self._loop)
         child._step = self, fn, capture(), contextvars.copy_context(), context
         self._pass_cancel_to(child)
         child._producers_references = 2  # A dependent, and in a listener.
@@ -178,29 +180,32 @@ class Future(Promise[T]):
             return
         _, fn, state, variables, context = self._step
         self._step, self._producers_references = None, 0
+        first = not parent._handed_on
         if self.done() or self._inherit_failure(parent):
             return
-        device_value = parent._held()
+        device_value = parent._device_value or parent._held()
         try:
-            placement = (
-                device_value.side_placement(state.placement)
-                if context is None
-                else context._placement
-            )
-            variables.run(state.placed(placement).call, self._call, fn, device_value)
+            if context is None:
+                state = device_value.side_state(state, first)
+            else:
+                state = state.placed(context._placement)
+            # This is `state.call`, spelled out because its arguments cost as much as its work.
+            outer = current()
+            try:
+                switch(outer, state)
+                device_value.hand_over(True)
+                result = variables.run(fn, device_value.value)
+                if type(result) is Tensor or not interop.is_pending(result):
+                    self._publish(record_value(result, True, None))
+                else:
+                    at = _device.backend.placement()
+                    variables.run(interop.follow, self, result, (at[1][at[0]],) if at else ())
+            finally:
+                switch(current(), outer)
         except BaseException as error:
             self._fail(error)
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
-
-    def _call(self, fn: Callable[[Any], Any], device_value: DeviceValue) -> None:
-        device_value.hand_over(wait=True)
-        result = fn(device_value.value)
-        if not interop.is_pending(result):
-            self._publish(record_value(result, True, None))
-            return
-        placement = _device.backend.placement()
-        interop.follow(self, result, () if placement is None else (placement[1][placement[0]],))
 
     def to_torch(self) -> torch.futures.Future[T]:
         """A CUDA-aware torch future. Its `wait` blocks, so call that on another thread."""

@@ -11,11 +11,13 @@ faulted. Until then the poller keeps it, and so its tensors, even if its future 
 import asyncio
 import contextvars
 import threading
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain, repeat
 from math import sqrt
+from operator import itemgetter
 from time import perf_counter, thread_time
 from typing import Protocol
 
@@ -105,7 +107,8 @@ class PollSchedule:
             tick = min(_TICK * sqrt(age), _NAP)
         else:
             tick = min(age * _LAG_SHARE, _LONGEST_SLEEP)
-        early = next((end for end in self._ends if _JITTER * end > age), 0.0)
+        passed = bisect(self._ends, age / _JITTER)
+        early = self._ends[passed] if passed < len(self._ends) else 0.0
         ahead = min(early, late) - age
         if ahead > _FAR:
             # Wake well before the end. At most 3 * age, so an unusually short kernel is seen soon.
@@ -123,15 +126,18 @@ class Watcher(Protocol):
     def _event_fired(self, fault: DeviceError | None) -> None: ...
 
 
+_watcher = itemgetter(1)
+
+
 class _Queue:
     """A stream's events fire in order, so only the head is queried until that has fired."""
 
     __slots__ = ("entries", "head_since", "schedule", "tail_since")
 
-    def __init__(self, schedule: PollSchedule, now: float) -> None:
+    def __init__(self, schedule: PollSchedule) -> None:
         self.entries: deque[tuple[Event, Watcher, float]] = deque()
         """Each event and its watcher, and when that came."""
-        self.head_since = now
+        self.head_since = 0.0
         self.tail_since = 0.0
         """The last event was recorded after this time."""
         self.schedule = schedule
@@ -141,11 +147,10 @@ class _Queue:
         entries = self.entries
         into.append(entries.popleft()[1])
         # Events may be watched in another order than they were recorded, if on other threads. So
-        # the last one vouches only for those that were here before it was recorded.
-        if len(entries) > 2 and entries[1][2] < self.tail_since and query(entries[-1][0]):
-            since = self.tail_since
-            while entries[0][2] < since:
-                into.append(entries.popleft()[1])
+        # the last one vouches for the rest only if they were here before it was recorded.
+        if len(entries) > 1 and entries[-2][2] < self.tail_since and query(entries[-1][0]):
+            into += map(_watcher, entries)
+            entries.clear()
         while entries and query(entries[0][0]):
             into.append(entries.popleft()[1])
 
@@ -157,7 +162,9 @@ class Poller:
         self.loop = loop
         self.backend = backend
         self._queues: dict[Stream, _Queue] = {}
-        self._schedules: dict[int | Stream, PollSchedule] = {}
+        """Those with entries."""
+        self._known: dict[int | Stream, _Queue] = {}
+        self._capture_safe = backend.capture_safe()
         self._context = contextvars.Context()
         self._timer: FineTimer | None = None
         self._due = self._retired = False
@@ -168,14 +175,18 @@ class Poller:
         """Tell `watcher` when `event` fires, which was recorded on `stream` after `since`."""
         now = perf_counter()
         if (queue := self._queues.get(stream)) is None:
-            # A user's event has a stream of its own, with a negative type: those share a schedule.
-            key = stream if stream[2] >= 0 else stream[1]
-            schedule = self._schedules.get(key) or self._schedules.setdefault(key, PollSchedule())
-            queue = self._queues[stream] = _Queue(schedule, now)
+            queue = self._queues[stream] = self._known.get(stream) or self._new_queue(stream)
+            queue.head_since = now
         if not self._due:
             self._poll_soon()
         queue.entries.append((event, watcher, now))
         queue.tail_since = since
+
+    def _new_queue(self, stream: Stream) -> _Queue:
+        # A user's event has a stream of its own, with a negative type: those share a schedule.
+        key = stream if stream[2] >= 0 else stream[1]
+        known = self._known.get(key) or self._known.setdefault(key, _Queue(PollSchedule()))
+        return known if key is stream else _Queue(known.schedule)
 
     def fire_at_once(self, events: Iterable[Event]) -> bool:
         """Whether `events` fire in less time than a suspension takes. Call it `capture_safe`.
@@ -244,8 +255,8 @@ class Poller:
         query, now, delay = self.backend.query, perf_counter(), 1.0
         fired: list[Watcher] = []
         failed: list[tuple[Watcher, DeviceError]] = []
-        with self.backend.capture_safe():
-            for stream, queue in list(self._queues.items()):
+        with self._capture_safe:
+            for stream, queue in [*self._queues.items()]:
                 entries = queue.entries
                 try:
                     if query(entries[0][0]):
@@ -257,8 +268,10 @@ class Poller:
                     entries.clear()
                 if not entries:
                     del self._queues[stream]
-                else:
-                    delay = min(delay, queue.schedule.delay(now - queue.head_since))
+                elif (wanted := queue.schedule.delay(now - queue.head_since)) < delay:
+                    delay = wanted
+        if not (fired or failed):
+            return delay
         untold = chain(zip(fired, repeat(None)), failed)
         try:
             for watcher, error in untold:

@@ -18,7 +18,13 @@ import torch
 from aiotensor import _device
 from aiotensor._device import HostBackend, Stream
 from aiotensor._errors import DeviceError
-from aiotensor._futures.device_value import NOTHING, DeviceValue, finished_value, record_value
+from aiotensor._futures.device_value import (
+    NOTHING,
+    NOWHERE,
+    DeviceValue,
+    finished_value,
+    record_value,
+)
 from aiotensor._futures.entry import in_turn, on_loop, running_loop
 from aiotensor._futures.poller import poller_of
 from aiotensor._futures.tracebacks import drop_frames
@@ -92,8 +98,9 @@ class Promise(asyncio.Future[T]):
         if loop.get_debug():
             hide_own_frames(self)
         if devices is not None:
-            named = [devices] if isinstance(devices, _ONE_DEVICE) else devices
-            self._allowed = [*map(_device.backend.index, named)]
+            if type(devices) is not list and isinstance(devices, _ONE_DEVICE):
+                devices = [devices]
+            self._allowed = [_device.backend.index(device) for device in devices]
 
     def set_result(self, result: T, *, covers_stream: bool = False) -> None:
         """Set the value, recording an event on this thread's stream of each device it uses.
@@ -137,7 +144,7 @@ class Promise(asyncio.Future[T]):
             return self._device_value
         if not self.done() or self.cancelled() or failed(self):
             raise asyncio.InvalidStateError("the future has no value: await it, or its ordered()")
-        return DeviceValue(_Base.result(self), None, NOTHING, NOTHING)
+        return DeviceValue(_Base.result(self), None, NOWHERE, NOTHING, NOTHING)
 
     def _set_finished_result(self, result: T) -> None:
         """Like `set_result`, on the loop's thread, for a value whose device work is done."""

@@ -85,7 +85,11 @@ class Turn:
     def deliver(self, future: Promise[Any], device_value: DeviceValue) -> None:
         """Set `future`, and end the turn when its waiters have seen the result."""
         lent = _Lent(
-            device_value.value, device_value.placement, device_value.arrays, device_value.events
+            device_value.value,
+            device_value.placement,
+            device_value.footprint,
+            device_value.arrays,
+            device_value.events,
         )
         lent.readers = self._readers
         if device_value.arrays:

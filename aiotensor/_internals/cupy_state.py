@@ -8,6 +8,9 @@ Nothing here imports CuPy, and only a change of device calls CUDA.
 
 import sys
 import threading
+from collections.abc import Iterator
+from itertools import repeat, starmap
+from operator import attrgetter, eq
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -130,6 +133,11 @@ def witness() -> tuple[list[Any], list[Any]]:
     While the two are equal, `read(False)` is None.
     """
     return _lists.witness
+
+
+def default_readings() -> Iterator[bool]:
+    """Endless readings, with no Python, of whether the lists of `witness` are equal."""
+    return starmap(eq, map(attrgetter("witness"), repeat(_lists)))
 
 
 def read(with_device: bool) -> CupyState | None:

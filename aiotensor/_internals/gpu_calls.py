@@ -11,6 +11,7 @@ sees that they exist, and the GPU tests see what they do.
 import ctypes
 import functools
 import itertools
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -64,17 +65,21 @@ def driver() -> Any:
     return ctypes.PyDLL("libcuda.so.1")
 
 
-_Mode = ctypes.c_int * 1
+_new_mode = functools.partial(struct.Struct("i").pack, _RELAXED)
+"""Four bytes for the driver to write to, which nothing else sees. A ctypes array is dearer."""
 
 
 class RelaxedCapture:
-    """In the default mode, an event query on any thread ruins a capture on any other."""
+    """In the default mode, an event query on any thread ruins a capture on any other.
+
+    One may be entered again once it has been left.
+    """
 
     __slots__ = ("_exchange", "_mode")
 
     def __enter__(self) -> None:
         self._exchange = exchange = driver().cuThreadExchangeStreamCaptureMode
-        self._mode = mode = _Mode(_RELAXED)
+        self._mode = mode = _new_mode()
         exchange(mode)
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:

@@ -19,7 +19,7 @@ from functools import cached_property, partial
 from typing import Any, ParamSpec, TypeVar
 
 from aiotensor import _device
-from aiotensor._device import Backend, Placement
+from aiotensor._device import Backend, Placement, Stream
 from aiotensor._internals import cupy_state, fingerprint
 from aiotensor._internals.cupy_state import CupyState
 from aiotensor._internals.modes import Setter, Values, has_objects, read_values, setters
@@ -86,15 +86,14 @@ class Modes:
         modes = modes_of(Values(self.values.dtypes))
         return None if modes is self else modes
 
-    def switch_to(self, target: "Modes") -> None:
-        """Take this thread, which is in these modes, to `target`."""
+    def plan(self, target: "Modes") -> list[Setter]:
+        """What takes a thread that is in these modes to `target`."""
         plan = self._plans.get(target.serial)
         if plan is None:
             plan = setters(self.values, target.values)
             if target.plain:
                 self._plans[target.serial] = plan
-        for setter in plan:
-            setter()
+        return plan
 
 
 # Plain modes are few and live for good, so plans for them are kept. Others hold the user's objects.
@@ -115,10 +114,11 @@ class CachedModes:
     `first` and `second` are copies of the fingerprint's two views.
     """
 
-    __slots__ = ("first", "modes", "second")
+    __slots__ = ("first", "modes", "plain", "second")
 
     def __init__(self, modes: Modes) -> None:
         self.modes = weakref.ref(modes)
+        self.plain = modes if modes.plain else None
         self.first: object = None
         self.second: object = None
 
@@ -145,8 +145,10 @@ def read_modes() -> Modes:
     (first, second), cache = _thread.parts
     for cached in cache:
         if cached.first == first and (cached.second == second or _recounted(cached.second, second)):
+            if cached.plain:
+                return cached.plain
             modes = cached.modes()
-            if modes is not None and (modes.plain or has_objects(modes.values)):
+            if modes is not None and has_objects(modes.values):
                 return modes
     before: tuple[object, object] = bytearray(first), bytearray(second)
     modes = modes_of(read_values())
@@ -184,7 +186,7 @@ def cached_modes_of(modes: Modes) -> CachedModes:
 class State:
     """Modes, device and streams. Immutable; any thread may use it, any number of times."""
 
-    __slots__ = ("backend", "cupy", "modes", "placement")
+    __slots__ = ("_on", "_plans", "backend", "cupy", "modes", "placement", "serial")
 
     def __init__(
         self, modes: Modes, backend: Backend, placement: Placement, cupy: CupyState | None
@@ -193,6 +195,23 @@ class State:
         self.backend = backend
         self.placement = placement
         self.cupy = cupy
+        self.serial: int | None = None
+        """Only a state that holds no object of the user's has one, and is kept."""
+        self._on: dict[Stream, State] = {}
+        self._plans: dict[int | None, list[Setter]] = {}
+        """The setters that lead to other states, by the serial of those."""
+
+    def on(self, stream: Stream) -> "State":
+        """The same, with a stream from `new_stream`, and its device, current."""
+        state = self._on.get(stream)
+        if state is None:
+            around = self.placement if self.backend is _device.backend else None
+            state = self.placed(_device.backend.with_streams(around, stream[1], [stream]))
+            if around is not None:  # Otherwise the other streams were this thread's.
+                if len(self._on) >= _CACHED_STATES:
+                    self._on.clear()
+                self._on[stream] = state
+        return state
 
     def placed(self, placement: Placement) -> "State":
         """The same modes, on another device or other streams."""
@@ -232,6 +251,7 @@ def _state_of(
         if len(modes.states) >= _CACHED_STATES:
             modes.states.clear()
         state = modes.states[placement] = State(modes, backend, placement, None)
+        state.serial = next(_serials)
     return state
 
 
@@ -307,15 +327,19 @@ class _Entered:
 
 def current() -> State:
     """This thread's state, exactly. Equal states are nearly always one object."""
-    backend = _device.backend
-    placement = backend.placement()
-    modes = read_modes()
-    if "cupy" in _modules and (cupy := cupy_state.read(placement is None)):
-        return State(modes, backend, placement, cupy)
-    state = modes.states.get(placement)
-    if state is not None and state.backend is backend:
-        return state
-    return _state_of(modes, backend, placement, None)
+    here, modes = _device.backend.here(), read_modes()
+    if (
+        not here.cupy_is_default
+        and "cupy" in _modules
+        and (cupy := cupy_state.read(here.placement is None))
+    ):
+        return State(modes, _device.backend, here.placement, cupy)
+    state: State | None = here.states.get(modes.serial)
+    if state is None:
+        state = _state_of(modes, _device.backend, here.placement, None)
+        if modes.plain:
+            here.states[modes.serial] = state
+    return state
 
 
 def capture() -> State:
@@ -327,9 +351,22 @@ def capture() -> State:
 
 def switch(source: State, target: State) -> None:
     """Take this thread, which is in `source`, to `target`."""
-    if source.modes is not target.modes:
-        source.modes.switch_to(target.modes)
-    switch_devices(source, target)
+    plan = source._plans.get(target.serial)
+    if plan is None:
+        plan = _plan(source, target)
+    for setter in plan:
+        setter()
+
+
+def _plan(source: State, target: State) -> list[Setter]:
+    plan = [] if source.modes is target.modes else source.modes.plan(target.modes)
+    if not same_devices(source, target):
+        plan = [*plan, *device_setters(source, target)]
+    if target.serial is not None:
+        if len(source._plans) >= _CACHED_STATES:
+            source._plans.clear()
+        source._plans[target.serial] = plan
+    return plan
 
 
 _default_placement: tuple[Backend | None, Placement] = (None, None)
@@ -366,10 +403,12 @@ class _InModes:
         self.outer, self.inner = outer, inner
 
     def __enter__(self) -> None:
-        self.outer.switch_to(self.inner)
+        for setter in self.outer.plan(self.inner):
+            setter()
 
     def __exit__(self, *exc_info: Any) -> None:
-        self.inner.switch_to(self.outer)
+        for setter in self.inner.plan(self.outer):
+            setter()
 
 
 class _NoChange:

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import torch
 
 from aiotensor import _device
+from aiotensor._device.position import footprint_of
 from aiotensor._futures.device_value import DeviceValue
 from aiotensor._futures.entry import on_loop
 from aiotensor._futures.future import Future
@@ -253,7 +254,8 @@ class _Collective:
         backend = _device.backend
         stream = backend.current_stream(device)
         arrays = {device: self.written} if self.written else {}
-        return DeviceValue(self.output, self.placement, arrays, {stream: backend.record(stream)})
+        events = {stream: backend.record(stream)}
+        return DeviceValue(self.output, self.placement, footprint_of(False, device), arrays, events)
 
     def _follow_kernel(self, work: Any, queue: IssueQueue, device: int) -> bool:
         """If `work` is a kernel, the future is set now, and done when that has succeeded."""

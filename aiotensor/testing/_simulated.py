@@ -17,7 +17,8 @@ from typing import Any, Self
 import torch
 
 from aiotensor import _device
-from aiotensor._device.interface import GraphPool, Launch, Stream
+from aiotensor._device.interface import GraphPool, Launch
+from aiotensor._device.position import Stream
 from aiotensor._internals.cuda_graphs import TO_COPY
 from aiotensor._internals.storage_keeper import weak_storage
 from aiotensor._internals.tensor_subclass import (
@@ -297,9 +298,11 @@ class SimulatedDevices(SimulatedStreams):
         return memory
 
     def empty_like(self, tensor: torch.Tensor, device: int) -> torch.Tensor:
-        memory = torch.empty_like(plain(tensor), device="cpu")
-        self.allocated(memory, device)
+        self.allocated(memory := self.host_like(tensor), device)
         return SimulatedTensor.around(memory)
+
+    def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return super().host_like(plain(tensor))
 
     def pinned(self, nbytes: int) -> torch.Tensor:
         return self.pin(torch.full((nbytes,), 0xA5, dtype=torch.uint8, device="cpu"))

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from aiotensor._device.interface import Backend, Event, Placement, Stream
+from aiotensor._device.interface import Backend, Event
+from aiotensor._device.position import Placement, Stream
 from aiotensor._device.user_lines import user_line
 from aiotensor._errors import DeviceError
 

@@ -1,14 +1,18 @@
 """The device side of futures, on simulated devices and on each real backend."""
 
 import asyncio
+import functools
 import gc
 import threading
 import weakref
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import aiotensor as at
+from aiotensor._futures.device_value import record_value
 from aiotensor._futures.poller import poller_of
 from aiotensor.testing import SimulatedDevices
 
@@ -63,6 +67,14 @@ async def test_then_runs_at_set_on_another_ordered_stream(rig, flatten):
     assert not child.done()
     rig.release()
     assert (await child).tensor.item() == 14
+
+
+async def test_a_chain_keeps_its_stream_and_a_second_branch_gets_another(rig):
+    parent = pending_write(rig).then(lambda x: x + 1)
+    first, second = parent.then(lambda x: x * 2), parent.then(lambda x: x + 1)
+    assert parent.context == first.context != second.context
+    rig.release()
+    assert [(await first).item(), (await second).item()] == [16, 9]
 
 
 async def test_then_in_a_given_context(rig):
@@ -272,6 +284,27 @@ async def test_a_value_on_two_devices_waits_for_both(sim_devices):
     assert not future.done()
     sim.advance(streams[1])
     assert [x.item() for x in await future] == [1, 1]
+
+
+DEVICES = st.integers(0, 2)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.tuples(DEVICES, st.sets(DEVICES), st.sets(DEVICES), st.booleans()), max_size=12))
+def test_remembered_streams_are_those_that_the_value_concerns(steps):
+    """Devices come into use between two visits to a position."""
+    with SimulatedDevices(3) as sim:
+        side = functools.cache(sim.new_stream)
+        sim.tensor([0.0], device=2)
+        for current, moved, used, covers in steps * 2:
+            sim.place(None)
+            sim.place(sim.with_streams(None, current, map(side, moved)))
+            value = [sim.tensor([0.0], device=device) for device in used]
+            active = {*sim.contexts}
+            wanted = used if not covers else used | ({current} & active) if used else active
+            recorded = record_value(value, covers, None).events
+            assert {*recorded} == {*map(sim.current_stream, wanted)}
+            assert {*sim.contexts} == active
 
 
 async def test_an_undeclared_device_is_named(sim_devices):
