@@ -39,6 +39,7 @@ from aiotensor.dist._rounds import (
     ForeignChannel,
     Pattern,
     Round,
+    as_tensor,
     to_host,
 )
 from aiotensor.dist._waiting import BlockingThread, Driver, back_on
@@ -175,15 +176,11 @@ def _start(
     return future
 
 
-def _tensor(data: memoryview | bytearray) -> Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)
-
-
 def _frame(failed: bool, sizes: Sequence[int], content: bytes | memoryview) -> Tensor:
     frame = bytearray(_FRAME)
     _HEAD.pack_into(frame, 0, _MAGIC, VERSION, failed, *sizes)
     frame[_HEAD.size : _HEAD.size + len(content)] = content
-    return _tensor(frame)
+    return as_tensor(frame)
 
 
 class _Exchange:
@@ -228,7 +225,9 @@ class _Exchange:
             sent = self._frames(first, values)
         await self._queue.turn()
         try:
-            arrive = await self._channel.issue(Round(first, sent, _FRAME))
+            arrive = await self._channel.issue(
+                Round(first, sent, _FRAME, kind=(self._name, first.root))
+            )
             # The source of a broadcast has nothing to learn from the first round.
             runs_ahead = not first.sources and self._error is None
             frames = [] if runs_ahead else await arrive(None)
@@ -285,7 +284,7 @@ class _Exchange:
             await self._thread.enter()
         backend = _device.backend
         if host_size > _ROOM:
-            inputs = [_tensor(payload.host) for payload in self._payloads]
+            inputs = [as_tensor(payload.host) for payload in self._payloads]
             arrivals[0] = await self._channel.issue(Round(pattern, inputs, host_size))
         if device_size:
             state = self._state

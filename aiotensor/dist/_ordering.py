@@ -38,6 +38,8 @@ class IssueQueue:
         """Shared by the group's NCCL works: see `DeviceWork.of`."""
         self.warm: set[Hashable] = set()
         """The kinds of device collective that have been issued before."""
+        self.spare: dict[Hashable, Any] = {}
+        """For each kind of object collective on a device: buffers for its first round."""
         self.writers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """By the address of a storage: the last collective that was called to write to it."""
         self.passed = 0

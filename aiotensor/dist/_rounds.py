@@ -5,7 +5,7 @@ one promise: when `issue` returns, the round has its place in the group's order.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from aiotensor import _device
 from aiotensor._buffers.memory import size_class
 from aiotensor._futures.work import DeviceWork
+from aiotensor._internals.address_space import bytes_of
 from aiotensor._state import State
 from aiotensor.dist._ordering import queue_of
 from aiotensor.dist._payload import host_bytes
@@ -53,6 +54,8 @@ class Round(NamedTuple):
     size: int
     for_host: bool = True
     """Whether the outputs are to be read on the host. If they are short, they arrive there."""
+    kind: Hashable = None
+    """Rounds that have the same one differ only in their bytes."""
 
 
 Loop: TypeAlias = asyncio.AbstractEventLoop | None
@@ -63,8 +66,12 @@ It may rely on a loop only if it is given one: the holder of the queue must outl
 """
 
 
+def as_tensor(data: memoryview | bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
 def _on_host(nbytes: int) -> Tensor:
-    return torch.frombuffer(host_bytes(nbytes), dtype=torch.uint8)
+    return as_tensor(host_bytes(nbytes))
 
 
 def to_host(runs: list[Tensor]) -> list[Tensor]:
@@ -112,8 +119,21 @@ class Channel:
         return round.pattern.call(_host_inputs(round.inputs, round.size), outputs), outputs
 
 
+class _Buffers(NamedTuple):
+    """The memory of a short round on a device. Its inputs and outputs each have a pinned twin."""
+
+    staged: list[Tensor]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    arrived: list[Tensor]
+
+
 class DeviceChannel(Channel):
-    """One of our devices. A worker thread issues and waits, since NCCL may block at either."""
+    """One of our devices. A worker thread waits, and issues whatever may block.
+
+    NCCL blocks when it first meets a peer or an algorithm, and an allocation may block behind a
+    kernel that waits for a peer. A round that finds the buffers of one like it does neither.
+    """
 
     def __init__(self, state: State, thread: BlockingThread, group: Any, device: int) -> None:
         super().__init__(state)
@@ -121,17 +141,22 @@ class DeviceChannel(Channel):
         self._group, self._queue, self._index = group, queue_of(group), device
 
     async def issue(self, round: Round) -> Arrival:
-        backend, device = _device.backend, self._index
-        await self._thread.enter()
-        stream = self._queue.stream(device)
-        with self._state.entered(), _device.placed(stream), backend.capture_safe():
+        backend = _device.backend
+        key = round.kind, self._index, backend
+        spare = self._queue.spare.pop(key, None)
+        if spare is None:
+            await self._thread.enter()
+        stream = self._queue.stream(self._index)
+        state = self._state.on(stream)
+        with state.entered(), backend.capture_safe():
             # A short round's copies are queued with its kernel, so that one wait covers them all.
-            short = round.for_host and round.size < _SHORT
-            inputs = [self._move(source, round.size, short) for source in round.inputs]
-            count = len(round.pattern.sources)
-            outputs = [backend.empty(round.size, device) for _ in range(count)]
-            # Pinned before the launch: behind a kernel that waits for a peer, that could block.
-            arrived = [backend.pinned(round.size) for _ in range(count)] if short else outputs
+            if short := round.for_host and round.size < _SHORT:
+                staged, inputs, outputs, arrived = buffers = spare or self._allocate(round)
+                for source, stage, target in zip(round.inputs, staged, inputs, strict=True):
+                    target.copy_(_padded(source, stage), non_blocking=True)
+            else:
+                inputs = [self._move(source, round.size) for source in round.inputs]
+                arrived = outputs = self._empty(round.size, round.pattern.sources)
             work = round.pattern.call(inputs, outputs)
             kernel = DeviceWork.of(work, self._group, self._queue.failures)
             if kernel is None:
@@ -145,25 +170,37 @@ class DeviceChannel(Channel):
 
         async def arrive(loop: Loop) -> list[Tensor]:
             await self._thread.enter()
-            with self._state.entered(), _device.placed(stream), backend.capture_safe():
+            with state.entered(), backend.capture_safe():
                 if kernel is not None:
                     kernel.enforce_timeout()
                 backend.synchronize(ended)
                 if kernel is not None:
                     kernel.check()
-            held.clear()
-            return arrived
+                held.clear()
+                if not (short and round.kind and kernel):
+                    return arrived
+                copies = [as_tensor(bytearray(bytes_of(each))) for each in arrived]
+            self._queue.spare[key] = buffers
+            return copies
 
         return arrive
 
-    def _move(self, source: Tensor, size: int, short: bool) -> Tensor:
+    def _empty(self, size: int, each: Sequence[object]) -> list[Tensor]:
+        return [_device.backend.empty(size, self._index) for _ in each]
+
+    def _allocate(self, round: Round) -> _Buffers:
+        inputs = self._empty(round.size, round.inputs)
+        outputs = self._empty(round.size, round.pattern.sources)
+        staged, arrived = (
+            [_device.backend.pinned(round.size) for _ in each] for each in (inputs, outputs)
+        )
+        return _Buffers(staged, inputs, outputs, arrived)
+
+    def _move(self, source: Tensor, size: int) -> Tensor:
         backend = _device.backend
         if len(source) == size and backend.device_of(source) == self._index:
             return source
-        target = backend.empty(size, self._index)
-        if short:
-            return target.copy_(_padded(source, backend.pinned(size)), non_blocking=True)
-        return _padded(source, target)
+        return _padded(source, backend.empty(size, self._index))
 
 
 class ForeignChannel(Channel):

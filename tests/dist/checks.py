@@ -306,6 +306,17 @@ async def a_string_and_a_list_with_a_device_tensor(me):
     assert (there.device, here.device.type) == (me.device, "cpu")
 
 
+@check(OBJECTS)
+async def small_values_again_and_again(me):
+    """On a device, a first round takes the buffers of the one before, if that is over."""
+    for turn in range(3):
+        values = [f"{turn} {place}" * (20 >> place) for place in range(turn + 1)]
+        sent = [None if me.rank else value for value in values]
+        calls = [at.dist.broadcast_object(value, 0, group=me.group) for value in sent]
+        calls.append(at.dist.all_gather_object((turn, me.rank), group=me.group))
+        assert await asyncio.gather(*calls) == [*values, [(turn, rank) for rank in range(me.size)]]
+
+
 def sample(me, rank):
     """Small on rank 0, and on the others with parts of odd sizes in both kinds of memory."""
     count = 20_001 * rank
