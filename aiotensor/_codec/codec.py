@@ -191,7 +191,7 @@ class Codec:
         if writer.ran_code:
             check_unmoved(writer)
         parts = writer.parts
-        size = sum(map(_nbytes, parts)) + len(PREFIX)
+        size = len(PREFIX) + (sum(map(_nbytes, parts)) if parts else 0)
         if self.preamble is not None and (preamble := self.preamble()):
             tree = [preamble, tree, PREAMBLE]
         if writer.pieces:

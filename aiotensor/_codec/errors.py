@@ -8,9 +8,10 @@ that one which is refused takes nothing else with it. The remote traceback says 
 """
 
 import copyreg
+import sys
 import traceback
 from asyncio import CancelledError
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import MemberDescriptorType
@@ -55,6 +56,12 @@ _TRACE_ROOM = SUMMARY_ROOM * 3 // 8
 _TRACE_FIELD, _MISSING_FIELD = 3, 4
 """Indices in the node that `summarize` returns."""
 _UNICODE_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
+
+_WORKED_OUT = (BaseExceptionGroup, NameError, AttributeError, ImportError)
+"""How these print depends on more than their frames' code: on members, or on what is in scope."""
+_MOST_FRAMES, _MOST_STACKS = 64, 256
+"""A choice: a few MiB at worst."""
+_stacks: dict[tuple[Any, ...], str] = {}
 
 
 class RemoteTraceback(Exception):
@@ -107,8 +114,28 @@ def _message(error: BaseException, size: int) -> str:
 
 def _trace(error: BaseException, size: int = _TRACE_ROOM) -> str:
     with suppress(Exception):
-        return _clip("".join(traceback.format_exception(error)), size)
+        return _clip("".join(_lines_of(error)), size)
     return "<unprintable>"
+
+
+def _lines_of(error: BaseException) -> Iterable[str]:
+    """`traceback.format_exception`. That parses each frame's source, so its text is remembered."""
+    steps, step = [], error.__traceback__
+    while step is not None:
+        code = step.tb_frame.f_code
+        steps.append((code, code.co_filename, step.tb_lasti, step.tb_lineno))
+        step = step.tb_next
+    chained = error.__cause__ is not None or error.__context__ is not None
+    if chained or isinstance(error, _WORKED_OUT) or not 0 < len(steps) <= _MOST_FRAMES:
+        return traceback.format_exception(error)
+    key = *steps, getattr(sys, "tracebacklimit", None)
+    if (stack := _stacks.get(key)) is None:
+        lines = traceback.format_exception(error)
+        stack = "".join(lines[: -len(traceback.format_exception_only(error))])
+        if len(_stacks) >= _MOST_STACKS:
+            _stacks.clear()
+        _stacks[key] = stack
+    return stack, *traceback.format_exception_only(error)
 
 
 def _traceback_text(error: BaseException) -> str | None:

@@ -60,6 +60,20 @@ def bare_addresses(values: Iterable[Any]) -> list[int]:
     ]
 
 
+def pack_memory(writer: Writer, tensor: Tensor, address: int) -> Node:
+    """The node of a tensor that has an `address_of`, at which the walk has found no other."""
+    writer.at[address] = len(writer.numbered)
+    writer.numbered.append(tensor)
+    source: Node
+    if (nbytes := tensor.nbytes) <= writer.room:
+        writer.room -= nbytes
+        source = ADDRESS_SPACE[(start := address - 1) : start + nbytes]
+    else:
+        source = len(writer.parts)
+        writer.parts.append(Part(tensor, nbytes, None, address))
+    return [DENSE_NAMES[tensor.dtype], tensor.shape, source, None, TENSOR]
+
+
 def pack_dense(
     writer: Writer, tensor: torch.Tensor, share: bool = True, apart: bool = False
 ) -> Node:
@@ -72,6 +86,8 @@ def pack_dense(
     nbytes = tensor.nbytes
     device = None
     if type(tensor) is torch.Tensor and (address := address_of(tensor)):
+        if share and address not in writer.at:
+            return pack_memory(writer, tensor, address)
         simple = placed = True
     else:
         address, device = tensor.data_ptr(), _device.backend.device_of(tensor)
@@ -189,7 +205,10 @@ def dense_tensor(memory: Any, name: str, shape: Sequence[int]) -> Tensor:
 def build_dense(reader: Reader, node: Node, depth: int) -> torch.Tensor:
     name, shape, source, order = node
     element_count(shape)
-    tensor = dense_tensor(reader.take(source), name, shape)
+    if type(source) is bytes and source:
+        tensor = host_tensor(bytearray(source), name, shape)
+    else:
+        tensor = dense_tensor(reader.take(source), name, shape)
     if order is not None:
         tensor = tensor.permute(order).detach()
     reader.made.append(tensor)

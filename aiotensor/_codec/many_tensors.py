@@ -10,6 +10,7 @@ again, one guard compares them all with those that were found before.
 
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, count, repeat
+from operator import countOf
 from typing import Any
 
 from torch import Tensor, frombuffer
@@ -71,6 +72,8 @@ def pack_tensors(
     """
     is_dict = type(value) is dict
     tensors = [*value.values()] if is_dict else value
+    if countOf(map(type, tensors), Tensor) < BULK:
+        return None
     traits, others = _latest.get(len(tensors)), {}
     if traits and traits.are_alike and traits.are_alike(*tensors) and not any(map(vars, tensors)):
         addresses = addresses_of(tensors, traits.sizes)

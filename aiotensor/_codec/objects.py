@@ -174,8 +174,9 @@ def _build(reader: Reader, node: Node, depth: int) -> Any:
     cls = build_class(reader, name)
     plan = plan_of(cls)
     base = plan.base
-    contents = reader.fresh(contents, depth + 1, BASES[base][0])
-    if issubclass(cls, enum.Enum) or (shared and not plan.shared):
+    if contents is not None or base is not object:
+        contents = reader.fresh(contents, depth + 1, BASES[base][0])
+    if plan.is_enum or (shared and not plan.shared):
         raise differs(cls, "it is another kind of class")
     if plan.length is not None and len(contents) != plan.length:
         raise differs(cls, f"it has {len(contents)} fields, not {plan.length}")

@@ -48,22 +48,23 @@ class _Long(Exception):
 
 def pack_plain(writer: Writer, value: Any, depth: int) -> Node | None:
     """The node of a list or dict that is not empty, if it is plain. A tuple passes as a list."""
-    first = next(iter(value.values() if type(value) is dict else value))
-    if writer.careful or type(first) not in _PLAIN:
+    is_dict = type(value) is dict
+    items = value.values() if is_dict else value
+    if writer.careful or type(next(iter(items))) not in _PLAIN:
         return None
     if len(value) <= _LONG:
-        scan = _Scan(writer, depth)
-        try:
-            if type(value) is dict and not _LEAVES.issuperset(map(type, value)):
-                return None
-            if not scan.passes([*value.values()] if type(value) is dict else value):
-                return None
-        except _Long:
-            pass
-        else:
-            scan.cells += len(value) * (type(value) is dict)
+        if is_dict and not _LEAVES.issuperset(map(type, value)):
+            return None
+        if not _LEAVES.issuperset(map(type, items)):
+            scan = _Scan(writer, depth)
+            try:
+                if not scan.passes([*items]):
+                    return None
+            except _Long:
+                return _pack_pieces(writer, value, depth)
             scan.commit()
-            return _whole(value)
+        writer.cells += len(value)
+        return _whole(value)
     return _pack_pieces(writer, value, depth)
 
 

@@ -112,7 +112,8 @@ class ClassPlan:
         self._overrides = _overrides_pickling(cls, self.base)
         frozen = is_dataclass and cast(Any, cls).__dataclass_params__.frozen
         self.mutable = not frozen and self.base not in IMMUTABLE
-        record = (is_dataclass or self.length is not None) and not issubclass(cls, enum.Enum)
+        self.is_enum = issubclass(cls, enum.Enum)
+        record = (is_dataclass or self.length is not None) and not self.is_enum
         self.record = record
         self.prefers_pickle = name_of(cls) not in ALWAYS_ALLOWED and not record
         self.tabular = (

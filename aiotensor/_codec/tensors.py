@@ -17,10 +17,11 @@ from aiotensor._codec.adapters.table import adapter_of
 from aiotensor._codec.classes import build_class, pack_class
 from aiotensor._codec.containers import build_attributes, pack_attributes
 from aiotensor._codec.core import OR_TRUST, Reader, Writer, builds, describe_type, packs
-from aiotensor._codec.layouts import DENSE_NAMES, check_whole, finished, pack_dense, pack_layout
+from aiotensor._codec.layouts import check_whole, finished, pack_dense, pack_layout, pack_memory
 from aiotensor._codec.objects import build_state, pack_state, refuse_custom_reduce
 from aiotensor._codec.plans import attributes_in, plan_of, same
 from aiotensor._codec.wire import FULL_TENSOR, WRAPPER, Node, Refusal
+from aiotensor._internals.extents import address_of
 from aiotensor._internals.serialization import clear_cached_sizes, is_pending
 
 _NO_GRAD, _LEAF, _GRAPH, _CROSSING = range(4)
@@ -30,15 +31,12 @@ _STRIDED = torch.strided
 
 @packs(Tensor, subclasses=True)
 def _pack(writer: Writer, tensor: Tensor, depth: int) -> Node:
-    if (
-        type(tensor) is Tensor
-        and tensor.layout is _STRIDED
-        and not (tensor.requires_grad or tensor.__dict__ or tensor.is_nested or tensor.is_meta)
-        and tensor.dtype in DENSE_NAMES
-    ):
-        return pack_dense(writer, tensor, True, True)
-    if type(tensor) is Tensor and tensor.requires_grad and not tensor.__dict__:
-        return writer.shared(tensor, _pack_differentiable, depth)
+    if type(tensor) is Tensor and not tensor.__dict__:
+        if tensor.requires_grad:
+            return writer.shared(tensor, _pack_differentiable, depth)
+        if (address := address_of(tensor)) and address not in writer.at:
+            return pack_memory(writer, tensor, address)
+        return _pack_bare(writer, tensor, depth, apart=True)
     if adapter_of(type(tensor)):
         return pack_adapted(writer, tensor, depth)
     return pack_tensor(writer, tensor, depth)

@@ -6,7 +6,6 @@ string keys stand for themselves. docs/format.md lists each tag's fields.
 """
 
 import gc
-import math
 import re
 import sys
 import traceback
@@ -128,10 +127,12 @@ def element_count(shape: Node) -> int:
     """The number of elements in a shape that a message declares."""
     if type(shape) is not list or len(shape) > MOST_DIMENSIONS:
         raise ValueError(f"a shape is missing, or has over {MOST_DIMENSIONS} dimensions")
+    count = 1
     for size in shape:
         if type(size) is not int or size < 0:
             raise ValueError(f"a shape has the size {size!r:.40}")
-    return int(math.prod(shape))
+        count *= size
+    return count
 
 
 def printable(text: str) -> str:
