@@ -191,7 +191,7 @@ class Writer:
     """Bytes that may still be copied into the body."""
     unnumbered: frozenset[int] | set[int] = frozenset()
     """Ids of the containers inside plain data."""
-    before_objects: tuple[Callable[["Writer"], None], ...] = ()
+    before_objects: list[Callable[["Writer"], None]] | None = None
     """Each completes `unnumbered` with the containers that nothing but their parents hold.
 
     Only an object's own code, or the reading of its attributes, can reach one of those again.
@@ -244,7 +244,7 @@ class Writer:
 
     def meet_object(self) -> None:
         """Call this before asking an object what it holds."""
-        actions, self.before_objects = self.before_objects, ()
+        actions, self.before_objects = self.before_objects or (), None
         for action in actions:
             action(self)
 

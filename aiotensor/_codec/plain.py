@@ -58,11 +58,11 @@ def pack_plain(writer: Writer, value: Any, depth: int) -> Node | None:
         if not _LEAVES.issuperset(map(type, items)):
             scan = _Scan(writer, depth)
             try:
-                if not scan.passes([*items]):
+                if not scan.passes([*items], 1, False):
                     return None
             except _Long:
                 return _pack_pieces(writer, value, depth)
-            scan.commit()
+            scan.commit(value)
         writer.cells += len(value)
         return _whole(value)
     return _pack_pieces(writer, value, depth)
@@ -89,16 +89,15 @@ class _Scan:
         self.uncounted = False
         """Whether there are any of the latter."""
 
-    def passes(self, level: list[Any], copies: int | None = None) -> bool:
-        """Whether `level` and all below it are plain.
+    def passes(self, level: list[Any], copies: int, dumped: bool) -> bool:
+        """Whether `level` and all below it are plain. `copies` other containers hold its items.
 
-        For a piece, which MessagePack has taken and so is of bounded size, `copies` says how many
-        containers hold its items beside `level`.
+        If it was `dumped`, as a piece is, then MessagePack has shown it to be of bounded size.
         """
         depth, width = self.depth, 1
         while True:
             self.cells += len(level)
-            if copies is not None:
+            if dumped:
                 level = _beside_scalars(level, width)
             if not level:
                 return True
@@ -111,18 +110,15 @@ class _Scan:
                 return False
             if not kinds <= CONTAINERS:
                 level = [*compress(level, map(CONTAINERS.__contains__, map(type, level)))]
-            if copies is not None and holders(level) == copies * len(level):
-                self.uncounted = True
-                width = len(level[0]) if kinds == {dict} else 1
-                level = contents_of(*level)
-            else:
-                # Before their items are read, or a shared one would be read again for each holder.
-                if not self._are_new(level):
-                    return False
-                if copies is None and self.cells + sum(map(len, level)) > _LONG:
-                    raise _Long
-                width, level = 1, _items_of(level, kinds)
-            copies = copies and 1
+            unshared = holders(level) == copies * len(level)
+            # Before their items are read, or a shared one would be read again for each holder.
+            if not (unshared or self._are_new(level)):
+                return False
+            if not dumped and self.cells + sum(map(len, level)) > _LONG:
+                raise _Long
+            self.uncounted |= unshared
+            width = len(level[0]) if unshared and kinds == {dict} else 1
+            level, copies = contents_of(*level) if unshared else _items_of(level, kinds), 1
 
     def _are_new(self, containers: list[Any]) -> bool:
         ids = set(map(id, containers))
@@ -130,8 +126,12 @@ class _Scan:
         self.inner |= ids
         return len(self.inner) == expected and self.writer.seen.keys().isdisjoint(ids)
 
-    def commit(self) -> None:
+    def commit(self, value: Any) -> None:
         self.writer.cells += self.cells
+        if self.uncounted:
+            if self.writer.before_objects is None:
+                self.writer.before_objects = []
+            self.writer.before_objects.append(partial(_count_inner, value))
         if self.inner:
             _note_unnumbered(self.writer, self.inner)
 
@@ -192,7 +192,9 @@ def _pack_pieces(writer: Writer, value: Any, depth: int) -> Node | None:
             step = 1
             continue
         before = scan.cells
-        if not scan.passes(items, 1 + is_dict) or (is_dict and not scan.passes(names, 2)):
+        if not scan.passes(items, 1 + is_dict, True) or (
+            is_dict and not scan.passes(names, 2, True)
+        ):
             return None
         pieces.add(piece, (len(value) - start) / min(step, len(value) - start))
         most = _FREE_BYTES + _BYTES_A_CELL * (writer.cells + scan.cells)
@@ -201,9 +203,7 @@ def _pack_pieces(writer: Writer, value: Any, depth: int) -> Node | None:
         start += step
         room = min(PIECE_CELLS / (scan.cells - before), _PIECE_BYTES / len(piece), _GROWTH)
         step = max(int(step * room), 1)
-    scan.commit()
-    if scan.uncounted:
-        writer.before_objects += (partial(_count_inner, value),)
+    scan.commit(value)
     if pieces.nbytes <= MAX_BODY:
         return _whole(value)
     writer.cells -= scan.cells

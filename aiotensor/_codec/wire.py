@@ -100,11 +100,14 @@ class Part(msgspec.Struct, eq=False):
         return f"Part(nbytes={self.nbytes}, device={self.device})"
 
 
-def part_of(data: bytes | bytearray | memoryview) -> Part:
-    """A part that borrows `data`, and keeps it from being resized meanwhile."""
-    view = memoryview(data)
-    memory = writable_alias(view) if view.readonly else view
-    return Part(torch.frombuffer(memory, dtype=torch.uint8), len(data))
+def part_of(data: str | bytes | bytearray | memoryview) -> Part:
+    """A part that borrows `data`, and keeps it from being resized meanwhile.
+
+    That of a string is its UTF-8, so one with a lone surrogate raises `UnicodeEncodeError`.
+    """
+    if isinstance(data, str) or (memory := memoryview(data)).readonly:
+        memory = writable_alias(data)
+    return Part(torch.frombuffer(memory, dtype=torch.uint8), len(memory))
 
 
 class Refusal(Exception):

@@ -22,15 +22,25 @@ def is_native(cls: type) -> bool:
     return flags != _HEAP_TYPE or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
 
 
-def writable_alias(data: bytes | bytearray | memoryview) -> Any:
+class _Alias:
+    """Describes memory to NumPy, and keeps its owner alive."""
+
+    def __init__(self, owner: object, address: int, nbytes: int) -> None:
+        self._owner = owner
+        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "u1"}
+
+
+def writable_alias(data: str | bytes | bytearray | memoryview) -> Any:
     """A buffer on the memory of `data`, which it keeps alive and from being resized.
 
     It only claims to be writable, so that `torch.frombuffer` takes bytes with no copy or warning.
+    A string's memory is its UTF-8, which CPython makes once at most, and then keeps with it.
     """
+    if isinstance(data, str):
+        size = ctypes.c_ssize_t()
+        return np.asarray(_Alias(data, _utf8_of(data, size), size.value))
     owner = np.frombuffer(data, np.uint8)
-    alias: Any = (ctypes.c_char * len(data)).from_address(owner.ctypes.data)
-    alias.owner = owner
-    return alias
+    return np.asarray(_Alias(owner, owner.ctypes.data, len(data)))
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -67,7 +77,8 @@ def is_sharded(tensor: Tensor) -> bool:
 def _check() -> None:
     if not is_native(dict) or is_native(type("Plain", (dict,), {})):
         raise ValueError("a class's flags don't tell whether it is compiled")
-    if len(uninitialized_bytearray(None, 3)) != 3 or bytes(writable_alias(b"ab")) != b"ab":
+    aliases = {bytes(writable_alias(each)) for each in ("é", "é".encode())}
+    if len(uninitialized_bytearray(None, 3)) != 3 or aliases != {"é".encode()}:
         raise ValueError("a buffer made through ctypes is wrong")
     with torch.inference_mode(False):  # An inference tensor's views have no base.
         tensor = torch.empty(2, device="cpu")
@@ -83,6 +94,11 @@ with startup_check("the calls that serialization makes"):
         ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t
     )(("PyByteArray_FromStringAndSize", ctypes.pythonapi))
     """Called with `(None, n)`. `bytearray(n)` would write zeros to all its pages."""
+
+    _size = ctypes.POINTER(ctypes.c_ssize_t)
+    _utf8_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, _size)(
+        ("PyUnicode_AsUTF8AndSize", ctypes.pythonapi)
+    )
 
     make_subclass = Tensor._make_subclass
     """A tensor of a subclass that is no view, with none of that class's code run."""

@@ -1,4 +1,6 @@
 import asyncio
+import itertools
+import sys
 import threading
 import traceback
 from pathlib import Path
@@ -216,3 +218,31 @@ def test_an_exception_may_be_a_value():
 @pytest.mark.parametrize("body", [b"", b"\x01", b"\x91\x14", b"\xc1\x91\x14"])
 def test_a_damaged_error_is_returned_as_one(body):
     assert type(Codec().decode_error(body)) is CodecError
+
+
+def test_a_remembered_traceback_is_the_one_that_python_prints(monkeypatch):
+    def fail(error, far):
+        if far:
+            fail(error, far - 1)
+        raise error
+
+    def elsewhere(error, far):
+        exec(compile("raise error", f"file{far}.py", "exec"), {"error": error})
+
+    def noted():
+        (error := KeyError("a")).add_note("one\ntwo")
+        return error
+
+    def chained():
+        (error := KeyError("a")).__context__ = OSError()
+        return error
+
+    makers = noted, chained, lambda: ValueError("b"), lambda: SyntaxError("c", ("f", 1, 2, "x y"))
+    for limit in None, 1, 0:
+        monkeypatch.setattr(sys, "tracebacklimit", limit, raising=False)
+        for make, raises, far in itertools.product(makers, (fail, elsewhere), (0, 1, 5)):
+            with pytest.raises((KeyError, ValueError, SyntaxError)) as caught:
+                raises(make(), far)
+            arrived = Codec().decode_error(Codec().encode_error(caught.value))
+            printed = "".join(traceback.format_exception(caught.value))
+            assert str(arrived.__cause__).strip() == printed.strip()
