@@ -12,6 +12,7 @@ For it `peek_item` and `dump_rows` go between bodies and bytes, and make no tens
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from operator import countOf
 from typing import Annotated, Any, TypeAlias
 
@@ -26,7 +27,7 @@ from aiotensor import _device
 from aiotensor._codec.bulk import BULK
 from aiotensor._codec.core import TooDeep
 from aiotensor._codec.layouts import DENSE_NAMES, bare_addresses, dense_tensor, host_tensor
-from aiotensor._codec.wire import INLINE_BUDGET, MOST_DIMENSIONS, Node, Part, dump
+from aiotensor._codec.wire import INLINE_BUDGET, MOST_DIMENSIONS, Node, Part, dump, part_of
 from aiotensor._internals.address_space import ADDRESS_SPACE, bytes_of
 from aiotensor._internals.extents import address_of, shortfall
 from aiotensor._state import default_modes
@@ -36,7 +37,7 @@ MARK = 0xC1
 """MessagePack never uses this byte. It begins the *other* bodies, so that a small one is written
 and parsed with no copy to add or drop it."""
 PREFIX = bytes([MARK])
-_TENSOR, _TUPLE, _LIST, _SCALARS, _BYTES, SMALL_CALL, _PART, _ARRAY = range(8)
+_TENSOR, _TUPLE, _LIST, _SCALARS, _BYTES, SMALL_CALL, _PART, _ARRAY, _TEXT = range(9)
 
 _LEVELS = 3
 """Of containers, with a call's arguments as one. A choice: a list of dicts of tensors fits."""
@@ -130,6 +131,11 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
         return value
     if kind is bytes and len(value) <= _LONGEST:
         return _BYTES, value
+    if kind is str and len(value) > INLINE_BUDGET and identity(value) not in seen:
+        seen.append(identity(value))
+        with suppress(UnicodeEncodeError):
+            parts.append(part_of(value))
+            return (_TEXT,)
     if kind is ndarray:
         return _array_node(value, seen)
     if kind is _device.backend.tensor_type:
@@ -265,9 +271,13 @@ class _Bytes(_Node, tag=_BYTES):
     items: bytes
 
 
+class _Text(_Node, tag=_TEXT):
+    """A string whose UTF-8 is the message's next part."""
+
+
 def _value_type(levels: int) -> Any:
     """An alias can't mention itself, so maps inside maps are spelled out."""
-    value: Any = _Tensor | _Array | _Part | _Tuple | _List | _Scalars | _Bytes
+    value: Any = _Tensor | _Array | _Part | _Tuple | _List | _Scalars | _Bytes | _Text
     value |= int | float | bool | str | None
     return value | Annotated[dict[str | int, _value_type(levels - 1)], _FEW] if levels else value  # type: ignore[misc]
 
@@ -282,7 +292,7 @@ class _Call(_Node, tag=SMALL_CALL):
 
 parse_small = msgspec.msgpack.Decoder(_Call | _Value).decode
 _DTYPES = {name: dtype for dtype, name in DENSE_NAMES.items()}
-_NODE_TYPES = frozenset({_Tensor, _Array, _Part, _Tuple, _List, _Scalars, _Bytes, dict})
+_NODE_TYPES = frozenset({_Tensor, _Array, _Part, _Tuple, _List, _Scalars, _Bytes, _Text, dict})
 
 
 def build_small(node: Any, parts: Any, depth: int) -> Any:
@@ -315,9 +325,11 @@ def build_small(node: Any, parts: Any, depth: int) -> Any:
         if array.nbytes != len(node.data):  # NumPy refuses only too few.
             raise ValueError(f"an array of shape {node.shape!r:.80} came with other bytes")
         return array
-    if kind is _Part:
+    if kind is _Part or kind is _Text:
         if not parts:
             raise ValueError("a part is missing")
+        if kind is _Text:
+            return str(parts.pop(), "utf-8")
         return dense_tensor(parts.pop(), node.dtype, node.shape)
     if kind is _Scalars or kind is _Bytes:
         return node.items
