@@ -123,10 +123,8 @@ def upload(
             buffer.view[start:stop] = bytes_of(source)
             backend.copy_bytes(target, 0, buffer.memory, start, stop, stream)
         start = stop
-    events = {stream: backend.record(stream)}
-    work = DeviceValue(
-        targets, backend.placement(), footprint_of(False, device), {device: targets}, events
-    )
+    events, footprint = {stream: backend.record(stream)}, footprint_of(False, device)
+    work = DeviceValue(targets, backend.here().placement, footprint, {device: targets}, events)
     buffer.release_after(work, loop)
     return work
 

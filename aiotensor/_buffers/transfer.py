@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar
 
 import numpy
@@ -58,7 +58,6 @@ Finish: TypeAlias = Callable[[list[torch.Tensor]], Any]
 """Makes the result from the copies."""
 
 _first: Finish = itemgetter(0)
-_is_cpu = attrgetter("is_cpu")
 
 
 def to(tree: T, device: torch.device | str | int) -> Future[T]:
@@ -80,17 +79,20 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
     # A lone tensor with no graph needs no searching and no rebuilding.
     parsed = None if isinstance(tree, torch.Tensor) and not tree.requires_grad else Tree(tree)
     leaves: list[Any] = [tree] if parsed is None else parsed.leaves
-    sources, nbytes = [], 0
+    sources, nbytes, from_host = [], 0, True
     kept_on_host = parsed and {id(each.batch_sizes) for each in parsed.instances(PackedSequence)}
     for tensor in leaves:
-        there = tensor.is_cpu if index is None else backend.device_of(tensor) == index
-        if not (there or (kept_on_host and id(tensor) in kept_on_host)):
-            sources.append(tensor)
-            if type(tensor) is torch.Tensor and index is not None and address_of(tensor):
-                nbytes += tensor.nbytes
-            else:
-                require_elements(tensor)
-                nbytes += tensor.nbytes if _is_plain(tensor) else _NOT_SMALL
+        if kept_on_host and id(tensor) in kept_on_host:
+            continue
+        if index is not None and type(tensor) is torch.Tensor and address_of(tensor):
+            nbytes += tensor.nbytes
+        elif tensor.is_cpu if index is None else backend.device_of(tensor) == index:
+            continue
+        else:
+            require_elements(tensor)
+            nbytes += tensor.nbytes if _is_plain(tensor) else _NOT_SMALL
+            from_host = from_host and tensor.is_cpu
+        sources.append(tensor)
     if not sources:
         return ready(tree)
     future: Future[T] = Future()
@@ -109,7 +111,7 @@ def move(tree: T, device: torch.device | str | int, *, private: bool) -> Future[
             if index is None:
                 value = tree if parsed is None else leaves
                 download(sources, nbytes, value, future._loop, partial(_deliver, future, finish))
-            elif not all(map(_is_cpu, sources)):
+            elif not from_host:
                 future.set_result(
                     finish([upload_at_once(each.detach(), index) for each in sources])
                 )

@@ -122,7 +122,7 @@ def _by_device(value: object) -> tuple[dict[int, list[Any]], Footprint, bool]:
 def finished_value(value: Any) -> DeviceValue:
     """The `DeviceValue` for a value whose device work is known to be done."""
     arrays, footprint, _ = _by_device(value)
-    return DeviceValue(value, _device.backend.placement(), footprint, arrays, NOTHING)
+    return DeviceValue(value, _device.backend.here().placement, footprint, arrays, NOTHING)
 
 
 def record_value(

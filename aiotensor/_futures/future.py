@@ -198,8 +198,9 @@ class Future(Promise[T]):
                 if type(result) is Tensor or not interop.is_pending(result):
                     self._publish(record_value(result, True, None))
                 else:
-                    at = _device.backend.placement()
-                    variables.run(interop.follow, self, result, (at[1][at[0]],) if at else ())
+                    placement = _device.backend.placement()
+                    also = () if placement is None else (placement[1][placement[0]],)
+                    variables.run(interop.follow, self, result, also)
             finally:
                 switch(current(), outer)
         except BaseException as error:

@@ -362,7 +362,7 @@ def _plan(source: State, target: State) -> list[Setter]:
     plan = [] if source.modes is target.modes else source.modes.plan(target.modes)
     if not same_devices(source, target):
         plan = [*plan, *device_setters(source, target)]
-    if target.serial is not None:
+    if source.serial is not None and target.serial is not None:  # A plan may hold them both.
         if len(source._plans) >= _CACHED_STATES:
             source._plans.clear()
         source._plans[target.serial] = plan

@@ -70,6 +70,16 @@ def test_placed_changes_only_the_placement():
             assert state.placed(None).call(sim.current_device) == 0
 
 
+def test_a_switch_keeps_no_mode_alive():
+    with SimulatedDevices() as sim:
+        elsewhere, mode = capture().placed(None), torch.overrides.BaseTorchFunctionMode()
+        with mode, sim.use(sim.stream()):
+            elsewhere.call(int)
+        gone = weakref.ref(mode)
+        del mode
+        assert gone() is None
+
+
 def test_neutral_has_default_modes_and_the_same_streams():
     with SimulatedDevices() as sim, sim.use(sim.stream(1)):
         default = observe()
