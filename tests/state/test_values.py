@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
