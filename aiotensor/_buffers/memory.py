@@ -9,11 +9,13 @@ view of that lease has been collected. So whoever holds a lease that has no view
 user of its memory, and can send it on without a copy: see `claim`.
 """
 
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,6 +44,11 @@ CACHE_BYTES = min(256 * MiB, container_memory() // 8)
 """The most unused memory that `cache` holds. A choice: four buffers of 64 MiB, if there is room."""
 MAX_KEPT = 32
 """The manual's promise: a received tensor keeps at most this many times its own size alive."""
+_TIMED = range(4 * MiB, 32 * MiB)
+"""Sizes that may do without huge pages. NumPy asks for them from 4 MiB. The end is a choice: a
+buffer that no cache of the processor holds gains most from them, at every later use."""
+_SLOW_TOUCH = 1e-3
+"""Seconds. In a virtual machine on an EPYC, a huge page that was new to the host took 4.5 ms."""
 
 
 class Staging:
@@ -156,6 +163,7 @@ class _Cache:
         self.nbytes = 0
         self.enabled = False
         """Whether freed buffers are kept. Whoever sets it must call `trim` now and then."""
+        self._small_pages_until = 0.0
         self._free: dict[int, deque[tuple[float, Bytes, int]]] = {}
 
     def take(self, nbytes: int) -> memoryview:
@@ -167,10 +175,29 @@ class _Cache:
             _, memory, address = self._free.setdefault(size, deque()).pop()
             self.nbytes -= size
         except IndexError:
-            memory = np.empty(size + ALIGN, np.uint8)
-            memory = memory[-memory.ctypes.data % ALIGN :][:size]
+            memory = self._allocate(size)
             address = memory.ctypes.data
         return lease(memory, nbytes, partial(self._put, memory, address), address)
+
+    def _allocate(self, size: int) -> Bytes:
+        """NumPy asks for huge pages, and the first touch of one can't be cut into slices.
+
+        That takes milliseconds if memory must be compacted, or a hypervisor has to find it. Small
+        pages then cost about as much in all, and let the loop turn.
+        """
+        timed = size in _TIMED and hasattr(mmap, "MADV_NOHUGEPAGE")
+        if timed and monotonic() < self._small_pages_until:
+            with suppress(OSError):
+                pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+                return np.frombuffer(pages, np.uint8)
+        memory = np.empty(size + ALIGN, np.uint8)
+        if timed:
+            began = thread_time()
+            memory[size // 2] = 0
+            if thread_time() - began > _SLOW_TOUCH:
+                self._small_pages_until = monotonic() + IDLE
+        return memory[-memory.ctypes.data % ALIGN :][:size]
 
     def _put(self, memory: Bytes, address: int) -> None:
         if self.nbytes + len(memory) <= CACHE_BYTES and self.enabled:

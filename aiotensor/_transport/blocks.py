@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from aiotensor._buffers.memory import MAX_KEPT
 from aiotensor._transport.frames import ALIGN, ON_DEVICE, PACK
 
 _REMEMBERED, _MOST_PARTS = 32, 1024
 """How many layouts are kept, and of how many parts at most. A choice: a few MiB in all."""
+_LARGEST = 4 * PACK
+"""Of a block of several parts. A choice: beside copying so much, a block's own cost is small."""
 
 
 @dataclass(slots=True)
@@ -24,6 +27,8 @@ class Block:
     on_device: bool
     spans: list[tuple[int, int]]
     has_gaps: bool = False
+    room: int = _LARGEST
+    """The size to which its parts let it grow."""
 
 
 class Layout(NamedTuple):
@@ -48,6 +53,17 @@ def lay_out(sizes: Sequence[int]) -> Layout:
     return _remembered(tuple(sizes)) if len(sizes) <= _MOST_PARTS else _lay_out(sizes)
 
 
+def _room_beside(size: int, on_device: int) -> int:
+    """The largest block that a part may share.
+
+    It must be able to keep that alive, unless it is so small that it is copied out in any case.
+    Two over half of `PACK` stay apart, since a socket then reads each where it is.
+    """
+    if on_device or size > PACK // 2:
+        return PACK
+    return _LARGEST if size < PACK // MAX_KEPT else MAX_KEPT << (size.bit_length() - 1)
+
+
 def _lay_out(sizes: Sequence[int]) -> Layout:
     members: dict[int, list[int]] = {}
     blocks: list[Block] = []
@@ -55,17 +71,18 @@ def _lay_out(sizes: Sequence[int]) -> Layout:
     for index, size in enumerate(sizes):
         place = size & ON_DEVICE
         size -= place
-        number, start = unfilled.get(place), 0
+        number, start, room = unfilled.get(place), 0, _room_beside(size, place)
         if number is not None:
             end = blocks[number].spans[-1][1]
             start = end + -end % ALIGN
-        if number is None or start + size > PACK:
+        if number is None or start + size > min(room, blocks[number].room):
             number, start = len(blocks), 0
             blocks.append(Block(0, place != 0, []))
             members[number] = []
             if size <= PACK:
                 unfilled[place] = number
         block = blocks[number]
+        block.room = min(block.room, room)
         block.has_gaps |= start > block.size
         block.size = start + size or 1
         block.spans.append((start, start + size))

@@ -28,7 +28,7 @@ INLINE = 1 << 16
 CHUNK = 1 << 20
 """The largest DATA payload: what a small message may have to wait behind."""
 PACK = 1 << 19
-"""Small parts share a block up to this size: `memory.MAX_KEPT` parts of 16 KiB."""
+"""Parts of up to this size share blocks. It holds `memory.MAX_KEPT` parts of 16 KiB."""
 ALIGN = 64
 """Parts begin at multiples of this in a block, as torch aligns its own host tensors."""
 MAX_PARTS = 1 << 20

@@ -61,8 +61,8 @@ class Outbound(ABC):
         self._given = type(copy) is Given
         self.lazy = copy is None
         """Whether the parts may be read after `send` has returned."""
-        # Such a block is one part. Copying a smaller one costs little more than borrowing it.
-        if copy is False and block.size > PACK and (borrowed := borrow(parts[0].tensor)):
+        # Such a part is a block of its own. Copying a smaller one costs little more than borrowing.
+        if copy is False and parts[0].nbytes > PACK and (borrowed := borrow(parts[0].tensor)):
             self._parts = [Part(borrowed.tensor, parts[0].nbytes, parts[0].device)]
             self._borrowed, self.lazy = borrowed, True
 

@@ -1,6 +1,7 @@
 """Pools: reuse, bounds, fallbacks, and what is left afterwards."""
 
 import asyncio
+import mmap
 import os
 import resource
 import sys
@@ -257,3 +258,15 @@ async def test_a_large_block_finds_the_buffer_whose_release_is_still_unread(net)
     assert stats()["shared_memory_bytes"] - before == 4 * MiB
     assert (await sender.next())[3] == b"behind the release"
     assert torch.equal((await receiver.tensors())[0], tensor)
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_NOHUGEPAGE"), reason="needs Linux")
+@pytest.mark.parametrize("slow", [False, True])
+def test_new_buffers_do_without_huge_pages_after_a_slow_one(monkeypatch, slow):
+    monkeypatch.setattr(memory, "_SLOW_TOUCH", -1 if slow else 100)
+    cache = memory._Cache()
+    first, second = cache._allocate(4 * MiB), cache._allocate(4 * MiB)
+    assert type(first.base) is np.ndarray
+    assert (type(second.base) is not np.ndarray) == slow
+    assert (len(second), second.flags.writeable) == (4 * MiB, True)
+    assert second.ctypes.data % memory.ALIGN == 0

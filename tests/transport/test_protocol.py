@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiotensor import AuthError, CodecError, Overloaded
+from aiotensor._buffers.memory import MAX_KEPT, size_class
 from aiotensor._transport import Address, Limits, handshake
 from aiotensor._transport import frames as framing
 from aiotensor._transport.blocks import lay_out
@@ -165,8 +166,11 @@ def test_a_declared_length_allocates_nothing_large(data, type_, length):
     assert peak < 2 * framing.CHUNK
 
 
+SIZES = st.integers(0, 700_000) | st.integers(0, 260).map(lambda n: n << 10)
+
+
 @quick
-@given(st.lists(st.tuples(st.integers(0, 700_000), st.booleans()), min_size=1, max_size=30))
+@given(st.lists(st.tuples(SIZES, st.booleans()), min_size=1, max_size=30))
 def test_a_plan_keeps_parts_aligned_apart_and_in_small_company(parts):
     blocks, sent, received, *_ = lay_out(
         [size | ON_DEVICE * on_device for size, on_device in parts]
@@ -179,7 +183,11 @@ def test_a_plan_keeps_parts_aligned_apart_and_in_small_company(parts):
         assert block.has_gaps == (sum(end - start for start, end in spans) < spans[-1][1])
         assert all(start % 64 == 0 and end <= size for start, end in spans)
         assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
-        assert len(spans) == 1 or size <= framing.PACK
+        if len(spans) > 1 and size > framing.PACK:
+            assert not block.on_device
+            assert size <= 4 * framing.PACK
+            for start, end in spans:  # Only the smallest have to be copied out.
+                assert end - start < 16 << 10 or size_class(size) <= MAX_KEPT * (end - start)
 
 
 @pytest.mark.parametrize(
