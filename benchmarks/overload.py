@@ -242,6 +242,7 @@ MISBEHAVIOURS = {
     "flood": "A flood of 4 MiB calls",
     "make": "Never reads 4 MiB replies",
     "make_offloaded": "The same, offloaded",
+    "make_later": "The same, from running `async def`s",
     "expired": "4 MiB calls that expire",
 }
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 import aiotensor as at
+from aiotensor._internals.container import container_memory
 
 MiB = 1 << 20
 CALL, BATCH, BATCH_SIZE, WORKERS = 0.01, 0.04, 8, 2
@@ -53,6 +54,12 @@ def make(nbytes: int) -> torch.Tensor:
     return torch.ones(nbytes, dtype=torch.uint8)
 
 
+@service.expose
+async def make_later(nbytes: int) -> torch.Tensor:
+    await asyncio.sleep(5 * CALL)  # All have started before the first has a reply.
+    return make(nbytes)
+
+
 service.expose(at.offload(make), name="make_offloaded")
 service.expose(at.offload(quick), name="quick_offloaded")
 
@@ -84,6 +91,8 @@ def serve(pipe: Connection, pool: bool = False, tcp: bool = False, cap: int = 0)
         real = os.sysconf
         pages = cap // real("SC_PAGE_SIZE")
         os.sysconf = lambda name: pages if name == "SC_PHYS_PAGES" else real(name)
+        container_memory.cache_clear()  # Importing aiotensor has already asked.
+        assert at.Limits().max_buffered_bytes <= cap // 8
 
     async def main() -> None:
         async with AsyncExitStack() as stack:

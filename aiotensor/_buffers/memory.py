@@ -10,6 +10,7 @@ user of its memory, and can send it on without a copy: see `claim`.
 """
 
 import mmap
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -216,6 +217,8 @@ class _Cache:
 
 
 cache = _Cache()
+_freeing = threading.Lock()
+"""Many connections may end together, and one thread is enough."""
 
 
 def free_unused() -> None:
@@ -226,7 +229,11 @@ def free_unused() -> None:
     """
 
     def free() -> None:
-        cache.trim(0)
-        memory_maps.trim_heaps()
+        try:
+            cache.trim(0)
+            memory_maps.trim_heaps()
+        finally:
+            _freeing.release()
 
-    memory_maps.on_new_thread(free)
+    if _freeing.acquire(blocking=False):
+        memory_maps.on_new_thread(free)

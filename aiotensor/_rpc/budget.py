@@ -301,7 +301,8 @@ class Account:
         # Its own credit is left out: a client that isn't reading is not using that either.
         share = self._shares[BYTES]
         free = sum(self._free(share)) - share.held
-        if self._spilled or (self._unsent > _ENOUGH and self._holder.link.unsent_channels > _FEW):
+        channels = self._holder.link.unsent_channels
+        if (self._spilled and channels) or (self._unsent > _ENOUGH and channels > _FEW):
             return True
         return self._unsent > max(2 * free, FIRST_CREDIT[BYTES])
 
