@@ -253,7 +253,7 @@ class Backend(ABC):
     def find_streams(self, here: Position, footprint: Footprint, covering: bool) -> list[Stream]:
         """The entry that `here.covering` or `here.own` lacks, which is added if it will last."""
         devices, placement = footprint.devices, here.placement
-        lasts = placement is not None
+        lasts = placement is not None or not devices
         if covering and placement is not None and placement[0] not in devices:
             lasts = placement[0] in self.active_devices()  # If not, it may yet get a context.
             devices = (placement[0], *devices) if lasts else devices

@@ -55,12 +55,14 @@ class DeviceValue:
 
     def hand_over(self, wait: bool) -> None:
         """Make the value safe to free on the current streams and, with `wait`, to use on them."""
+        events = self.events if wait else NOTHING
+        if not (events or self.arrays):
+            return
         backend, footprint = _device.backend, self.footprint
         here = backend.here()
-        if wait and (events := self.events):
+        if events:
             streams = here.covering.get(footprint) or backend.find_streams(here, footprint, True)
         else:
-            events = NOTHING
             streams = here.own.get(footprint) or backend.find_streams(here, footprint, False)
         for stream in streams:
             for source in events:
