@@ -131,8 +131,7 @@ def small_node(value: Any, seen: list[Any], parts: list[Part], levels: int = _LE
         return value
     if kind is bytes and len(value) <= _LONGEST:
         return _BYTES, value
-    if kind is str and len(value) > INLINE_BUDGET and identity(value) not in seen:
-        seen.append(identity(value))
+    if kind is str and len(value) > INLINE_BUDGET:
         with suppress(UnicodeEncodeError):
             parts.append(part_of(value))
             return (_TEXT,)

@@ -13,7 +13,7 @@ from aiotensor import CodecError
 from aiotensor._codec import Codec, EncodedItem, codec, dump_rows, elements_of_rows, wire
 from aiotensor._codec.small import DECLINED, LEAST_DEPTH, PREFIX, peek_item, small_node
 
-from .support import bits, carry, check, land, picture, sharing, size_of, tree_of
+from .support import bits, carry, check, land, picture, sharing, tree_of
 from .test_properties import damage, quick, scalars, tensors
 
 values = st.recursive(
@@ -104,10 +104,6 @@ def test_a_long_string_is_a_part(letter):
     body, parts = Codec().encode_call(*call())  # Now only the parts hold the strings.
     assert (len(parts) == 3 and not body.startswith(PREFIX)) or letter == "\ud800"
     assert picture(Codec().decode(body, land(parts))) == picture(call())
-
-
-def test_a_long_string_that_is_mentioned_twice_travels_once():
-    assert size_of(["a" * 100_000] * 7) < 101_000
 
 
 def test_tensors_past_the_inline_budget_are_parts():
