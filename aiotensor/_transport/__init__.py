@@ -10,6 +10,7 @@ docs/wire.md describes the protocol.
                    `outbound` says, `writer` writes frames
     in             `frames` parses, `receive` assembles, `device_copies` uploads
     given          a result that its handler is done with, and that may need no copy
+    spill          replies that wait on disk for a slow reader
     blocks         how parts share pieces of memory
     shared_memory  on one host, large parts skip the socket, by `segments` or CUDA IPC; the
                    sender's half is `sender_buffers`

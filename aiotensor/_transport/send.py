@@ -5,19 +5,18 @@ steps, which yields when it needs a *turn* at the socket or must wait for a copy
 frame, given once the socket has taken the one before, so little can queue ahead of a small message.
 
 Messages that take turns all end late, and the receiver holds them all half received. So beyond a
-few, a callee's wait in a *line*, short ones ahead of long ones. A request can't: its first frame
-keeps its place in program order.
+few of like length, a callee's wait in that length's *line*. A request can't: its first frame keeps
+its place in program order.
 
 The invariant: a message arrives whole or not at all. One that fails or is withdrawn after its first
 frame is followed by DROP, and the link lives on.
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from heapq import heapify, heappop, heappush
 from itertools import chain
 from time import monotonic
 from traceback import clear_frames
@@ -38,7 +37,7 @@ SLICE = 500e-6
 """Seconds of sending or receiving after which the loop's other work runs. A choice: well under
 the millisecond that is the step of uvloop's timers."""
 _FEW = 4
-"""Messages that take turns while others are in line. A choice: one long one holds up no other."""
+"""Messages that take turns while others of like length are in line. Any few would do."""
 _QUICK, _PATIENCE = 3e9, 500e-6
 """Bytes a second from which a socket is fed in place of a copy, and the seconds by which it may
 fall behind. Choices: half of what loopback takes, and the time of a few DATA frames."""
@@ -54,8 +53,16 @@ class _Outgoing:
     """The first frame, which is the only one if there are no blocks."""
     blocks: Sequence[Outbound | Spilled]
     nbytes: int
+    line: "_Line"
     steps: Steps | None = None
     """Set while this is the message that its channel is sending."""
+
+
+class _Line(deque[_Outgoing]):
+    """Messages within a factor of four in length, that have yet to begin."""
+
+    turning = 0
+    """Those that have begun, and wait for a turn. At least `_FEW`, unless the line is empty."""
 
 
 class Outbox:
@@ -76,8 +83,7 @@ class Outbox:
         """Of memory."""
         self.spill = Spill(context.writer)
         self.lines_up = False
-        self._line: list[tuple[int, int, _Outgoing]] = []
-        """A heap, by where in the stream each would have ended if it had been sent at once."""
+        self._lines: defaultdict[int, _Line] = defaultdict(_Line)
         self._limits = limits
         self._context = context
         self._writer = context.writer
@@ -136,10 +142,11 @@ class Outbox:
             return True
         for outgoing in blocks:
             outgoing.defer()
-        message = _Outgoing(kind, channel, opening, blocks, nbytes + len(meta) + frames.OVERHEAD)
+        held = nbytes + len(meta) + frames.OVERHEAD
+        message = _Outgoing(kind, channel, opening, blocks, held, self._line_for(nbytes))
         queue = self.channels.setdefault(channel, deque())
         try:
-            self._enqueue(queue, message, nbytes)
+            self._enqueue(queue, message)
             if eager := [outgoing for outgoing in blocks if outgoing.borrows()]:
                 if self._shares_cores:
                     self._feed(message)
@@ -189,19 +196,25 @@ class Outbox:
             spilled = self.spill.write(kind, channel, meta, body, parts, held)
         except (MemoryError, RuntimeError) as error:
             _raise_copy_error(error)
-        message = _Outgoing(kind, channel, b"", [spilled], frames.OVERHEAD)
-        self._enqueue(self.channels.setdefault(channel, deque()), message, nbytes)
+        message = _Outgoing(kind, channel, b"", [spilled], frames.OVERHEAD, self._line_for(nbytes))
+        self._enqueue(self.channels.setdefault(channel, deque()), message)
 
-    def _enqueue(self, queue: deque[_Outgoing], message: _Outgoing, length: int) -> None:
+    def _line_for(self, nbytes: int) -> _Line:
+        return self._lines[nbytes.bit_length() // 2]
+
+    def _joins_line(self, message: _Outgoing) -> bool:
+        """For the first of its channel, before it begins."""
+        line = message.line
+        if joins := self.lines_up and bool(message.blocks) and (bool(line) or line.turning >= _FEW):
+            line.append(message)
+        return joins
+
+    def _enqueue(self, queue: deque[_Outgoing], message: _Outgoing) -> None:
         queue.append(message)
         self.nbytes += message.nbytes
-        if len(queue) > 1:
-            return
-        if self.lines_up and (self._line or len(self._turns) >= _FEW):
-            heappush(self._line, (self._writer.queued + length, id(message), message))
-        else:
+        if len(queue) == 1 and not self._joins_line(message):
             self._advance(message)
-        self.pump()
+            self.pump()
 
     def _measure(self, body: bytes, parts: Sequence[Part]) -> int:
         """A message's size. Raises `CodecError` if it is over a limit."""
@@ -221,18 +234,22 @@ class Outbox:
 
     def pump(self) -> None:
         """Give turns while the socket takes them."""
-        writer, turns, line, until = self._writer, self._turns, self._line, monotonic() + SLICE
-        while (turns or line) and writer.written >= self._next_turn_at and not writer.error:
+        writer, until = self._writer, monotonic() + SLICE
+        while self._turns and writer.written >= self._next_turn_at and not writer.error:
             if monotonic() > until:
                 if not self._due:
                     self._due = True
                     self._loop.call_soon(self._continue)
                 return
-            message = heappop(line)[-1] if line and len(turns) < _FEW else turns.popleft()
-            if message.blocks:  # Otherwise it has been dropped.
+            line = (message := self._turns.popleft()).line
+            line.turning -= 1
+            if message.steps is not None:
                 self._advance(message)
-                if writer.blocked:
-                    self._next_turn_at = writer.queued
+            while line and line.turning < _FEW:
+                if (message := line.popleft()).blocks:  # Otherwise it has been dropped.
+                    self._advance(message)
+            if writer.blocked:
+                self._next_turn_at = writer.queued
 
     def _push(self) -> None:
         self._writer.flush()
@@ -270,6 +287,7 @@ class Outbox:
             else:
                 if awaited is None:
                     self._turns.append(message)
+                    message.line.turning += 1
                     return
                 if not awaited.done():
                     awaited.add_done_callback(partial(self._resume, message))
@@ -280,7 +298,8 @@ class Outbox:
             if not queue:
                 del self.channels[message.channel]
                 return
-            message = queue[0]
+            if self._joins_line(message := queue[0]):
+                return
 
     def _resume(self, message: _Outgoing, awaited: asyncio.Future[Any]) -> None:
         if message.steps is not None:
@@ -305,15 +324,18 @@ class Outbox:
             else:
                 self.nbytes -= message.nbytes
                 self._writer.write(message.opening)
-        if len(self._line) > 2 * len(self.channels):
-            self._line[:] = [entry for entry in self._line if entry[-1].blocks]
-            heapify(self._line)
+        for line in self._lines.values():
+            if len(line) > 2 * len(self.channels):
+                live = [message for message in line if message.blocks]
+                line.clear()
+                line += live
         return bool(queue)
 
     def close(self) -> None:
         """Drop every message. `channels` keeps its keys, to tell which were cut short."""
         self._turns.clear()
-        self._line.clear()
+        while self._lines:
+            self._lines.popitem()[1].clear()
         for queue in self.channels.values():
             while queue:
                 message = queue.pop()

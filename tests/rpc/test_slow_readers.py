@@ -1,10 +1,12 @@
 """Handlers that have started go on making replies, however slowly their client reads."""
 
 import asyncio
+import contextlib
 import os
 import tempfile
 import threading
 import time
+from math import inf
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 import aiotensor as at
 from aiotensor._buffers import memory
 from aiotensor._internals import memory_maps
+from aiotensor._rpc.messages import REPLY
 from aiotensor._transport import spill
 from aiotensor.testing import SimulatedDevices
 from tests.rpc.test_overload import callees, holds, not_reading
@@ -192,6 +195,45 @@ async def test_a_client_with_little_room_gets_replies_a_few_at_a_time(local):
     async with at.connect(server.address, limits=at.Limits(max_queued_bytes=16 * MiB)) as peer:
         replies = await asyncio.gather(*(at.rpc_call(peer, "late", n) for n in range(COUNT)))
     assert [each[-1].item() for each in replies] == [*range(COUNT)]
+
+
+async def test_long_replies_do_not_hold_up_a_shorter_one(local):
+    def zeros(nbytes):
+        return torch.zeros(nbytes, dtype=torch.uint8)
+
+    peer = await local(zeros)
+    with not_reading(peer):
+        calls = [at.rpc_call(peer, "zeros", n) for n in [*[20 * MiB] * 5, 200 * KiB]]
+        await until(lambda: callees(peer)[0].served == len(calls))
+    await calls[-1]
+    assert sum(call.done() for call in calls) == 1
+    await asyncio.gather(*calls)
+
+
+async def test_endless_streams_do_not_hold_up_a_reply_of_their_items_size(local):
+    def item():
+        return torch.zeros(200 * KiB, dtype=torch.uint8)
+
+    def items():
+        while True:
+            yield item()
+
+    peer = await local(item, items)
+    link = callees(peer)[0].link
+    link._sender_buffers._ask_from[False] = inf  # All goes by the socket.
+    async with contextlib.AsyncExitStack() as stack:
+        with not_reading(peer):
+            for _ in range(4):
+                await stack.enter_async_context(at.rpc_stream(peer, "items"))
+            await until(lambda: link.congested)
+            call = at.rpc_call(peer, "item")
+            await until(lambda: callees(peer)[0].served)
+            (line,) = link._outbox._lines.values()
+            assert len(line) == 1
+            sent, steps = [], link._outbox._steps
+            link._outbox._steps = lambda message: sent.append(message.kind) or steps(message)
+        await call
+        assert sent[0] == REPLY
 
 
 async def test_unused_memory_is_given_back_before_and_after_a_flood(local, monkeypatch):
