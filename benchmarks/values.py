@@ -9,6 +9,7 @@ It checks nothing, and may run any code.
 
 import copyreg
 import dataclasses
+import datetime as dt
 import io
 import pickle
 import statistics
@@ -100,6 +101,19 @@ def rows() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], Any]]]:
     def boxes() -> Any:
         return [{"id": n, "box": (n / 3, n / 5, 1.0, 2.0), "label": "cat"} for n in range(10_000)]
 
+    def vocabulary() -> Any:
+        return {f"word {n}": n for n in range(30_000)}
+
+    def edges() -> Any:
+        return {(n, n * 7 % 1000) for n in range(10_000)}
+
+    def embedding() -> Any:
+        return tuple(np.random.default_rng(0).random(50_000).tolist())
+
+    def events() -> Any:
+        start = dt.datetime(2024, 1, 1)
+        return [{"at": start + dt.timedelta(0, n), "loss": np.float32(n)} for n in range(5000)]
+
     yield "resnet50", resnet, sums
     yield "minilm", minilm, sums
     yield "BatchEncoding", tokens, lambda batch: (sums(batch), batch.word_ids(7))
@@ -108,7 +122,7 @@ def rows() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], Any]]]:
     yield "image", image, lambda image: image.tobytes()
     yield "DataFrame", frame, lambda frame: frame.to_dict("list")
     yield "pydantic", chat, lambda chat: chat
-    for make in token_ids, sentences, scores, boxes:
+    for make in token_ids, sentences, scores, boxes, vocabulary, edges, embedding, events:
         yield make.__name__, make, lambda items: items
 
 

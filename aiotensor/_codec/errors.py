@@ -14,7 +14,7 @@ from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from types import MemberDescriptorType
+from types import CodeType, MemberDescriptorType
 from typing import Any
 
 from aiotensor._codec.adapted import pack_adapted
@@ -45,6 +45,7 @@ from aiotensor._codec.wire import (
 )
 from aiotensor._errors import AiotensorError, PeerLost, RemoteError
 from aiotensor._internals.serialization import is_native
+from aiotensor._tree import identity
 
 # Raised in the caller, these would end its generator, or can't be set on a future. So would
 # everything that is not an `Exception`: its process would exit, or its task seem cancelled.
@@ -61,7 +62,8 @@ _WORKED_OUT = (BaseExceptionGroup, NameError, AttributeError, ImportError)
 """How these print depends on more than their frames' code: on members, or on what is in scope."""
 _MOST_FRAMES, _MOST_STACKS = 64, 256
 """A choice: a few MiB at worst."""
-_stacks: dict[tuple[Any, ...], str] = {}
+_stacks: dict[tuple[Any, ...], tuple[str, list[CodeType]]] = {}
+"""The text of some frames, by their places. It keeps their code, whose identities are in those."""
 
 
 class RemoteTraceback(Exception):
@@ -120,22 +122,22 @@ def _trace(error: BaseException, size: int = _TRACE_ROOM) -> str:
 
 def _lines_of(error: BaseException) -> Iterable[str]:
     """`traceback.format_exception`. That parses each frame's source, so its text is remembered."""
-    steps, step = [], error.__traceback__
+    steps, codes, step = [], [], error.__traceback__
     while step is not None:
-        code = step.tb_frame.f_code
-        steps.append((code, code.co_filename, step.tb_lasti, step.tb_lineno))
+        codes.append(code := step.tb_frame.f_code)
+        steps.append((identity(code), step.tb_lasti, step.tb_lineno))
         step = step.tb_next
     chained = error.__cause__ is not None or error.__context__ is not None
     if chained or isinstance(error, _WORKED_OUT) or not 0 < len(steps) <= _MOST_FRAMES:
         return traceback.format_exception(error)
     key = *steps, getattr(sys, "tracebacklimit", None)
+    last = traceback.format_exception_only(error)
     if (stack := _stacks.get(key)) is None:
-        lines = traceback.format_exception(error)
-        stack = "".join(lines[: -len(traceback.format_exception_only(error))])
+        stack = "".join(traceback.format_exception(error)[: -len(last)]), codes
         if len(_stacks) >= _MOST_STACKS:
             _stacks.clear()
         _stacks[key] = stack
-    return stack, *traceback.format_exception_only(error)
+    return stack[0], *last
 
 
 def _traceback_text(error: BaseException) -> str | None:

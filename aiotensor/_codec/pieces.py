@@ -21,6 +21,7 @@ from aiotensor._codec.core import Reader, Writer
 from aiotensor._codec.wire import (
     JOINED,
     PIECES,
+    REUSED,
     Buffers,
     Node,
     dump,
@@ -29,6 +30,7 @@ from aiotensor._codec.wire import (
     without_collections,
 )
 from aiotensor._internals.references import contents_of, holders
+from aiotensor._internals.serialization import uninitialized_bytearray
 
 IN_PIECES = dump([PIECES])
 
@@ -220,6 +222,9 @@ def free_in_steps(box: list[Any]) -> Iterator[None]:
             while waits and holders(box[-1:]) > 1:
                 waits -= 1
                 yield
+            # glibc keeps spare memory by the largest block that it has seen freed, and a list that
+            # shrinks hides its size. The next list, which may move as it grows, would fault anew.
+            uninitialized_bytearray(None, min(2 * getsizeof(box[-1]), REUSED))
             step = len(box[-1]) // _FREEING_STEPS + 1
             while box[-1] and holders(box[-1:]) == 1:
                 del box[-1][-step:]

@@ -200,7 +200,7 @@ def without_collections(make: Callable[[Any], T], source: Any) -> T:
 # refused after 64 MiB at most, or a few times its own size.
 
 _GROWTH = 32
-"""From one buffer to the next, with a stop at `_REUSED`. What overflowed is written again."""
+"""From one buffer to the next, with a stop at `REUSED`. What overflowed is written again."""
 
 _LEAST_ROOM, _MEASURED_FROM = MAX_BODY // _GROWTH, MAX_BODY * _GROWTH**2
 _CLEARED = 32 << 10
@@ -208,7 +208,7 @@ _CLEARED = 32 << 10
 _LEAST_PER_ITEM, _MOST_PER_ITEM = 32, 512
 """Bytes of room for each item: the larger while that is cheap, so that little is written twice."""
 
-_REUSED = 30 << 20
+REUSED = 30 << 20
 """glibc reuses blocks of up to 32 MiB. It maps larger ones anew, with a fault for each page."""
 
 _WIDEST_SCALAR = 9
@@ -245,13 +245,13 @@ def dump_within(tree: Node, limit: int, spent: int, cells: int, inline: int) -> 
     left = limit - spent
     room = _LEAST_ROOM + inline
     if cells:
-        room += max(_LEAST_PER_ITEM * cells, min(_MOST_PER_ITEM * cells, _REUSED))
+        room += max(_LEAST_PER_ITEM * cells, min(_MOST_PER_ITEM * cells, REUSED))
     while left > 0:
         if (body := dump_in(tree, room if room < left else left)) is not None:
             # It may wait in a queue, so a copy leaves the spare room behind.
             return body[:] if 2 * MAX_BODY < 2 * len(body) < room <= _MEASURED_FROM else body
         if room < min(left, _MEASURED_FROM):
-            room = min(room * _GROWTH, _REUSED if room < _REUSED else _MEASURED_FROM)
+            room = min(room * _GROWTH, REUSED if room < REUSED else _MEASURED_FROM)
             continue
         items, text = _measure(tree)
         if room >= left or items + text > left:

@@ -97,6 +97,24 @@ def test_what_the_storage_still_holds_is_sent():
         assert torch.equal(carry(view), view)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_unusual_tensor_is_taken_for_a_shrunk_one():
+    eye = torch.eye(2)
+    unusual = [
+        torch.nested.nested_tensor([torch.ones(()), torch.ones(())]),
+        torch.nested.nested_tensor([torch.ones(0, 2), torch.ones(3, 2)]).transpose(1, 2),
+        torch.masked.masked_tensor(eye, eye > 0),
+        torch.masked.masked_tensor(eye.to_sparse(), (eye > 0).to_sparse()),
+        torch.quantize_per_tensor(torch.ones(9), 1.0, 0, torch.quint4x2),
+        torch.nn.UninitializedParameter(),
+        shrunk(eye.to("meta")),
+        eye.to_sparse_csr().requires_grad_(),
+        torch._efficientzerotensor(3),
+    ]
+    assert [*map(shortfall, unusual)] == [None] * len(unusual)
+    torch.vmap(lambda row: row + (shortfall(row) or 0))(eye)
+
+
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)
 @given(
     st.lists(st.tuples(st.integers(0, 4), st.integers(0, 5)), max_size=3),

@@ -53,6 +53,7 @@ CASES = {
     "set_": (torchs, lambda x, _: x.set_(torch.zeros(1)), True),
     "resize_": (torchs, lambda x, _: x.resize_(2 * len(x)).zero_(), True),
     "free the storage": (torchs, lambda x, _: x.untyped_storage().resize_(0), True),
+    "shrink the storage": (torchs, lambda x, _: x.untyped_storage().resize_(64), True),
     "share_memory_": (torchs, lambda x, _: x.share_memory_(), True),
     "write an inference tensor": (inferred, write_one, False),
     "write the array beneath": (over_numpy, write_the_other, False),
