@@ -12,12 +12,12 @@ everything, and the receiver hears of it once, after its last message.
 
 import asyncio
 import logging
-import os
 import select
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from aiotensor._buffers import packing
 from aiotensor._buffers.memory import Staging
 from aiotensor._codec import Part
 from aiotensor._errors import PeerLost
@@ -41,15 +41,13 @@ CONGESTED = 8 << 20
 """Unsent bytes past which `drain` waits. A choice: eight of the largest DATA frames."""
 PILED_UP = 1 << 20
 """Unsent bytes past which a link says so after each message. A choice: the largest DATA frame."""
-_FEW_CORES = 4
-"""A large copy takes up to so many threads: see `packing`."""
 
 _pack = HEADER.pack
 
 
 def _shares_cores(sock: Socket) -> bool:
-    """Whether the peer is on this host, and a large copy would leave it no core."""
-    if isinstance(sock, socket.socket) and (os.cpu_count() or 1) <= _FEW_CORES:
+    """Whether the peer is on this host, and the helpers of a large copy would take its core."""
+    if isinstance(sock, socket.socket) and 1 < packing._THREADS == packing._CORES:
         with suppress(OSError):
             return sock.family == socket.AF_UNIX or sock.getpeername()[0] == sock.getsockname()[0]
     return False

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+from aiotensor._buffers import packing
 from aiotensor._codec.pieces import IN_PIECES
 from aiotensor._futures.spin import Spinner
 from aiotensor._state.snapshot import read_modes
@@ -210,7 +211,7 @@ class FrameReader:
             self._writer.heard_at = spinner.heard()
             if news and not delivery.behind:
                 delivery.hand_over()
-        elif self._taken - before >= _STREAMING:
+        elif self._taken - before >= _STREAMING and packing._CORES > 1:
             spinner.heard()
             spinner.expect()
         busy = delivery.behind or inbox.arrivals or inbox.held or parser.mid_frame
