@@ -54,7 +54,7 @@ class Real:
         # the kernels that are running.
         self.hold()
         self.release()
-        backend.side_stream(0), backend.copy_stream(0), backend.check()
+        backend.side_streams(0), backend.copy_stream(0), backend.check()
         with backend.branch(backend.current_stream(0)):
             pass
         for dtype in (torch.float32, torch.int64):

@@ -10,12 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import cycle, islice, repeat, starmap
+from itertools import cycle, repeat, starmap
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import torch
 
 from aiotensor._device.position import POSITIONS, Footprint, Placement, Position, Stream
+from aiotensor._device.side_streams import SideStreams
 from aiotensor._errors import DeviceError
 
 Event: TypeAlias = Any
@@ -67,9 +68,7 @@ class Backend(ABC):
     def __init__(self) -> None:
         self.dense_keys: set[int] = set()
         """The dispatch keys of those dense tensors that have been found to be on its devices."""
-        self.side_streams: set[Stream] = set()
-        """All that `side_stream` deals out."""
-        self._side_streams: dict[int, Iterator[Stream]] = {}
+        self._side_streams: dict[int, SideStreams] = {}
         self._copy_streams: dict[int, Iterator[Stream]] = {}
         self._torch_devices: dict[int, torch.device] = {}
         self._indices: dict[object, int | None] = {}
@@ -199,19 +198,21 @@ class Backend(ABC):
     def new_stream(self, device: int) -> Stream:
         """A stream that lives as long as the process."""
 
-    def side_stream(self, device: int) -> Stream:
-        """A pooled stream for callbacks' kernels: other work may be on it."""
+    def side_streams(self, device: int) -> SideStreams:
+        """The pool for callbacks' kernels."""
         pool = self._side_streams.get(device)
         if pool is None:
-            pool = self._fill(self._side_streams, device, _KERNEL_STREAMS)
-            self.side_streams.update(islice(pool, _KERNEL_STREAMS))
-        return next(pool)
+            streams = map(self.new_stream, repeat(device, _KERNEL_STREAMS))
+            pool = self._side_streams.setdefault(device, SideStreams(device, streams))
+        return pool
 
     def copy_stream(self, device: int) -> Stream:
         """A pooled stream for short copies. Never make it wait for a kernel: it is shared."""
-        return next(
-            self._copy_streams.get(device) or self._fill(self._copy_streams, device, _COPY_STREAMS)
-        )
+        pool = self._copy_streams.get(device)
+        if pool is None:
+            streams = [*map(self.new_stream, repeat(device, _COPY_STREAMS))]
+            pool = self._copy_streams.setdefault(device, cycle(streams))
+        return next(pool)
 
     @contextmanager
     def branch(self, trunk: Stream) -> Iterator[Stream]:
@@ -238,9 +239,6 @@ class Backend(ABC):
         if (trunk := self._trunks.get(stream)) is not None:
             with suppress(DeviceError):  # The stream's next future reports it.
                 self.order(stream, trunk)
-
-    def _fill(self, pools: dict[int, Iterator[Stream]], device: int, size: int) -> Iterator[Stream]:
-        return pools.setdefault(device, cycle([self.new_stream(device) for _ in range(size)]))
 
     @abstractmethod
     def public_stream(self, stream: Stream) -> Any:

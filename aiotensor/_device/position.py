@@ -47,6 +47,6 @@ class Position:
         self.own: dict[Footprint, list[Stream]] = {}
         """The working streams of a footprint's devices."""
         self.covering: dict[Footprint, list[Stream]] = {}
-        """Those, and the current device's if it has a context."""
+        """Those, after the current device's if that is another and has a context."""
         self.states: dict[int, Any] = {}
         """For `_state`: by the serial of some modes, the state that they make up with this."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from aiotensor import _device
 from aiotensor._device import Event, HostBackend, Placement, Stream
 from aiotensor._device.position import Footprint, footprint_of
+from aiotensor._device.side_streams import Taken
 from aiotensor._internals.tensor_keys import KEYS, impl_of
 from aiotensor._state import State
 from aiotensor._tree import find_arrays
@@ -71,11 +72,11 @@ class DeviceValue:
             for array in self.arrays.get(stream[1], ()):
                 backend.record_stream(array, stream)
 
-    def side_state(self, around: State, first: bool) -> State:
+    def side_state(self, around: State, taken: Taken, parents: Taken) -> State:
         """Where a callback runs: on the device of *set*, and pooled streams where there is work.
 
-        It has the modes of `around`, and its streams on other devices. The value's `first` taker
-        goes on with the pooled stream that it came from, where it has nothing to wait for.
+        It has the modes of `around`, and its streams on other devices. The rest is for
+        `SideStreams.take`.
         """
         backend, devices = _device.backend, self.footprint.devices
         if around.placement is None or around.backend is not backend:
@@ -86,11 +87,9 @@ class DeviceValue:
         current = devices[0] if origin is None else origin[0]
         for device in devices:
             if device != current:
-                around = around.on(backend.side_stream(device))
-        if first and self.placement and (own := self.placement[1][current]) in backend.side_streams:
-            return around.on(own)
+                around = around.on(backend.side_streams(device).take(taken, parents))
         if current in devices or current in backend.active_devices():
-            return around.on(backend.side_stream(current))
+            return around.on(backend.side_streams(current).take(taken, parents))
         return around.placed(backend.with_streams(around.placement, current, ()))
 
     def extended(self, streams: Iterable[Stream]) -> "DeviceValue":
@@ -159,6 +158,8 @@ def record_value(
     streams = (here.covering if covers_stream else here.own).get(footprint)
     if streams is None:
         streams = backend.find_streams(here, footprint, covers_stream)
+    if covers_stream and streams and (current := streams[0][1]) not in footprint.devices:
+        footprint = footprint_of(footprint.foreign, *sorted((current, *footprint.devices)))
     events, since = {}, perf_counter()
     for stream in streams:
         events[stream] = backend.record(stream)

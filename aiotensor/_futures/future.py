@@ -21,9 +21,10 @@ from torch import Tensor
 
 from aiotensor import _device
 from aiotensor._device import HostBackend, Placement
+from aiotensor._device.side_streams import Taken
 from aiotensor._errors import DeviceError
 from aiotensor._futures import interop
-from aiotensor._futures.device_value import record_value
+from aiotensor._futures.device_value import NOTHING, record_value
 from aiotensor._futures.entry import running_loop
 from aiotensor._futures.promise import Promise
 from aiotensor._futures.streams import Context
@@ -60,6 +61,8 @@ class Future(Promise[T]):
     """Some task has been suspended at it."""
     _step: _Step | None = None
     """For a child of `then`, until its function is called."""
+    _taken: Taken = NOTHING
+    """From then on: the pooled streams that its function ran on."""
 
     def __await__(self) -> Generator[Any, None, T]:
         try:
@@ -180,13 +183,13 @@ class Future(Promise[T]):
             return
         _, fn, state, variables, context = self._step
         self._step, self._producers_references = None, 0
-        first = not parent._handed_on
         if self.done() or self._inherit_failure(parent):
             return
         device_value = parent._device_value or parent._held()
         try:
             if context is None:
-                state = device_value.side_state(state, first)
+                self._taken = {}
+                state = device_value.side_state(state, self._taken, parent._taken)
             else:
                 state = state.placed(context._placement)
             # This is `state.call`, spelled out because its arguments cost as much as its work.

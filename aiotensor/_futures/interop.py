@@ -253,7 +253,7 @@ def to_torch(future: Promise[T]) -> torch.futures.Future[T]:
             and device_value.arrays
             and is_covered(device_value)
         ):
-            side = device_value.side_state(capture().placed(device_value.placement), False)
+            side = device_value.side_state(capture().placed(device_value.placement), {}, {})
             with Context(side.placement), backend.on_active_device():
                 device_value.hand_over(wait=True)
                 bridged.set_result(device_value.value)

@@ -21,7 +21,7 @@ def test_an_event_fires_only_after_the_work_before_it(rig):
 
 def test_wait_orders_one_stream_after_another(rig):
     backend = rig.backend
-    first, second = backend.side_stream(0), backend.side_stream(0)
+    first, second = backend.new_stream(0), backend.new_stream(0)
     x = rig.tensor([0.0])
     backend.order(first, backend.current_stream(0))
     with _device.placed(first):
@@ -37,7 +37,7 @@ def test_wait_orders_one_stream_after_another(rig):
 
 def test_a_wait_outlives_the_lease_of_its_event(rig):
     backend = rig.backend
-    first, second, idle = (backend.side_stream(0) for _ in range(3))
+    first, second, idle = (backend.new_stream(0) for _ in range(3))
     with _device.placed(first):
         rig.hold()
     backend.order(second, first)
@@ -47,7 +47,7 @@ def test_a_wait_outlives_the_lease_of_its_event(rig):
 
 def test_placement_is_per_thread_and_restores(rig):
     backend = rig.backend
-    default, side, seen = backend.placement(), backend.side_stream(0), []
+    default, side, seen = backend.placement(), backend.new_stream(0), []
     with _device.placed(side):
         assert backend.current_stream(0) == side
         thread = threading.Thread(target=lambda: seen.append(backend.placement()))
@@ -60,7 +60,7 @@ def test_placement_is_per_thread_and_restores(rig):
 
 def test_kept_memory_is_not_reused_early(rig):
     backend = rig.backend
-    side = backend.side_stream(0)
+    side = backend.new_stream(0)
     source, target = rig.tensor([5.0]), rig.tensor([0.0])
     backend.order(side, backend.current_stream(0))
     with _device.placed(side):
@@ -89,7 +89,7 @@ def test_a_copy_to_pinned_memory_lands_with_its_event(rig):
 def test_copy_bytes_runs_on_the_given_stream(rig):
     backend = rig.backend
     source, target = rig.tensor([1.0, 2.0, 3.0]), rig.tensor([0.0, 0.0])
-    side = backend.side_stream(0)
+    side = backend.new_stream(0)
     backend.order(side, backend.current_stream(0))
     with backend.placed(side):
         rig.hold()

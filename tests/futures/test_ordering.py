@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import itertools
 import threading
 import weakref
 
@@ -75,6 +76,27 @@ async def test_a_chain_keeps_its_stream_and_a_second_branch_gets_another(rig):
     assert parent.context == first.context != second.context
     rig.release()
     assert [(await first).item(), (await second).item()] == [16, 9]
+
+
+@pytest.mark.parametrize("between", range(9))
+async def test_a_callback_shares_no_stream_with_the_latest_others(rig, between):
+    source = at.ready(rig.tensor([1.0]))
+    parent = source.then(torch.neg)
+    others = [source.then(torch.neg) for _ in range(between)]
+    latest = [*others, parent.then(torch.neg), parent.then(torch.neg)][-8:]
+    assert all(a.context != b.context for a, b in itertools.combinations(latest, 2))
+    await asyncio.gather(*others, *latest)
+
+
+async def test_a_callbacks_own_futures_do_not_wait_for_each_other(rig):
+    async def both(x):
+        slow = at.ready(x).then(lambda x: rig.hold() or x + 1)
+        quick = at.ready(x).then(lambda x: x * 2)
+        assert at.current_context() != slow.context != quick.context
+        rig.release()
+        return await slow + await quick
+
+    assert (await at.ready(rig.tensor([3.0])).then(both)).item() == 10
 
 
 async def test_then_in_a_given_context(rig):
@@ -284,6 +306,21 @@ async def test_a_value_on_two_devices_waits_for_both(sim_devices):
     assert not future.done()
     sim.advance(streams[1])
     assert [x.item() for x in await future] == [1, 1]
+
+
+async def test_work_on_the_producers_device_is_waited_for_there(sim_devices):
+    """The value lies on device 0, which is also the consumer's."""
+    sim = sim_devices
+    value, written = sim.tensor([0.0], device=0), sim.tensor([0.0], device=1)
+    side = sim.new_stream(1)
+    sim.order(side, sim.current_stream(1))
+    with sim.placed(side):
+        written.fill_(7)
+        future = at.ready(value)
+    await future.ordered()
+    result = written + 1
+    sim.auto = True
+    assert result.item() == 8 and not sim.races
 
 
 DEVICES = st.integers(0, 2)

@@ -85,7 +85,7 @@ async def new_threads(two):
         backend.check,
         lambda: backend.query(event),
         lambda: backend.synchronize(event),
-        lambda: backend.order(backend.side_stream(1), stream),
+        lambda: backend.order(backend.new_stream(1), stream),
         lambda: backend.new_stream(1),
         lambda: backend.is_pinned(backend.pinned(12345)),
         lambda: (garbage.clear(), gc.collect(0)),
