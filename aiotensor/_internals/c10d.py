@@ -26,12 +26,27 @@ def sequence_counters(group: Any) -> list[Callable[[], int]]:
     A count that has moved shows that one of torch's functions came between two of ours.
     """
     counters = {}
-    for kind in getattr(group, "_device_types", ()):  # A bare backend has none.
+    for backend in _backends_of(group):
         with suppress(RuntimeError):
-            backend = group._get_backend(kind)
             backend._get_sequence_number_for_group()
             counters[backend.name()] = backend._get_sequence_number_for_group
     return list(counters.values())
+
+
+def compares_calls(group: Any) -> bool:
+    """Whether issuing a collective blocks until every rank has, to see that they agree.
+
+    torch wraps a group's backends in that check under `TORCH_DISTRIBUTED_DEBUG=DETAIL`.
+    """
+    return any(hasattr(backend, "wrapped_pg") for backend in _backends_of(group))
+
+
+def _backends_of(group: Any) -> list[Any]:
+    backends = []
+    for kind in getattr(group, "_device_types", ()):  # A bare backend has none.
+        with suppress(RuntimeError):
+            backends.append(group._get_backend(kind))
+    return backends
 
 
 def nccl_backend(group: Any, device_type: str) -> Any:

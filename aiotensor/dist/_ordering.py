@@ -20,8 +20,8 @@ from aiotensor._device import Stream
 from aiotensor._futures.entry import in_turn, on_loop
 from aiotensor._futures.future import Future
 from aiotensor._futures.work import Callback, groups_in_use
-from aiotensor._internals.c10d import sequence_counters
-from aiotensor.dist._waiting import NOTHING, suspend
+from aiotensor._internals.c10d import compares_calls, sequence_counters
+from aiotensor.dist._waiting import NOTHING, BlockingThread, suspend
 
 gate: ContextVar[Callable[["IssueQueue", Callback], None] | None] = ContextVar("gate", default=None)
 """If set, it takes each collective that is called, and decides when that enters its queue.
@@ -46,6 +46,7 @@ class IssueQueue:
         """How many transfers have passed the queue. Gloo numbers those too."""
         self._group = weakref.ref(group)
         self._counters = sequence_counters(group)
+        self._issuing_blocks = compares_calls(group)
         self._issued_up_to: list[int] = []
         self._backends: dict[str, str] = {}
         self._lock = threading.Lock()
@@ -104,16 +105,18 @@ class IssueQueue:
 
     def take(self) -> bool:
         """Hold the queue, if that needs no wait. The holder must `release` it."""
-        if gate.get() is not None:
+        if self._issuing_blocks or gate.get() is not None:
             return False
         with self._lock:
             free, self._taken = not self._taken, True
         return free
 
     async def turn(self) -> None:
-        """Wait to hold the queue."""
+        """Wait to hold the queue, and for a worker thread if issuing would block this one."""
         if not self.take():
             await suspend(partial(gate.get() or IssueQueue.enter, self))
+        if self._issuing_blocks:
+            await BlockingThread().enter()
 
     def enter(self, resume: Callback) -> None:
         """Call `resume` when those before it have released the queue."""

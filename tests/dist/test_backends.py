@@ -16,11 +16,24 @@ from tests.dist import checks, groups, ranks
 from tests.dist.checks import CONCURRENT, DDP, OBJECTS, TENSORS, Rank, names
 
 EVERYTHING = names(OBJECTS, TENSORS, CONCURRENT, DDP)
+DEBUGGED = [
+    "a_first_collective_waits_without_holding_the_loop",
+    "done_means_that_the_data_is_there",
+    "objects_and_tensors_started_together_never_mix",
+    *names(OBJECTS),
+]
 
 
 async def on_gloo(rank, size, folder):
     signals = ranks.start_group("gloo", rank, size, folder)
     await checks.run(Rank(rank, size, torch.device("cpu"), signals), EVERYTHING)
+
+
+async def with_debug_checks(rank, size, folder):
+    """torch then blocks in each call until all ranks have made it."""
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    signals = ranks.start_group("gloo", rank, size, folder)
+    await checks.run(Rank(rank, size, torch.device("cpu"), signals), DEBUGGED)
 
 
 async def on_lazy(rank, size, folder):
@@ -117,6 +130,11 @@ def reports_of(main, size):
 @pytest.mark.parametrize("size", [2, 4])
 def test_gloo(size, name):
     checks.verify(reports_of(on_gloo, size), name)
+
+
+@pytest.mark.parametrize("name", DEBUGGED)
+def test_torchs_debug_checks_do_not_hold_the_loop(name):
+    checks.verify(reports_of(with_debug_checks, 2), name)
 
 
 @pytest.mark.parametrize("name", names(OBJECTS))
