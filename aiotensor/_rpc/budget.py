@@ -50,6 +50,9 @@ a quarter of the container."""
 _IDLE = 1.0
 """Seconds without an ASK after which a full server takes credit back, or without a grant after
 which a connection has waited in vain. The first costs it one round trip, which is little."""
+_AHEAD = 100e-6
+"""Seconds for which threads may run ahead of a loop that is spilling. A choice: a batch, which
+other clients share, then waits a few times and not for each of its calls."""
 _READING = 16 << 20
 """A client that takes so many bytes within `_IDLE` is reading: it is more than Linux's largest
 default socket buffers, 4 MiB for sending and 6 MiB for receiving, would take in its place."""
@@ -171,7 +174,7 @@ class Account:
         self._unsent = self._spilled = self._framed = 0
         self._no_disk = ""
         """Why its last reply could not be spilled, for as long as it has been backed up since."""
-        self._reading_until = 0.0
+        self._reading_until = self._ahead_until = 0.0
         self._too_slow = False
         """It was waited for in vain, and has been backed up ever since."""
         self._backed_up = self._has_waited = False
@@ -328,11 +331,12 @@ class Account:
         self.measure()
         if budget.unsent + nbytes <= budget.sizes[BYTES]:
             return False
-        held = budget.spilled + nbytes
+        # As with memory, it may take twice what it leaves: of the setting, and of half the disk.
+        own, held = self._spilled + nbytes, budget.spilled + nbytes
         try:
-            if self._spilled + nbytes > 2 * (budget.disk - held):
+            if own > 2 * (budget.disk - held):
                 raise OSError("this client has used its share of max_spilled_bytes")
-            self._holder.link.send_by_disk(kind, channel, meta, body, parts, held)
+            self._holder.link.send_by_disk(kind, channel, meta, body, parts, own + held)
         except PeerLost:
             raise
         except OSError as error:
@@ -349,10 +353,11 @@ class Account:
         """For any thread, before it starts work whose result this client is to be sent."""
         if self._no_disk and self._is_over(1):
             raise self._unread()
-        if self._spilled and asyncio._get_running_loop() is None:
+        if self._spilled and monotonic() > self._ahead_until and not asyncio._get_running_loop():
             # A thread can make results faster than the loop spills them.
             on_loop(self._holder.loop, (turned := threading.Event()).set)
             turned.wait(_IDLE)
+            self._ahead_until = monotonic() + _AHEAD
 
     def _unread(self) -> Overloaded:
         return Overloaded(

@@ -57,30 +57,10 @@ class Responder:
 
     # Past 30 attributes CPython keeps them in a dict, and finds them and the methods more slowly.
     __slots__ = (
-        "__weakref__",
-        "_before_error",
-        "_capture",
-        "_deadlines",
-        "_done",
-        "_draining",
-        "_line",
-        "_nbytes",
-        "_on_reading",
-        "_reading",
-        "_records",
-        "_tasks",
-        "account",
-        "backed_up",
-        "codec",
-        "delayed",
-        "graphs",
-        "link",
-        "loop",
-        "objects",
-        "running",
-        "served",
-        "state",
-        "thread",
+        "__weakref__", "_before_error", "_capture", "_deadlines", "_done", "_draining", "_line",
+        "_nbytes", "_nests", "_on_reading", "_reading", "_records", "_tasks", "account",
+        "backed_up", "codec", "delayed", "graphs", "link", "loop", "objects", "running", "served",
+        "state", "thread",
     )  # fmt: skip
     account: Account
 
@@ -116,9 +96,12 @@ class Responder:
         """Of the arguments of `running`."""
         self._draining = False
         self.backed_up = False
-        self.delayed = 0
-        """Handlers that wait for the client to read, and one more while it is backed up. With any,
-        a plain handler gets a task too, in which it can wait."""
+        self._nests = hasattr(self.loop, "_nest_patched")
+        """With nest_asyncio a handler may run the loop, which can't then read a link that is in the
+        middle of a delivery. So there no handler starts inside one."""
+        self.delayed = int(self._nests)
+        """Handlers that wait for the client to read, and one more while it is backed up or the loop
+        nests. With any, a plain handler gets a task too, in which it can wait."""
         self._line = asyncio.Lock()
         self._reading = asyncio.Event()
         self._on_reading: list[Callable[[], object]] = []
@@ -150,12 +133,18 @@ class Responder:
         """
         self.delayed += 1
         try:
+            if self._nests:
+                await asyncio.sleep(0)
             async with self._line:
                 while self.backed_up:
                     self._reading.clear()
                     await self._reading.wait()
         finally:
             self.delayed -= 1
+        self._end_if_over(request)
+
+    def _end_if_over(self, request: RequestContext) -> None:
+        """From the request's own task. Its timer may be due, and not have had its turn."""
         if monotonic() >= request.deadline:
             request.interruptible = False
             self.expire(request)
@@ -267,7 +256,7 @@ class Responder:
 
     async def _reply_in_task(self, request: RequestContext, pending: Any) -> None:
         try:
-            await self.run_in_task(request, _AWAITING, (pending,), {})
+            await self.run_in_task(request, _AWAITING, (self, request, pending), {})
         finally:
             if type(pending) is CoroutineType:
                 pending.close()  # The request may have ended before it could start.
@@ -440,7 +429,8 @@ class Responder:
         raise NotImplementedError
 
 
-async def _await(pending: Awaitable[Any]) -> Any:
+async def _await(responder: Responder, request: RequestContext, pending: Awaitable[Any]) -> Any:
+    responder._end_if_over(request)
     return await pending
 
 

@@ -38,7 +38,7 @@ from aiotensor._transport.sockets import Socket
 from aiotensor._transport.writer import FrameWriter
 
 CONGESTED = 8 << 20
-"""Unsent bytes past which `drain` waits. A choice: eight of the largest DATA frames."""
+"""Unsent bytes, on disk too, past which `drain` waits. A choice: eight of the largest frames."""
 PILED_UP = 1 << 20
 """Unsent bytes past which a link says so after each message. A choice: the largest DATA frame."""
 
@@ -168,12 +168,12 @@ class Link:
             raise self._refusal()
 
     def send_by_disk(
-        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], held: int
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], spare: int
     ) -> None:
         """`send`, with the message kept on disk until it leaves: see `Spill.write`."""
         if self.closed:
             raise self._refusal()
-        self._outbox.send_by_disk(kind, channel, meta, body, parts, held)
+        self._outbox.send_by_disk(kind, channel, meta, body, parts, spare)
 
     @property
     def spilled_bytes(self) -> int:
@@ -221,7 +221,8 @@ class Link:
 
     @property
     def congested(self) -> bool:
-        return self.unsent_bytes > CONGESTED
+        on_disk = self.spilled_bytes if self._outbox.channels else 0  # An error may hold a file.
+        return self.unsent_bytes + on_disk > CONGESTED
 
     async def flushed(self, channel: int) -> None:
         """Wait until the channel's parts are no longer borrowed."""
@@ -297,6 +298,7 @@ class Link:
             self._lose("")
 
     def _mishandled(self, error: BaseException) -> None:
+        self._writer.flush()  # The earlier messages' answers, and that of a handler which exits.
         self._lose(f"a message could not be handled: {error!r}", error)
         if not isinstance(error, Exception):
             raise error

@@ -189,11 +189,11 @@ class Outbox:
             until = min(until, now + _PATIENCE)
 
     def send_by_disk(
-        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], held: int
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], spare: int
     ) -> None:
         nbytes = self._measure(body, parts)
         try:
-            spilled = self.spill.write(kind, channel, meta, body, parts, held)
+            spilled = self.spill.write(kind, channel, meta, body, parts, spare)
         except (MemoryError, RuntimeError) as error:
             _raise_copy_error(error)
         message = _Outgoing(kind, channel, b"", [spilled], frames.OVERHEAD, self._line_for(nbytes))

@@ -13,12 +13,12 @@ import os
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import IO
 
 from aiotensor import _device
 from aiotensor._buffers import memory, packing
 from aiotensor._codec import Part
+from aiotensor._codec.wire import part_of
 from aiotensor._errors import CodecError
 from aiotensor._futures.fork import close_in_children
 from aiotensor._internals import memory_maps
@@ -34,14 +34,19 @@ A choice: the default allowance then takes 128 descriptors."""
 
 def _open() -> IO[bytes]:
     """In the temporary directory, unless that is memory, as `/tmp` often is. Raises `OSError`."""
-    for directory in None, "/var/tmp":
-        with suppress(OSError):
+    causes = []
+    for name, directory in ("TMPDIR", None), ("/var/tmp", "/var/tmp"):
+        try:
             file = tempfile.TemporaryFile(buffering=0, dir=directory)  # noqa: SIM115
-            if not memory_maps.is_in_memory(file.fileno()):
-                close_in_children(file)  # type: ignore[arg-type]
-                return file
-            file.close()
-    raise OSError("neither the temporary directory (TMPDIR) nor /var/tmp is on a writable disk")
+        except OSError as error:
+            causes.append(f"{name}: {os.strerror(error.errno or errno.EIO)}")
+            continue
+        if not memory_maps.is_in_memory(file.fileno()):
+            close_in_children(file)  # type: ignore[arg-type]
+            return file
+        file.close()
+        causes.append(f"{name}: it is in memory")
+    raise OSError(f"no file could be made on a writable disk ({'; '.join(causes)})")
 
 
 class _File:
@@ -98,16 +103,16 @@ class Spill:
         return sum(file.size for file in self._files.values()) if self._last else 0
 
     def write(
-        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], held: int
+        self, kind: int, channel: int, meta: bytes, body: bytes, parts: Sequence[Part], spare: int
     ) -> Spilled:
-        """Capture a message. The sender has `held` bytes on disk with it. Raises `OSError`."""
+        """Capture a message, if the disk has `spare` bytes free. Raises `OSError`."""
         file = self._files.get(self._last)
         if file is None or file.size >= _FILE_BYTES:
             self._last += 1
             file = self._files[self._last] = _File()
         disk = os.fstatvfs(file.io.fileno())
-        if held > disk.f_bavail * disk.f_frsize:
-            raise OSError(errno.ENOSPC, "they take half of the disk's free space")
+        if spare > disk.f_bavail * disk.f_frsize:
+            raise OSError(errno.ENOSPC, "this client has used its share of the disk's free space")
         ends = [file.size]
         for pieces in frames_of(kind, channel, meta, body, parts, _on_host):
             for piece in pieces:
@@ -117,12 +122,14 @@ class Spill:
 
 
 def _on_host(part: Part) -> Part:
-    """This holds the loop until the kernels that make a device's part have ended."""
+    """This holds the loop until the kernels that make a device's part have ended.
+
+    The copy is not pinned: torch would keep that memory for good, and the disk is slower anyway.
+    """
     if part.device is None or not part.nbytes:
         return part
-    backend, (pinned, _) = _device.backend, memory.Staging().take(part.nbytes)
-    stream = backend.current_stream(part.device)
-    packing.pack_device(pinned, [part], [(0, part.nbytes)], stream)
+    backend, host = _device.backend, part_of(memory.cache.take(part.nbytes))
     with backend.capture_safe():
-        backend.synchronize(backend.record(stream))
-    return Part(pinned[: part.nbytes], part.nbytes)
+        packing.copy_elements(host.tensor, part.tensor)
+        backend.synchronize(backend.record(backend.current_stream(part.device)))
+    return host

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import tempfile
 import threading
@@ -14,6 +15,7 @@ import torch
 import aiotensor as at
 from aiotensor._buffers import memory
 from aiotensor._internals import memory_maps
+from aiotensor._rpc import budget
 from aiotensor._rpc.messages import REPLY
 from aiotensor._transport import spill
 from aiotensor.testing import SimulatedDevices
@@ -99,7 +101,10 @@ async def test_nothing_is_lost_and_memory_stays_bounded(local, how, monkeypatch)
             calls = [at.rpc_call(peer, how, n) for n in range(COUNT)]
         await until(lambda: how != "batched" or len(callees(peer)[0].running) == COUNT)
         gate.set()
-        await all_answered(peer)
+        if how == "stream":  # Each pauses after its first item.
+            await until(lambda: peer.server._budget.spilled > 16 * MiB)
+        else:
+            await all_answered(peer)
         assert holds(peer) < 4 * MiB
         assert peer.server._budget.spilled > 16 * MiB
     for number, got in enumerate(await asyncio.gather(*calls)):
@@ -107,9 +112,13 @@ async def test_nothing_is_lost_and_memory_stays_bounded(local, how, monkeypatch)
     await until(lambda: not (peer.server._budget.spilled or callees(peer)[0].backed_up))
 
 
-async def test_device_replies_arrive_on_the_device(local):
+@pytest.mark.parametrize("step", [1, 2])
+async def test_device_replies_arrive_on_the_device(local, step):
+    def make(number):
+        return (sim.tensor([float(number)]).repeat(step * 64 * KiB) + 1)[::step]
+
     with SimulatedDevices(1, auto=True) as sim:
-        peer = await together(local, lambda n: sim.tensor([float(n)]).repeat(64 * KiB) + 1)
+        peer = await together(local, make)
         with not_reading(peer):
             calls = [at.rpc_call(peer, "late", n) for n in range(COUNT)]
             await all_answered(peer)
@@ -139,12 +148,64 @@ async def test_a_thread_waits_for_the_loop_to_spill_its_results(local, monkeypat
         return write(*args)
 
     monkeypatch.setattr(spill.Spill, "write", slowly)
+    monkeypatch.setattr(budget, "_AHEAD", 0)
     peer = await local(nested, limits=limits())
     with not_reading(peer):
         calls = [at.rpc_call(peer, "nested") for _ in range(COUNT)]
         await all_answered(peer)
     await asyncio.gather(*calls)
     assert sorted(ahead)[len(ahead) // 2] <= 4
+
+
+async def test_a_batch_waits_for_the_loop_once_and_not_for_each_call(local, monkeypatch):
+    monkeypatch.setattr(budget, "_AHEAD", 60)
+    peer, turns = await together(local), []
+    monkeypatch.setattr(budget, "on_loop", lambda _, turned: turns.append(turned()))
+    with not_reading(peer):
+        calls = [at.rpc_call(peer, "late", n) for n in range(COUNT)]
+        await all_answered(peer)
+        await asyncio.to_thread(lambda: [callees(peer)[0].check_reading() for _ in range(64)])
+    await asyncio.gather(*calls)
+    assert len(turns) == 1
+
+
+async def test_a_stream_with_a_wide_window_pauses_and_does_not_fill_the_disk(local):
+    made = []
+
+    def items():
+        for number in range(COUNT):
+            made.append(number)
+            yield torch.zeros(MiB, dtype=torch.uint8)
+
+    peer = await local(items, limits=limits())
+    with not_reading(peer):
+        stream = at.rpc_stream(peer.with_options(window=10_000), "items")
+        await until(lambda: callees(peer)[0].link._drainers.locked() or len(made) == COUNT)
+        assert peer.server._budget.spilled
+        assert len(made) < 16
+    assert len([item async for item in stream]) == COUNT
+
+
+async def test_a_client_that_never_reads_leaves_room_on_a_small_disk(local, monkeypatch):
+    def fstatvfs(_):
+        return os.statvfs_result((1, 1, *[60 * MiB - peer.server._budget.spilled] * 8))
+
+    async def several(number):
+        await barrier.wait()
+        return value(0)
+
+    monkeypatch.setattr(os, "fstatvfs", fstatvfs)
+    peer, barrier = await local(several, limits=limits()), asyncio.Barrier(COUNT)
+    async with at.connect(peer.server.address) as other:
+        with not_reading(peer), not_reading(other):
+            flood = [at.rpc_call(peer, "several", n) for n in range(COUNT)]
+            await until(lambda: sum(each.served for each in callees(peer)) == COUNT)
+            barrier = asyncio.Barrier(7)
+            calls = [at.rpc_call(other, "several", n) for n in range(7)]
+            await until(lambda: sum(each.served for each in callees(peer)) == COUNT + 7)
+        for got in await asyncio.gather(*calls):
+            check(got, 0)
+    await asyncio.gather(*flood, return_exceptions=True)
 
 
 @pytest.mark.parametrize("end", ["cancelled", "closed"])
@@ -180,6 +241,15 @@ async def test_a_reply_that_fits_nowhere_fails_with_the_cause(local, cause, monk
     errors = [each for each in outcomes if isinstance(each, Exception)]
     assert errors
     assert all(cause in str(error) for error in errors)
+
+
+def test_the_cause_is_given_if_no_file_can_be_made(monkeypatch):
+    def refuse(**_):
+        raise OSError(errno.EMFILE, "", "/a/private/path")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    with pytest.raises(OSError, match="TMPDIR: Too many open files;"):
+        spill._open()
 
 
 @pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs a tmpfs")

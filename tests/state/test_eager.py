@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 import torch
@@ -95,3 +96,68 @@ async def test_handlers_of_every_kind_start_before_the_next_request_is_decoded()
         async with items:
             await asyncio.gather(first, at.rpc_call(peer, waits, Noted()), anext(items))
     assert events == ["decoded", "started"] * 3
+
+
+async def test_a_coroutine_that_is_returned_after_the_deadline_does_not_start(local):
+    ran = []
+
+    async def work():
+        ran.append("work")
+
+    def late():
+        ran.append("late")
+        time.sleep(0.15)
+        return work()
+
+    peer = await local(late)
+    with pytest.raises(at.DeadlineExceeded):
+        await at.rpc_call(peer.with_options(timeout=0.1), "late")
+    await peer.ping()
+    assert "work" not in ran
+
+
+def test_on_a_loop_that_nests_a_handler_can_run_it():
+    """nest_asyncio does more, but this is how it runs a loop from inside a task."""
+
+    class Nesting(asyncio.SelectorEventLoop):
+        _nest_patched = True
+
+        def finish(self, future):
+            task = asyncio.current_task()
+            asyncio.tasks._leave_task(self, task)
+            while not future.done():
+                self._run_once()
+            asyncio.tasks._enter_task(self, task)
+            self._ready += [asyncio.Handle(int, (), self)] * 100  # The outer turn has counted some.
+            return future.result()
+
+    async def main():
+        service, loop = at.Service(), asyncio.get_running_loop()
+        loop.set_exception_handler(lambda _, context: errors.append(context["message"]))
+        service.expose(lambda: 1, name="inner")
+
+        @service.expose
+        async def outer():
+            return loop.finish(at.rpc_call(peer, "inner"))
+
+        async with at.serve(service) as server, at.connect(server.address, timeout=5) as peer:
+            return await at.rpc_call(peer, outer)
+
+    errors = []
+    with asyncio.Runner(loop_factory=Nesting) as runner:
+        assert runner.run(main()) == 1
+    assert not errors
+
+
+async def test_a_handler_that_exits_loses_no_answer_that_was_waiting_for_a_write(
+    local, monkeypatch
+):
+    def leave():
+        callee.link._writer.burst_ends = time.monotonic() + 60  # As after an earlier reply.
+        raise GeneratorExit
+
+    peer = await local(leave)
+    (callee,) = peer.server._callees
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_exception_handler", lambda _: None)
+    with pytest.raises(at.RemoteError, match="GeneratorExit"):
+        await at.rpc_call(peer, "leave")
