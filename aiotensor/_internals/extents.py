@@ -28,6 +28,7 @@ SPARSE_PIECES: dict[torch.layout, tuple[Callable[[Tensor], Tensor], ...]] = {
     torch.sparse_bsc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
 }
 _ELEMENTS_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+_NO_DISPATCH = Tensor.__torch_dispatch__
 _NO_MEMORY = frozenset({"meta", "xla", "lazy"})
 """Devices whose storages only stand for memory."""
 
@@ -41,9 +42,10 @@ def address_of(tensor: Tensor) -> int:
     if KEYS[word] in ORDINARY and tensor.is_contiguous():
         room = _SIZES[_STORAGES[word] >> 3]
         if offset := tensor.storage_offset():
-            room -= int(offset) * tensor.itemsize
-        if tensor.nbytes <= room:
-            return tensor.data_ptr()
+            offset = int(offset) * tensor.itemsize
+        # A storage may claim a size and begin at address 0, as one taken from a wrapper does.
+        if offset + tensor.nbytes <= room and (address := tensor.data_ptr()) > offset:
+            return address
     return 0
 
 
@@ -57,7 +59,7 @@ def addresses_of(tensors: Sequence[Tensor], sizes: list[int]) -> list[int]:
 def shortfall(tensor: Tensor) -> str | None:
     """Why a tensor of any kind can't be read, and what to do about it. None if it can."""
     if type(tensor) is Tensor:
-        return _shortfall(tensor)
+        return None if address_of(tensor) else _shortfall(tensor)
     with _without_overrides():
         return _shortfall(tensor)
 
@@ -69,14 +71,16 @@ def require_elements(tensor: Tensor) -> None:
 
 
 def _shortfall(tensor: Any) -> str | None:
-    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return _first_of([each for each in inner if isinstance(each, Tensor)])
+    may_wrap = type(tensor).__torch_dispatch__ is not _NO_DISPATCH
+    if may_wrap and (inner := _wrapped_by(tensor)):
+        return _first_of(inner)
     if tensor.layout is not strided:
         return _first_of([piece(tensor) for piece in SPARSE_PIECES.get(tensor.layout, ())])
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:  # It wraps another, as inside `vmap`.
+        return None
+    if may_wrap and _is_stand_in(storage):
         return None
     if not (count := tensor.numel()):
         return None
@@ -88,6 +92,9 @@ def _shortfall(tensor: Any) -> str | None:
     else:
         end = _end(tensor.shape, tensor.stride(), tensor.storage_offset())
     needed, held = end * tensor.itemsize, storage.nbytes()
+    ordinary = KEYS[tensor._cdata >> 3] in ORDINARY
+    if ordinary and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
+        held = 0
     if needed <= held:
         return None
     needed = -(-needed // _ELEMENTS_A_BYTE.get(tensor.dtype, 1))
@@ -98,6 +105,20 @@ def _shortfall(tensor: Any) -> str | None:
         f"need {needed:,} bytes. The storage was shrunk under it, as FSDP does to a parameter "
         "between uses; use it only while it is materialized"
     )
+
+
+def _wrapped_by(tensor: Any) -> list[Tensor]:
+    """The tensors that a subclass computes on, if it names them."""
+    try:
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    except (AttributeError, NotImplementedError):
+        return []
+    return [each for each in inner if isinstance(each, Tensor)]
+
+
+def _is_stand_in(storage: Any) -> bool:
+    """Whether it is a wrapper's or a fake tensor's. Those take any size from the meta allocator."""
+    return bool(storage.resizable() and storage.new().device.type == "meta")
 
 
 def _first_of(tensors: list[Tensor]) -> str | None:

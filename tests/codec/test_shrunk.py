@@ -26,9 +26,30 @@ class Tagged(torch.Tensor):
     pass
 
 
+class Flattens(torch.Tensor):
+    def __tensor_flatten__(self):
+        return [], None
+
+
 class PicklesItself(torch.Tensor):
     def __reduce_ex__(self, protocol):
         return torch.Tensor.__reduce_ex__(self, protocol)
+
+
+class Wrapper(torch.Tensor):
+    """Its own storage says nothing of its elements, and it doesn't name what it wraps."""
+
+    def __new__(cls, **options):
+        return torch.Tensor._make_wrapper_subclass(cls, (4,), **options)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
+class Unnamed(Wrapper):
+    def __tensor_flatten__(self):
+        raise NotImplementedError
 
 
 @dataclasses.dataclass
@@ -60,6 +81,7 @@ KINDS = {
     "parameter": whole(lambda: torch.nn.Parameter(torch.ones(100))),
     "graph": whole(lambda: torch.ones(100, requires_grad=True) * 2),
     "subclass": whole(lambda: torch.ones(100).as_subclass(Tagged)),
+    "flattens": whole(lambda: torch.ones(100).as_subclass(Flattens)),
     "own pickle": whole(lambda: torch.ones(100).as_subclass(PicklesItself)),
     "quantized": whole(lambda: torch.quantize_per_tensor(torch.ones(9), 1.0, 0, torch.qint8)),
     "nested": whole(rows),
@@ -89,6 +111,15 @@ def test_it_is_refused_wherever_it_is(kind):
                     Codec(trusted=trusted).encode(place(tensor))
 
 
+def test_a_storage_that_has_a_size_and_no_memory_is_never_read():
+    tensor = torch.empty(0).set_(Wrapper().untyped_storage())
+    for view in tensor, tensor[1:], tensor[1::2]:
+        assert not address_of(view) and "no memory" in shortfall(view)
+        for place in PLACES:
+            with pytest.raises(at.CodecError, match="no memory"):
+                Codec().encode(place(view))
+
+
 def test_what_the_storage_still_holds_is_sent():
     tensor = torch.arange(100.0)
     head, steps, nothing = tensor[:50], tensor[:51:7], tensor[70:70]
@@ -110,6 +141,8 @@ def test_no_unusual_tensor_is_taken_for_a_shrunk_one():
         shrunk(eye.to("meta")),
         eye.to_sparse_csr().requires_grad_(),
         torch._efficientzerotensor(3),
+        Wrapper(storage_size=0),
+        Unnamed(),
     ]
     assert [*map(shortfall, unusual)] == [None] * len(unusual)
     torch.vmap(lambda row: row + (shortfall(row) or 0))(eye)
