@@ -15,7 +15,7 @@ import numpy as np
 from aiotensor._codec.bulk import pack_rows, packs_lists_of
 from aiotensor._codec.containers import build_items
 from aiotensor._codec.core import DESCRIBED, PACKERS, Reader, Writer, builds, name_of
-from aiotensor._codec.wire import MEMBERS, NUMPY_SCALARS, RECORDS, Node, Refusal
+from aiotensor._codec.wire import MEMBERS, NUMPY_SCALARS, RECORDS, ROWS, Node, Refusal
 from aiotensor._tree import identity
 
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
@@ -95,10 +95,8 @@ def _pack_records(writer: Writer, items: Any, depth: int) -> Node | None:
 @builds(RECORDS)
 def _build_records(reader: Reader, node: Node, depth: int) -> list[Any]:
     name, rows = node
-    if name not in _RECORDS:
-        raise ValueError("a list of records is of no known type")
+    if name not in _RECORDS or rows[-1] != ROWS:
+        raise ValueError("the type or fields of a list of records are missing")
     plain = reader.fresh(rows, depth, list)
-    if countOf(map(type, plain), tuple) < len(plain):
-        raise ValueError("a record's fields are missing")
     reader.made.append(items := [*map(DESCRIBED[name].from_plain, plain)])
     return items

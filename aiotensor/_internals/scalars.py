@@ -3,7 +3,7 @@
 msgspec's `to_builtins` copies a list in C. It keeps an item that is exactly a scalar, and refuses
 or replaces any other but the empty tuple. So the copy has the very same items only if all are
 scalars, and comparing the two arrays of pointers tells that. msgspec does not promise which objects
-it keeps, so each kind that it knows is tried at start-up.
+it keeps, so each kind that it knows is tried at start-up. A version that keeps others is not asked.
 """
 
 import datetime as dt
@@ -33,11 +33,15 @@ def _pointers(items: list[Any]) -> slice:
 
 
 def are_scalars(items: list[Any]) -> bool:
-    """Whether each is exactly a number, a string, `bytes` or None. Rarely, False is wrong.
+    """Whether each is exactly a number, a string, `bytes` or None. False may be wrong.
 
     No other thread may have the list, which is not empty. Any containers in it are copied at each
     mention, so the caller must know that they unfold to a bounded size.
     """
+    return _KEEPS_ONLY_SCALARS and _are_kept(items)
+
+
+def _are_kept(items: list[Any]) -> bool:
     try:
         copied = msgspec.to_builtins(items, builtin_types=(bytes,))
     except Exception:
@@ -49,7 +53,7 @@ def are_scalars(items: list[Any]) -> bool:
     return not suspect or pointers.rfind(_EMPTY_TUPLE) < 0  # `find` is five times slower.
 
 
-def _check() -> None:
+def _keeps_only_scalars() -> bool:
     scalars = [None, True, 1 << 40, 0.5, "text", b"bytes"]
     if ADDRESSED_BYTES[_pointers(scalars)] != struct.pack("6P", *map(id, scalars)):
         raise ValueError("a list's items are not where they were looked for")
@@ -62,9 +66,8 @@ def _check() -> None:
         *(np.float64(), np.str_(), np.bytes_(), dt.date.min, dt.datetime.min, dt.timedelta()),
         *((1,), UUID(int=0), memoryview(b""), msgspec.Raw(), msgspec.msgpack.Ext(0, b"")),
     ]
-    if passed := [each for each in others if are_scalars([*scalars, each])]:
-        raise ValueError(f"{passed} pass for scalars")
+    return not any(_are_kept([*scalars, each]) for each in others)
 
 
-with startup_check(f"telling scalars apart with msgspec {msgspec.__version__}"):
-    _check()
+with startup_check("reading a list's items by their address"):
+    _KEEPS_ONLY_SCALARS = _keeps_only_scalars()

@@ -6,6 +6,7 @@ import enum
 from collections import OrderedDict
 from decimal import Decimal
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from aiotensor import CodecError
 from aiotensor._codec import Codec, containers, wire
 from aiotensor._codec.core import Writer
 from aiotensor._codec.small import marked
-from aiotensor._internals.scalars import are_scalars
+from aiotensor._internals import scalars
 
 from .support import carry, check, picture, sharing
 from .test_classes import Access, Color, Key, Point
@@ -134,6 +135,7 @@ FALSE = {
     "a splice of a reference": [PLAIN, [[[0, wire.REF], wire.SPLICED], wire.TUPLE], wire.LIST],
     "a splice of a list": [[[1, wire.LIST], wire.SPLICED], wire.LIST],
     "records of another type": ["builtins.range", [b"\2", PLAIN, wire.ROWS], wire.RECORDS],
+    "records of nodes": ["builtins.complex", [["1", wire.TUPLE], wire.LIST], wire.RECORDS],
     "numbers in rows": [[1, False, "|u1", [9, 0], b"", wire.ARRAY], wire.NUMPY_SCALARS],
 }
 
@@ -148,4 +150,10 @@ def test_a_false_node_is_damage(tree):
 def test_only_exact_scalars_pass_for_them():
     for odd in IMPOSTORS:
         exact = type(odd) in (type(None), bool, int, float, str, bytes)
-        assert are_scalars([1.5, "a", odd, None]) == exact, odd
+        assert scalars.are_scalars([1.5, "a", odd, None]) == exact, odd
+
+
+def test_a_msgspec_that_keeps_other_objects_changes_no_value(monkeypatch):
+    monkeypatch.setattr(msgspec, "to_builtins", lambda items, **options: [*items])
+    monkeypatch.setattr(scalars, "_KEEPS_ONLY_SCALARS", scalars._keeps_only_scalars())
+    check([0.5] * 9000 + [(1, 2)])
