@@ -36,10 +36,13 @@ _FIRST_REST, _LONGEST_REST = 1e-3, 16e-3
 wasted on empty windows, and other load slows calls for no longer than that after it has gone."""
 _SWITCH = 3e-6
 """A yield that took longer let another thread run. A choice: alone, one takes under 1 µs."""
+_PROMPT = 4 * _SWITCH
+"""A peer that gets the core only after a longer pause was kept waiting: a sleep costs as much."""
 _ALONE_PAUSE = 100e-6
 """The most seconds between yields that nobody takes up, which then cost under 1% of the time."""
-_AFTER_LONG_YIELD = 0.1
-"""Seconds without a yield, once other load has taken one for a time slice of a few ms."""
+_LOADED_PAUSE = 0.1
+"""The most seconds between yields that other load takes up, each for a time slice of a few ms. The
+pause grows to this only if that goes on happening."""
 
 _MOST_POLLED = 8
 """Mailboxes that one spin looks at. A choice: one for each worker of a host with eight GPUs."""
@@ -101,7 +104,8 @@ class Spinner:
         self._since = self._off_core = self._device_at = self._rest = 0.0
         self._next_spin = 0.0
         """The earliest time for one. Infinite during one."""
-        self._next_yield = self._yield_pause = 0.0
+        self._next_yield = self._yield_pause = self._back_at = 0.0
+        self._loaded_pause = self._loaded_until = 0.0
         self._window = WINDOW
         self._quick = False
         """Whether the last message came within the window."""
@@ -170,11 +174,20 @@ class Spinner:
         began = monotonic()
         os.sched_yield()
         away = monotonic() - began
-        if away > self._window:
-            self._next_yield = began + _AFTER_LONG_YIELD
+        if away > 2 * self._window:  # Longer than a peer's own spin.
+            again = began < self._loaded_until + _LOADED_PAUSE
+            self._loaded_pause = min(away + 4 * self._loaded_pause * again, _LOADED_PAUSE)
+            self._next_yield = self._loaded_until = began + away + self._loaded_pause
         elif away > _SWITCH:
-            self._yield_pause = 0.0
+            late = self._yield_pause > _PROMPT and began < self._back_at + self._window
+            self._yield_pause, self._back_at = 0.0, began + away
             self._off_core += away
+            if late:
+                # Between scheduling groups, Linux lets the peer in only once this one has spun for
+                # as long as the peer has worked. Sleeping hands the core over at once.
+                self._catches = 0
+                self._end()
+                return
         else:
             self._next_yield = began + self._yield_pause
             self._yield_pause = min(2 * self._yield_pause + _SWITCH, _ALONE_PAUSE)

@@ -195,7 +195,7 @@ def test_polling_happens_only_where_it_pays(monkeypatch, gap, shared_core, low, 
 
 @pytest.mark.parametrize(
     ("away", "least", "most"),
-    [(10e-6, 1900, 2000), (0.0, 1, 450), (3e-3, 1, 1)],
+    [(10e-6, 1900, 2000), (0.0, 1, 450), (3e-3, 1, 4)],
     ids=["a peer", "nobody", "other load"],
 )
 def test_polling_yields_the_core_to_whoever_gives_it_back(monkeypatch, away, least, most):
@@ -207,6 +207,17 @@ def test_polling_yields_the_core_to_whoever_gives_it_back(monkeypatch, away, lea
         spinner.heard()
     assert least <= clock.yields <= most
     assert spinner.spinning
+
+
+def test_polling_rests_if_a_peer_on_its_core_is_let_in_only_late(monkeypatch):
+    clock = Clock(monkeypatch)
+    spinner = spin.Spinner(clock)
+    for _ in range(1000):
+        spinner.expect()
+        for clock.away in 0.0, 0.0, 0.0, 0.0, 0.0, 100e-6:
+            clock.wait(20e-6)
+        spinner.heard()
+    assert clock.spun < 0.1 * 1000 * 120e-6
 
 
 def test_polling_is_soon_back_after_a_long_time_on_a_shared_core(monkeypatch):
