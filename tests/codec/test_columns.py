@@ -115,9 +115,7 @@ class Other(enum.Enum):
     ONE = 1
 
 
-@pytest.mark.parametrize(
-    ("form", "place"), [(list, "[9]"), (tuple, "[9]"), (by_name, "['9']")], ids=str
-)
+@pytest.mark.parametrize(("form", "place"), [(list, "[9]"), (tuple, "[9]"), (by_name, "['9']")])
 def test_a_refusal_has_its_place(form, place):
     for usual, odd in (Color.RED, Other.ONE), (Point(1, 2), Point(1, len)):
         items = [odd if n == 9 else usual for n in range(N)]
