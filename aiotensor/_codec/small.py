@@ -305,6 +305,8 @@ def build_small(node: Any, parts: Any, depth: int) -> Any:
             return frombuffer(node.data, dtype=_DTYPES[node.dtype])
         return host_tensor(node.data, node.dtype, node.shape)
     if kind is _Call:
+        if len(node.args) == 1 and node.kwargs is None:
+            return (build_small(node.args[0], parts, depth - 2),), {}
         args = []
         for item in node.args:
             args.append(build_small(item, parts, depth - 2))

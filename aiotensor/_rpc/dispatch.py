@@ -222,7 +222,8 @@ class Callee(Responder):
             start = partial(self._start_other, kind, table)
         else:
             start = self.run_async if handler.is_coroutine or self.delayed else self.run_plain
-        if not self._is_in_state():
+        delivery = self.link.delivery
+        if not (delivery.settled or self._is_in_state()):
             context.run(self.state.call, start, request, handler, args, kwargs)
             return
         try:
@@ -231,6 +232,7 @@ class Callee(Responder):
             # One that takes its item encoded runs none of the user's code here.
             if not (handler.takes_encoded or self._is_in_state()):
                 switch(current(), self.state)
+            delivery.settled = delivery.in_slice
 
     def _may_start(
         self, message: _Message, nbytes: int, deadline: float, lag: float, waited: bool

@@ -71,6 +71,9 @@ class Delivery:
         """`ended` is called after each slice, and `failed` with what the receiver raises."""
         self.behind = False
         """Messages wait for their slice, which the loop's next turn gives them."""
+        self.in_slice = self.settled = False
+        """Between the messages of a slice, only the receiver runs. So during one it may set
+        `settled`, to note that the thread is in its state. The slice's end clears both."""
         self._inbox, self._writer, self._ended, self.failed = inbox, writer, ended, failed
         self._loop = asyncio.get_running_loop()
         self._all_behind = _behind.setdefault(self._loop, WeakSet())
@@ -113,6 +116,7 @@ class Delivery:
         arrivals, received = self._inbox.arrivals, self.receiver.message_received
         if sliced := len(arrivals) > 1 and self._first is not None:
             self._slice_ends = inf if last else monotonic() + SLICE / (len(self._all_behind) + 1)
+        self.in_slice = True
         try:
             with default_modes():
                 while arrivals:
@@ -127,6 +131,8 @@ class Delivery:
                         break
         except BaseException as error:
             self.failed(error)
+        finally:
+            self.in_slice = self.settled = False
         self._ended()
 
     def _give(self, arrival: Arrival, last: bool) -> bool:

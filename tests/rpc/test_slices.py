@@ -7,6 +7,7 @@ import time
 import pytest
 
 import aiotensor as at
+from aiotensor import _device
 from aiotensor._rpc import deadlines, dispatch
 from aiotensor._transport import delivery
 from tests.rpc.waiting import until
@@ -114,3 +115,34 @@ async def test_deadlines_past_the_horizon_fire_in_order(monkeypatch):
         await until(lambda: len(requests) == 1)
         assert expired == due
     watched.close()
+
+
+@pytest.mark.parametrize("name", ["plain", "awaited"])
+def test_each_handler_of_a_slice_starts_on_the_servers_stream(never_late, sim_devices, name):
+    """With no runtime, whatever the handler before it, or a task between two slices, has done."""
+    backend, service = _device.backend, at.Service()
+    other = backend.new_stream(0)
+    elsewhere = backend.with_streams(None, 0, [other])
+
+    @service.expose
+    def plain():
+        found = backend.current_stream(0)
+        backend.place(elsewhere)
+        return found
+
+    @service.expose
+    async def awaited():
+        return plain()
+
+    async def main():
+        first = backend.current_stream(0)
+        async with at.serve(service) as server, at.connect(server.address) as peer:
+            for count in 5, 5, 1, 1:
+                found = await asyncio.gather(*(at.rpc_call(peer, name) for _ in range(count)))
+                assert found == [first] * count
+                backend.place(None if backend.current_stream(0) == other else elsewhere)
+
+    try:
+        asyncio.run(main())
+    finally:
+        backend.place(None)
