@@ -45,11 +45,11 @@ _PIECE = 7 * MiB // 8
 """What a thread copies at a time. On an EPYC, pieces under 1 MiB were 5 to 10% quicker."""
 _SHARED_OUT = MiB // 8
 """The least that is handed to another thread. A choice: passing the GIL takes microseconds."""
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_THREADS = min(_CORES, 4)
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = min(CORES, 4)
 """Threads for one copy, the caller included. A choice: memory bandwidth soon limits the gain."""
 
-_helpers = ThreadPool(_THREADS + 2, "copy")
+_helpers = ThreadPool(THREADS + 2, "copy")
 """It has threads to spare for `off_loop` and `dispose`."""
 
 
@@ -206,14 +206,14 @@ def _gather(target: memoryview, tensor: torch.Tensor) -> None:
     if len(target) < THREADED:
         np.copyto(into, elements)
     else:
-        _copy_on_threads(deque(_pieces(into, elements, -(-len(into) // _THREADS))))
+        _copy_on_threads(deque(_pieces(into, elements, -(-len(into) // THREADS))))
 
 
 def _copy_on_threads(pieces: deque[_Piece], use_front: Callable[[], int] | None = None) -> None:
     helping = []
     try:
         with suppress(RuntimeError):  # If no thread can be started, this one copies it all.
-            for _ in range(_THREADS - 1):
+            for _ in range(THREADS - 1):
                 helping.append(_submit(_copy_pieces, pieces))
         _copy_pieces(pieces, use_front)
     finally:

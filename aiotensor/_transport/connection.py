@@ -47,7 +47,7 @@ _pack = HEADER.pack
 
 def _shares_cores(sock: Socket) -> bool:
     """Whether the peer is on this host, and the helpers of a large copy would take its core."""
-    if isinstance(sock, socket.socket) and 1 < packing._THREADS == packing._CORES:
+    if isinstance(sock, socket.socket) and 1 < packing.THREADS == packing.CORES:
         with suppress(OSError):
             return sock.family == socket.AF_UNIX or sock.getpeername()[0] == sock.getsockname()[0]
     return False

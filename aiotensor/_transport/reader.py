@@ -211,7 +211,7 @@ class FrameReader:
             self._writer.heard_at = spinner.heard()
             if news and not delivery.behind:
                 delivery.hand_over()
-        elif self._taken - before >= _STREAMING and packing._CORES > 1:
+        elif self._taken - before >= _STREAMING and packing.CORES > 1:
             spinner.heard()
             spinner.expect()
         busy = delivery.behind or inbox.arrivals or inbox.held or parser.mid_frame

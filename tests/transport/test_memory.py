@@ -189,7 +189,7 @@ async def test_with_no_thread_to_be_had_copies_run_here_and_only_once(net, monke
 
     sender, receiver = await net.pair()
     monkeypatch.setattr(packing, "_helpers", helpers := ThreadPoolExecutor(4))
-    monkeypatch.setattr(packing, "_THREADS", 4)
+    monkeypatch.setattr(packing, "THREADS", 4)
     tensor, runs = noise(8 * MiB).clone(), []
     with monkeypatch.context() as exhausted:
         exhausted.setattr(threading.Thread, "start", refuse)
