@@ -1,6 +1,7 @@
 """Pools: reuse, bounds, fallbacks, and what is left afterwards."""
 
 import asyncio
+import gc
 import mmap
 import os
 import resource
@@ -144,6 +145,13 @@ def test_a_segment_cannot_shrink_and_one_that_can_is_refused():
         os.close(descriptor)
 
 
+@pytest.fixture
+def no_older_segments():
+    """An error that an earlier test caught may hold one, in a cycle with its traceback."""
+    gc.collect()
+
+
+@pytest.mark.usefixtures("no_older_segments")
 async def test_idle_pools_give_memory_back_while_a_kept_tensor_lives(net, monkeypatch):
     monkeypatch.setattr(memory, "IDLE", 0.05)
     client = await net.connect(await net.listen(None, Echo))
@@ -202,6 +210,7 @@ async def test_with_no_thread_to_be_had_copies_run_here_and_only_once(net, monke
 
 
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.usefixtures("no_older_segments")
 async def test_a_kill_mid_transfer_leaves_nothing(net, address, warm):
     server = net.server(address)
     descriptors = len(os.listdir("/dev/fd"))
